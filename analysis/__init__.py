@@ -1,0 +1,1 @@
+"""Posterior tables, ArviZ data, metrics, figures and the report."""

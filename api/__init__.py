@@ -1,0 +1,1 @@
+"""Bayesian personalized feature interaction selection."""

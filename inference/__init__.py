@@ -1,0 +1,1 @@
+"""Guides, SVI and Gibbs sampling. Tensors only."""

@@ -1,0 +1,1 @@
+"""Priors, the generative story, interactions and likelihoods. Tensors only."""

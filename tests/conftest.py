@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# The suite runs in parallel processes, where more threads only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that holds ml-latest-small and hetrec2011-lastfm-2k."""
+    folder = os.environ.get("BPFIS_DATA")
+    if not folder or not (Path(folder) / "ml-latest-small").is_dir():
+        pytest.skip("BPFIS_DATA does not point at the real data sets")
+    return Path(folder)
