@@ -1,0 +1,83 @@
+"""Downloading a data set's zip archive, so that its folder appears whole or not at all."""
+
+import http.client
+import shutil
+import tempfile
+import urllib.error
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from bpfis.data.errors import DataError
+
+TIMEOUT = 15.0  # seconds of silence, so that a slow but steady download can finish
+MAX_BYTES = 2 << 30  # three times the largest file of any known set
+
+
+@contextmanager
+def downloaded(url: str, files: Sequence[str], target: Path) -> Iterator[Path]:
+    """Yield a scratch folder with `files` from the zip at `url`; it becomes `target` on success.
+
+    Reading the files inside the block is the content check: if the block raises, nothing is kept.
+    Any failure raises `DataError` with the bare cause.
+    """
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            archive, folder = Path(scratch, "archive.zip"), Path(scratch, target.name)
+            _fetch(url, archive)
+            _unpack(archive, files, folder)
+            try:
+                yield folder
+            except DataError as error:
+                raise DataError(str(error).replace(str(folder), target.name)) from error
+            try:
+                folder.rename(target)
+            except OSError:
+                # Another process may have finished the same download first.
+                if not target.is_dir():
+                    raise
+    except OSError as error:
+        raise DataError(f"cannot write to {target.parent}: {error.strerror or error}") from error
+
+
+def _fetch(url: str, archive: Path) -> None:
+    with archive.open("wb") as written:
+        try:
+            with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
+                promised = response.headers.get("Content-Length", "")
+                while block := response.read(1 << 20):
+                    written.write(block)
+                    if written.tell() > MAX_BYTES:
+                        raise DataError("the reply is larger than any known data set")
+        except urllib.error.HTTPError as error:
+            error.close()
+            raise DataError(f"HTTP {error.code} {error.reason}") from error
+        except urllib.error.URLError as error:
+            raise DataError(str(error.reason)) from error
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise DataError(" ".join(str(error).split()) or type(error).__name__) from error
+        if promised.isdigit() and written.tell() < int(promised):
+            raise DataError(f"the reply stopped after {written.tell()} of {promised} bytes")
+
+
+def _unpack(archive: Path, files: Sequence[str], folder: Path) -> None:
+    """Extract `files` and the readme by base name, so that no member chooses where it is put."""
+    folder.mkdir()
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            members = {PurePosixPath(m.filename).name: m for m in opened.infolist()}
+            if missing := [name for name in files if name not in members]:
+                raise DataError(f"the archive has no {', '.join(missing)}")
+            # The readme holds the licence, which travels with the data.
+            readmes = [name for name in members if name.lower() in ("readme", "readme.txt")]
+            for name in [*files, *readmes]:
+                if members[name].file_size > MAX_BYTES:
+                    raise DataError(f"{name} is larger than any known data set")
+                with opened.open(members[name]) as source, (folder / name).open("wb") as written:
+                    shutil.copyfileobj(source, written)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise DataError(f"the reply is not a sound zip archive: {error}") from error
