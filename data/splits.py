@@ -1,0 +1,140 @@
+"""Ways to divide interactions into training, validation and test parts.
+
+Every function takes a frame with `user` and `item` columns and keeps its other columns, its index
+and its row order. Rows that repeat a (user, item) pair always land in one part: otherwise a model
+would be tested on a pair that it was trained on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from bpfis.data.errors import DataError
+
+_TRAIN, _VALIDATION, _TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Three disjoint parts of one frame."""
+
+    train: pd.DataFrame
+    validation: pd.DataFrame
+    test: pd.DataFrame
+
+    @property
+    def held_out(self) -> pd.DataFrame:
+        """The validation and test rows: what no feature may be built from."""
+        return pd.concat([self.validation, self.test])
+
+
+def random_split(
+    frame: pd.DataFrame, seed: int, validation: float = 0.1, test: float = 0.1
+) -> Split:
+    """Hold out the given shares of the (user, item) pairs, chosen uniformly."""
+    return _random_groups(frame, _codes(frame, "user", "item"), seed, validation, test, "pairs")
+
+
+def leave_one_out(frame: pd.DataFrame, seed: int) -> Split:
+    """Hold out one random item for test and one for validation from each user.
+
+    A user with fewer than three distinct items stays whole in the training part.
+    """
+    pairs = _codes(frame, "user", "item")
+    owner = np.empty(pairs.max() + 1, dtype=np.int64)
+    owner[pairs] = _codes(frame, "user")
+    counts = np.bincount(owner)
+    if counts.max() < 3:
+        raise DataError("leave-one-out needs a user with at least 3 distinct items; none has")
+    order = np.lexsort((np.random.default_rng(seed).random(len(owner)), owner))
+    first = (np.cumsum(counts) - counts)[counts >= 3]
+    parts = np.full(len(owner), _TRAIN)
+    parts[order[first]] = _TEST
+    parts[order[first + 1]] = _VALIDATION
+    return _divide(frame, parts[pairs])
+
+
+def by_time(frame: pd.DataFrame, validation: float = 0.1, test: float = 0.1) -> Split:
+    """Cut all users' histories at the same two moments: train, then validation, then test.
+
+    A pair belongs to the period of its first row, and its repeats in a later period are dropped,
+    since they would bring the future into training. Rows of one moment stay together, so the
+    shares are approximate.
+    """
+    if "timestamp" not in frame:
+        raise DataError("a split by time needs a 'timestamp' column, and this data has none")
+    pairs = _codes(frame, "user", "item")
+    moments = _codes(frame, "timestamp")
+    start = np.full(pairs.max() + 1, moments.max())
+    np.minimum.at(start, pairs, moments)
+    planned = _parts_in_order(len(start), validation, test, "pairs")
+    ordered = np.sort(start)
+    parts = np.full(len(frame), _TRAIN)
+    for part in (_VALIDATION, _TEST):
+        if (planned == part).any():
+            parts[moments >= ordered[planned == part][0]] = part
+    first_part = np.full(len(start), _TEST)
+    np.minimum.at(first_part, pairs, parts)
+    if set(np.unique(first_part)) != set(np.unique(planned)):
+        raise DataError("too many rows share a timestamp to split them by time")
+    kept = parts == first_part[pairs]
+    return _divide(frame[kept], parts[kept])
+
+
+def cold_items(frame: pd.DataFrame, seed: int, validation: float = 0.1, test: float = 0.1) -> Split:
+    """Hold out every row of the given shares of the items."""
+    return _random_groups(frame, _codes(frame, "item"), seed, validation, test, "items")
+
+
+def cold_users(frame: pd.DataFrame, seed: int, validation: float = 0.1, test: float = 0.1) -> Split:
+    """Hold out every row of the given shares of the users."""
+    return _random_groups(frame, _codes(frame, "user"), seed, validation, test, "users")
+
+
+PROTOCOLS: dict[str, Callable[[pd.DataFrame, int], Split]] = {
+    "random": random_split,
+    "leave-one-out": leave_one_out,
+    "time": lambda frame, seed: by_time(frame),
+    "cold-items": cold_items,
+    "cold-users": cold_users,
+}
+
+
+def _codes(frame: pd.DataFrame, *columns: str) -> np.ndarray:
+    """Number the distinct values of `columns` in sorted order, so that row order has no say."""
+    if frame.empty:
+        raise DataError("there are no rows to split")
+    combined = np.zeros(len(frame), dtype=np.int64)
+    for column in columns:
+        if column not in frame:
+            raise DataError(f"a split needs a column named {column!r}")
+        codes, distinct = pd.factorize(frame[column], sort=True)
+        if (codes < 0).any():
+            raise DataError(f"row {frame.index[np.argmax(codes < 0)]} has no {column}")
+        combined = combined * len(distinct) + codes
+    return combined if len(columns) == 1 else np.unique(combined, return_inverse=True)[1]
+
+
+def _parts_in_order(count: int, validation: float, test: float, unit: str) -> np.ndarray:
+    if not (validation >= 0 and test >= 0 and validation + test < 1):
+        raise DataError(
+            f"the validation and test shares must be 0 or more and add up to less than 1, "
+            f"not {validation} and {test}"
+        )
+    held = [max(1, round(count * share)) if share else 0 for share in (validation, test)]
+    if sum(held) >= count:
+        raise DataError(f"too few distinct {unit} to split: {count}")
+    return np.repeat([_TRAIN, _VALIDATION, _TEST], [count - sum(held), *held])
+
+
+def _random_groups(
+    frame: pd.DataFrame, groups: np.ndarray, seed: int, validation: float, test: float, unit: str
+) -> Split:
+    parts = _parts_in_order(groups.max() + 1, validation, test, unit)
+    return _divide(frame, np.random.default_rng(seed).permutation(parts)[groups])
+
+
+def _divide(frame: pd.DataFrame, parts: np.ndarray) -> Split:
+    return Split(frame[parts == _TRAIN], frame[parts == _VALIDATION], frame[parts == _TEST])
