@@ -25,7 +25,14 @@ _WITH_POINT = re.compile(
     r"[-+]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.ASCII
 )
 _WITH_COMMA = re.compile(r"[-+]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?|,\d+)(e[-+]?\d+)?", re.ASCII)
-_ISO_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([T ].*)?")
+_YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?([T ].*)?")
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<=/)\d\d)(,? .*)?")
+_MONTH_NAMED = re.compile(
+    r"(\d\d?[- ]MONTH[- ]|MONTH \d\d?,? )(\d\d){1,2}(,? .*)?".replace(
+        "MONTH", r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+    ),
+    re.IGNORECASE,
+)
 
 
 def labelled(frame: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -102,6 +109,8 @@ def try_numbers(frame: pd.DataFrame, column: Any) -> tuple[np.ndarray, np.ndarra
         codes, values = distinct(cells)
     except (TypeError, NotImplementedError):  # cells that hold lists
         codes, values = distinct(cells.map(str, na_action="ignore"))
+    if values.dtype.kind == "m":
+        values = values.total_seconds()
     plain = _plain_numbers(values, frame.attrs.get("separator") == ";")
     if plain is not None:
         return np.append(plain, np.nan)[codes], np.zeros(len(cells), bool)
@@ -150,14 +159,33 @@ def _plain_numbers(values: pd.Index, points_may_group: bool) -> np.ndarray | Non
 
 
 def try_dates(frame: pd.DataFrame, column: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Datetimes and year-first dates as seconds since 1970 (UTC), and a mask of other text."""
+    """Dates and times as seconds since 1970 (UTC), and a mask of other text."""
     cells = frame[column]
     if cells.dtype.kind == "M":
         return _seconds(pd.to_datetime(cells, utc=True)), np.zeros(len(cells), bool)
     codes, values = distinct(cells)
     texts = [str(value).strip() for value in values.tolist()]
-    dated = pd.Series([text if _ISO_DATE.fullmatch(text) else None for text in texts], dtype=object)
+    year_last = [_YEAR_LAST.fullmatch(text) for text in texts]
+    day_first = any(found and (int(found[1]) > 12 or found[2] == ".") for found in year_last)
+    month_first = any(found and int(found[3]) > 12 for found in year_last)
+    unclear = [found is not None and int(found[1]) != int(found[3]) for found in year_last]
+    if day_first == month_first and any(unclear):
+        cause = "is {}, where the day could be first or second; write dates as 2024-01-31"
+        raise refuse(frame, column, np.append(unclear, False)[codes], cause)
+
+    dated = pd.Series([t if _YEAR_FIRST.fullmatch(t) else None for t in texts], dtype=object)
     seconds = _seconds(pd.to_datetime(dated, utc=True, format="ISO8601", errors="coerce"))
+    # Other spellings need the parser that takes one value at a time.
+    rest = [
+        code
+        for code in np.flatnonzero(np.isnan(seconds))
+        if year_last[code] or _MONTH_NAMED.fullmatch(texts[code])
+    ]
+    if rest:
+        spelt = pd.Series([texts[code] for code in rest], dtype=object)
+        seconds[rest] = _seconds(
+            pd.to_datetime(spelt, utc=True, format="mixed", dayfirst=day_first, errors="coerce")
+        )
     textual = np.isnan(seconds) & np.array([text.lower() not in NO_VALUE for text in texts], bool)
     return np.append(seconds, np.nan)[codes], np.append(textual, False)[codes]
 
