@@ -1,0 +1,128 @@
+"""From each held-out row's result to a table of systems, with intervals and paired tests."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bpfis.analysis import metrics
+
+
+class _Outcomes(NamedTuple):
+    """The values whose mean is a metric (or its square, for RMSE), and the user behind each."""
+
+    values: np.ndarray
+    users: np.ndarray
+
+
+def ranking_metrics(ranks: pd.DataFrame) -> dict[str, float]:
+    """hr@1, hr@10 and arhr@10 among 100, and full_hr@10 and full_ndcg@10 in the whole catalogue.
+
+    Each is computed for a user and then averaged over users, so that heavy users weigh no more.
+    With several held-out items, a user's hit rate is the share of them that are hits.
+    """
+    return {name: _figure(name, outcomes) for name, outcomes in _outcomes(ranks).items()}
+
+
+def summarize(
+    results: Mapping[str, Sequence[pd.DataFrame]], reference: str | None = None
+) -> pd.DataFrame:
+    """One row for each system and metric, from one frame for each system and seed.
+
+    Frames come from `rank_held_out`, or have user, item and `error` columns, which gives `rmse`.
+    Columns: system, metric, seeds, mean, low and high (a 95% t-interval over seeds), and a paired
+    test: versus, difference, p_value, mark. Each system is tested against `reference`; without
+    one, the best is tested against the second best. A test uses the seeds that both have, matched
+    by position, and treats all rows of one user as one cluster.
+    """
+    if not results or not all(len(frames) for frames in results.values()):
+        raise ValueError("every system needs the results of at least one seed")
+    if reference is not None and reference not in results:
+        raise ValueError(f"the reference {reference!r} is not one of {', '.join(results)}")
+    _check_paired(results)
+    outcomes = {system: [_outcomes(frame) for frame in results[system]] for system in results}
+    rows = []
+    for metric in next(iter(outcomes.values()))[0]:
+        runs = {system: [seed[metric] for seed in outcomes[system]] for system in results}
+        figures = {system: [_figure(metric, run) for run in runs[system]] for system in results}
+        if reference is None:
+            sign = 1 if metric == "rmse" else -1
+            loss = {s: np.nan_to_num(sign * np.mean(figures[s]), nan=np.inf) for s in results}
+            order = sorted(results, key=loss.__getitem__)
+            rivals = {order[0]: order[1]} if len(order) > 1 else {}
+        else:
+            rivals = {system: reference for system in results if system != reference}
+        for system in results:
+            mean, margin = metrics.t_interval(figures[system])
+            rival, difference, p_value = rivals.get(system), np.nan, np.nan
+            if rival is not None:
+                shared = min(len(runs[system]), len(runs[rival]))
+                difference = np.mean(figures[system][:shared]) - np.mean(figures[rival][:shared])
+                p_value = _p_value(runs[system][:shared], runs[rival][:shared])
+            rows.append(
+                {
+                    "system": system,
+                    "metric": metric,
+                    "seeds": len(runs[system]),
+                    "mean": mean,
+                    "low": mean - margin,
+                    "high": mean + margin,
+                    "versus": rival,
+                    "difference": difference,
+                    "p_value": p_value,
+                    "mark": metrics.significance_mark(p_value),
+                }
+            )
+    return pd.DataFrame(rows)
+
+
+def as_table(summary: pd.DataFrame) -> pd.DataFrame:
+    """A summary for reading: a row for each system, and cells such as `0.1480 ±0.0120**`."""
+    table: dict[str, dict[str, object]] = {}
+    for row in summary.to_dict("records"):
+        margin = "" if np.isnan(row["high"]) else f" ±{row['high'] - row['mean']:.4f}"
+        cells = table.setdefault(row["system"], {"seeds": row["seeds"]})
+        cells[row["metric"]] = f"{row['mean']:.4f}{margin}{row['mark']}"
+    return pd.DataFrame.from_dict(table, orient="index").rename_axis("system")
+
+
+def _outcomes(frame: pd.DataFrame) -> dict[str, _Outcomes]:
+    if "error" in frame:
+        return {"rmse": _Outcomes(frame["error"].to_numpy(float) ** 2, frame["user"].to_numpy())}
+    owners, users = pd.factorize(frame["user"])
+    rank, full_rank = frame["rank"].to_numpy(float), frame["full_rank"].to_numpy(float)
+    by_row = {
+        "hr@1": rank <= 1,
+        "hr@10": rank <= 10,
+        "arhr@10": metrics.reciprocal_ranks(rank, 10),
+        "full_hr@10": full_rank <= 10,
+    }
+    by_user = {name: np.bincount(owners, by_row[name]) / np.bincount(owners) for name in by_row}
+    by_user["full_ndcg@10"] = metrics.ndcg_by_user(full_rank, 10, owners)
+    return {name: _Outcomes(values, np.asarray(users)) for name, values in by_user.items()}
+
+
+def _figure(metric: str, outcomes: _Outcomes) -> float:
+    mean = outcomes.values.mean()
+    return float(np.sqrt(mean) if metric == "rmse" else mean)
+
+
+def _p_value(ours: Sequence[_Outcomes], theirs: Sequence[_Outcomes]) -> float:
+    # The same people return in every seed, so more seeds are not more independent users.
+    return metrics.paired_p_value(
+        np.concatenate([run.values for run in ours]),
+        np.concatenate([run.values for run in theirs]),
+        np.concatenate([run.users for run in ours]),
+    )
+
+
+def _check_paired(results: Mapping[str, Sequence[pd.DataFrame]]) -> None:
+    longest = max(results, key=lambda system: len(results[system]))
+    for system, frames in results.items():
+        for position, (ours, theirs) in enumerate(zip(frames, results[longest], strict=False)):
+            if not all(np.array_equal(ours[key], theirs[key]) for key in ("user", "item")):
+                raise ValueError(
+                    f"{system} and {longest} were scored on different rows in run {position}, "
+                    "so they cannot be compared"
+                )

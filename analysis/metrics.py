@@ -1,0 +1,163 @@
+"""Measures of accuracy, and the statistics that compare two systems.
+
+Ranks start at 1. A rank of NaN is a miss.
+"""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import special
+
+
+def rmse(prediction: ArrayLike, truth: ArrayLike) -> float:
+    """sqrt(mean((prediction - truth)²)). One NaN prediction makes it NaN: no row is skipped."""
+    predicted, actual = _aligned(prediction, truth)
+    return float(np.sqrt(np.mean((predicted - actual) ** 2)))
+
+
+def pessimistic_ranks(scores: ArrayLike, rivals: ArrayLike) -> np.ndarray:
+    """For each score, 1 + the number of rivals that it does not beat.
+
+    Ties count against the model, and so does NaN on either side: a constant scorer comes last.
+    """
+    own = np.asarray(scores, dtype=float)
+    ordered = np.sort(np.asarray(rivals, dtype=float))  # NaN sorts last, so it is never beaten
+    beaten = np.where(np.isnan(own), 0, np.searchsorted(ordered, own, side="left"))
+    return 1 + len(ordered) - beaten
+
+
+def hit_rate(ranks: ArrayLike, n: int) -> float:
+    """HR@N: mean(rank <= n)."""
+    return float(np.mean(_aligned(ranks)[0] <= n))
+
+
+def arhr(ranks: ArrayLike, n: int) -> float:
+    """ARHR@N, the average reciprocal hit rank: mean(1 / rank if rank <= n, else 0)."""
+    return float(np.mean(reciprocal_ranks(ranks, n)))
+
+
+def reciprocal_ranks(ranks: ArrayLike, n: int) -> np.ndarray:
+    """1 / rank where rank <= n, else 0."""
+    (values,) = _aligned(ranks)
+    return np.where(values <= n, 1 / values, 0.0)
+
+
+def ndcg(ranks: ArrayLike, n: int, users: ArrayLike | None = None) -> float:
+    """NDCG@N with binary relevance: the mean of `ndcg_by_user`.
+
+    Without `users`, each rank is the only relevant item of its own list.
+    """
+    owners = np.arange(np.size(ranks)) if users is None else users
+    return float(np.mean(ndcg_by_user(ranks, n, owners)))
+
+
+def ndcg_by_user(ranks: ArrayLike, n: int, users: ArrayLike) -> np.ndarray:
+    """Each user's DCG / ideal DCG, in order of first appearance.
+
+    DCG sums 1 / log2(1 + rank) over the user's ranks up to n; the ideal puts the user's m items at
+    ranks 1 to min(m, n). One user's ranks are places in one list, so they must differ.
+    """
+    values, owners = _aligned(ranks, _codes(users))
+    owners = owners.astype(np.int64)
+    gains = np.where(values <= n, 1 / np.log2(1 + values), 0.0)
+    ideal = np.cumsum(1 / np.log2(np.arange(n) + 2))
+    return np.bincount(owners, gains) / ideal[np.minimum(np.bincount(owners), n) - 1]
+
+
+def expected_calibration_error(probability: ArrayLike, truth: ArrayLike, bins: int = 10) -> float:
+    """The sum over equal-width bins of (share of cases) * |mean probability - mean truth|.
+
+    Bins are closed on the left, and the last also holds 1. Arrays of any one shape are flattened.
+    """
+    stated, actual = _aligned(probability, truth)
+    if not ((stated >= 0) & (stated <= 1)).all():
+        raise ValueError("probabilities must lie between 0 and 1")
+    if bins < 1:
+        raise ValueError(f"bins must be 1 or more, not {bins}")
+    which = np.minimum((stated * bins).astype(np.int64), bins - 1)
+    return float(np.abs(np.bincount(which, stated - actual)).sum() / len(stated))
+
+
+def auc(score: ArrayLike, truth: ArrayLike) -> float:
+    """P(a positive outscores a negative) + P(they tie) / 2, the area under the ROC curve.
+
+    A pair with a NaN score is lost. NaN when there is only one class.
+    """
+    scores, actual = _aligned(score, truth)
+    positives, negatives = scores[actual > 0], np.sort(scores[actual <= 0])
+    pairs = len(positives) * len(negatives)
+    if not pairs:
+        return float("nan")
+    scored = positives[~np.isnan(positives)]
+    below, up_to = np.searchsorted(negatives, scored), np.searchsorted(negatives, scored, "right")
+    return float((below.sum() + up_to.sum()) / (2 * pairs))
+
+
+def adjusted_rand_index(labels: ArrayLike, truth: ArrayLike) -> float:
+    """(pairs together in both - expected) / (mean pairs together in one - expected).
+
+    1 for the same partition under any names (two trivial ones too), and 0 on average by chance.
+    """
+    first, second = _aligned(_codes(labels), _codes(truth))
+
+    def together(codes: np.ndarray) -> float:
+        sizes = np.unique(codes, return_counts=True)[1]
+        return float((sizes * (sizes - 1) / 2).sum())
+
+    in_first, in_second = together(first), together(second)
+    expected = in_first * in_second / max(len(first) * (len(first) - 1) / 2, 1)
+    most = (in_first + in_second) / 2
+    if most == expected:
+        return 1.0
+    return (together(first * len(second) + second) - expected) / (most - expected)
+
+
+def paired_difference(a: ArrayLike, b: ArrayLike, clusters: ArrayLike) -> tuple[float, float]:
+    """The mean of a - b, and its standard error when rows of one cluster (a user) are dependent.
+
+    With G clusters, n rows and r_g the sum of a cluster's centred differences, the variance is
+    G / (G - 1) * sum(r_g²) / n². One row a cluster gives the usual s / sqrt(n); one cluster, NaN.
+    """
+    first, second, groups = _aligned(a, b, _codes(clusters))
+    differences = first - second
+    mean = float(differences.mean())
+    sums = np.bincount(groups.astype(np.int64), differences - mean)
+    if len(sums) < 2:
+        return mean, float("nan")
+    return mean, float(np.sqrt(len(sums) / (len(sums) - 1) * (sums**2).sum()) / len(differences))
+
+
+def paired_p_value(a: ArrayLike, b: ArrayLike, clusters: ArrayLike) -> float:
+    """The two-sided t-test of `paired_difference`, on clusters - 1 degrees of freedom."""
+    mean, error = paired_difference(a, b, clusters)
+    if error == 0:
+        return 1.0 if mean == 0 else 0.0
+    return float(2 * special.stdtr(_codes(clusters).max(), -abs(mean) / error))
+
+
+def significance_mark(p_value: float) -> str:
+    """`**` below 0.01, `*` below 0.05, else nothing."""
+    return "**" if p_value < 0.01 else "*" if p_value < 0.05 else ""
+
+
+def t_interval(values: ArrayLike, level: float = 0.95) -> tuple[float, float]:
+    """The mean, and the half-width t * s / sqrt(n) of its interval; NaN for a single value."""
+    (sample,) = _aligned(values)
+    if len(sample) < 2:
+        return float(sample[0]), float("nan")
+    quantile = special.stdtrit(len(sample) - 1, (1 + level) / 2)
+    return float(sample.mean()), float(quantile * sample.std(ddof=1) / np.sqrt(len(sample)))
+
+
+def _codes(labels: ArrayLike) -> np.ndarray:
+    return pd.factorize(np.ravel(labels), use_na_sentinel=False)[0]
+
+
+def _aligned(*arrays: ArrayLike) -> list[np.ndarray]:
+    converted = [np.asarray(array, dtype=float) for array in arrays]
+    # Broadcasting a column against a row would give a plausible and wrong number.
+    if len({array.shape for array in converted}) > 1:
+        raise ValueError(f"the shapes differ: {' and '.join(str(a.shape) for a in converted)}")
+    if not converted[0].size:
+        raise ValueError("there are no values to measure")
+    return [array.ravel() for array in converted]
