@@ -1,0 +1,233 @@
+"""Accuracy against other recommenders, on the same splits and features, with equal tuning.
+
+    python benchmarks/accuracy.py [ranking] [ratings] [cold] [noise] [--systems NAME ...]
+
+Each system is tuned on the validation part of seed 0, then fitted on the training part of every
+seed and scored on its test part. Results are kept under --out, so an interrupted run resumes, and
+the tables show whatever is there. After changing a system's code, delete its folders.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import peers
+from peers import Problem
+
+from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.data import datasets
+from bpfis.data.atomic import replacing
+from bpfis.data.errors import DataError
+from bpfis.data.splits import PROTOCOLS, Split
+
+SEEDS = (0, 1, 2)
+NOISE_TAGS = 200
+NOISE_TAGS_PER_ITEM = 10
+
+
+@dataclass(frozen=True)
+class System:
+    """`fit(problem, seed, **setting)` returns a scorer, or for ratings a function of rows."""
+
+    fit: Callable[..., Any]
+    grid: Sequence[dict[str, Any]]
+    tasks: Sequence[str]  # the names of the tasks it enters
+
+
+SYSTEMS = {
+    "popularity": System(peers.popularity, [{}], ["ranking", "cold"]),
+    "ease": System(peers.ease, peers.EASE_GRID, ["ranking"]),
+    "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),
+    "lightfm-ids": System(peers.lightfm, peers.LIGHTFM_IDS_GRID, ["ranking"]),
+    "lightfm-features": System(
+        peers.lightfm, peers.LIGHTFM_FEATURES_GRID, ["ranking", "noise-ranking"]
+    ),
+    "lightfm-cold": System(peers.lightfm, peers.LIGHTFM_COLD_GRID, ["cold"]),
+    "biases": System(peers.biases, [{}], ["ratings"]),
+    "myfm": System(peers.myfm, peers.MYFM_GRID, ["ratings", "noise-ratings"]),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One table: a data set under one protocol."""
+
+    kind: str
+    dataset: str
+    protocol: str
+    noise: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"noise-{self.kind}" if self.noise else self.kind
+
+    def folder(self, out: Path, system: str) -> Path:
+        return out / self.name / self.dataset / system
+
+
+PARTS = {
+    "ranking": [Task("ranking", name, "leave-one-out") for name in ("movielens", "lastfm")],
+    "ratings": [Task("ratings", "movielens", "random")],
+    "cold": [Task("cold", name, "cold-items") for name in ("movielens", "lastfm")],
+    "noise": [
+        Task("ranking", "movielens", "leave-one-out", noise=True),
+        Task("ratings", "movielens", "random", noise=True),
+    ],
+}
+
+
+@lru_cache(maxsize=len(SEEDS))
+def prepare(task: Task, seed: int) -> tuple[Problem, Split]:
+    data = datasets.load(task.dataset)
+    if data.tags is None:
+        raise DataError(f"the benchmark needs the edition with tags, not {data.edition}")
+    data = data if task.kind == "ratings" else data.implicit()
+    split = PROTOCOLS[task.protocol](data.interactions, seed)
+    items, users = data.features(split.held_out)
+    items = with_noise(items, seed) if task.noise else items
+    return Problem(split.train, split.validation, items, users), split
+
+
+def with_noise(items: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Mix random tags into the real ones' column, so that no model can tell them by their field."""
+    draws = np.random.default_rng(seed).random((len(items), NOISE_TAGS))
+    chosen = draws.argsort(axis=1)[:, :NOISE_TAGS_PER_ITEM]
+    pairs = zip(items["tags"], chosen, strict=True)
+    return items.assign(tags=[[*real, *(f"noise {tag}" for tag in row)] for real, row in pairs])
+
+
+def score(task: Task, fitted: Any, seed: int, part: str) -> pd.DataFrame:
+    """Each held-out row's ranks or error."""
+    problem, split = prepare(task, seed)
+    rows = getattr(split, part)
+    if task.kind == "ratings":
+        asked = rows.drop(columns="rating")
+        train_rows = rows["user"].map(split.train["user"].value_counts()).fillna(0).astype(int)
+        errors = np.asarray(fitted(asked)) - rows["rating"].to_numpy()
+        return rows[["user", "item"]].assign(train_rows=train_rows, error=errors)
+    catalogue = np.unique(rows["item"]) if task.kind == "cold" else problem.items["item"]
+    return rank_held_out(fitted, split, catalogue, part=part, seed=seed)
+
+
+def run(task: Task, name: str, out: Path) -> None:
+    """Tune and test one system, skipping what is on disk."""
+    system, folder = SYSTEMS[name], task.folder(out, name)
+    setting, tuned = tune(task, system, folder)
+    for seed in SEEDS:
+        path = folder / f"seed-{seed}.parquet"
+        if path.exists() and pd.read_parquet(path).attrs["setting"] == _key(setting):
+            continue
+        reuse = seed == SEEDS[0] and tuned is not None
+        fitted = tuned if reuse else system.fit(prepare(task, seed)[0], seed, **setting)
+        result = score(task, fitted, seed, "test")
+        result.attrs = {"setting": _key(setting)}
+        with replacing(path) as scratch:
+            result.to_parquet(scratch, index=False)
+        print(f"{folder}: seed {seed} done", file=sys.stderr)
+
+
+def tune(task: Task, system: System, folder: Path) -> tuple[dict[str, Any], Any]:
+    """The setting with the best validation RMSE or full NDCG@10, and its model if just fitted."""
+    if len(system.grid) == 1:
+        return system.grid[0], None
+    path, seed = folder / "tuning.json", SEEDS[0]
+    tried = json.loads(path.read_text()) if path.exists() else {}
+    best, best_model, best_loss = system.grid[0], None, np.inf
+    for setting in system.grid:
+        model = None
+        if _key(setting) not in tried:
+            model = system.fit(prepare(task, seed)[0], seed, **setting)
+            result = score(task, model, seed, "validation")
+            tried[_key(setting)] = (
+                {"rmse": float(np.sqrt(np.mean(result["error"].to_numpy() ** 2)))}
+                if task.kind == "ratings"
+                else ranking_metrics(result)
+            )
+            with replacing(path) as scratch:
+                scratch.write_text(json.dumps(tried, indent=1))
+        figures = tried[_key(setting)]
+        loss = figures["rmse"] if task.kind == "ratings" else -figures["full_ndcg@10"]
+        if loss < best_loss:
+            best, best_model, best_loss = setting, model, loss
+    return best, best_model
+
+
+def saved(task: Task, name: str, out: Path) -> list[pd.DataFrame]:
+    """A system's results up to its first missing seed, since seeds are paired by position."""
+    frames: list[pd.DataFrame] = []
+    for seed in SEEDS:
+        path = task.folder(out, name) / f"seed-{seed}.parquet"
+        if not path.exists():
+            break
+        frames.append(pd.read_parquet(path))
+        if frames[-1].attrs != frames[0].attrs:  # left from a setting that has since lost
+            return frames[:-1]
+    return frames
+
+
+def report(task: Task, out: Path, reference: str | None) -> str:
+    results = {name: frames for name in SYSTEMS if (frames := saved(task, name, out))}
+    tables = []
+    if task.noise:
+        for name, noisy in results.items():
+            if clean := saved(replace(task, noise=False), name, out):
+                tables.append(_noise_table(name, clean, noisy))
+    elif results:
+        table = as_table(summarize(results, reference if reference in results else None))
+        tables.append(table.assign(setting=[results[n][0].attrs["setting"] for n in table.index]))
+    body = pd.concat(tables).fillna("").to_string() if tables else "no results yet"
+    return f"{task.name}: {task.dataset}, {task.protocol}\n{body}\n"
+
+
+def _noise_table(name: str, clean: list[pd.DataFrame], noisy: list[pd.DataFrame]) -> pd.DataFrame:
+    shared = min(len(clean), len(noisy))
+    summary = summarize({name: clean[:shared], f"{name} + noise": noisy[:shared]}, name)
+    means = summary.pivot(index="metric", columns="system", values="mean")
+    change = (means[f"{name} + noise"] / means[name] - 1).map("{:+.1%}".format)
+    return pd.concat([as_table(summary).astype(str), change.to_frame(f"{name}, change").T])
+
+
+def _key(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sorted(setting.items()))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    parser.add_argument(
+        "--systems",
+        nargs="*",
+        choices=SYSTEMS,
+        default=list(SYSTEMS),
+        help="the systems to run (default: all); with no names, only print the tables",
+    )
+    parser.add_argument("--reference", choices=SYSTEMS, help="test every system against this one")
+    parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
+    options = parser.parse_args(arguments)
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"no part is named {unknown[0]!r}; choose from {', '.join(PARTS)}")
+
+    for task in (task for part in options.parts or PARTS for task in PARTS[part]):
+        for name in options.systems:
+            if task.name not in SYSTEMS[name].tasks:
+                continue
+            try:
+                if task.noise:
+                    run(replace(task, noise=False), name, options.out)
+                run(task, name, options.out)
+            except (DataError, ModuleNotFoundError) as error:
+                sys.exit(f"error: {name} on {task.dataset}: {error}")
+        print(report(task, options.out, options.reference), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,258 @@
+"""Other recommenders, behind one signature: `fit(problem, seed, **setting)`.
+
+A ranker returns a scorer; a rating model returns a function from (user, item) rows to ratings.
+Each library is imported by the function that needs it. None is a dependency of bpfis:
+
+    pip install implicit lightfm-next myfm "setuptools<81"    # myFM imports pkg_resources
+"""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse
+
+from bpfis.analysis import baselines
+from bpfis.analysis.evaluation import Scorer
+
+Predictor = Callable[[pd.DataFrame], np.ndarray]
+FACTORS = 64
+MYFM_RANK = 16
+MYFM_BURN_IN = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a system may see: no test rows, and features built without held-out tags.
+
+    `items` lists the whole catalogue. `users` is None where the set has no user features.
+    """
+
+    train: pd.DataFrame
+    validation: pd.DataFrame
+    items: pd.DataFrame
+    users: pd.DataFrame | None
+
+    @cached_property
+    def user_ids(self) -> pd.Index:
+        return pd.Index(self.train["user"].unique())
+
+    @cached_property
+    def item_ids(self) -> pd.Index:
+        return pd.Index(self.items["item"])
+
+    def user_positions(self, users: Any) -> np.ndarray:
+        """A user without training rows gets the spare position after all the others."""
+        return self.user_ids.get_indexer(users) % (len(self.user_ids) + 1)
+
+    def matrix(self) -> sparse.csr_matrix:
+        """Who has what in the training part: (users + the spare, items)."""
+        pairs = self.train[["user", "item"]].drop_duplicates()
+        at = self.user_positions(pairs["user"]), self.item_ids.get_indexer(pairs["item"])
+        shape = len(self.user_ids) + 1, len(self.item_ids)
+        return sparse.csr_matrix((np.ones(len(pairs), np.float32), at), shape)
+
+    def fields(self, role: str) -> list[sparse.csr_matrix]:
+        """An indicator matrix for the ids of `role`, then one for each of its feature columns."""
+        table, ids = (self.items, self.item_ids) if role == "item" else (self.users, self.user_ids)
+        count = len(ids) + (role == "user")
+        fields = [sparse.identity(count, np.float32, "csr")]
+        if table is None:
+            return fields
+        for column in table.columns.difference([role, "title"]):
+            cells = table.set_index(role)[column].reindex(ids).reset_index(drop=True)
+            values = cells.explode().dropna()
+            codes, distinct = pd.factorize(values)
+            if len(distinct):
+                entries = np.ones(len(codes), np.float32), (values.index.to_numpy(), codes)
+                fields.append(sparse.csr_matrix(entries, (count, len(distinct))))
+        return fields
+
+    def scorer(self, user_vectors: np.ndarray, item_vectors: np.ndarray) -> Scorer:
+        def score(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
+            scores = user_vectors[self.user_positions(users)] @ item_vectors.T
+            return scores[:, self.item_ids.get_indexer(items)]
+
+        return score
+
+
+def grid(**choices: Sequence[Any]) -> list[dict[str, Any]]:
+    """Every combination of the choices."""
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+def popularity(problem: Problem, seed: int) -> Scorer:
+    return baselines.popularity(problem.train)
+
+
+def biases(problem: Problem, seed: int) -> Predictor:
+    return baselines.tuned_biases(problem.train, problem.validation).predict
+
+
+EASE_GRID = grid(penalty=(20, 50, 100, 200, 400, 800))
+
+
+def ease(problem: Problem, seed: int, penalty: float) -> Scorer:
+    """Steck's item × item regression, solved in the space of users, who are far fewer.
+
+    The scores are X - XP / diag(P), with P = inv(X'X + penalty I). By Woodbury's identity,
+    XP = inv(XX' + penalty I) X and penalty P = I - X'XP, so no item × item matrix is formed.
+    """
+    x = problem.matrix()
+    inverse = linalg.inv((x @ x.T).toarray().astype(float) + penalty * np.eye(x.shape[0]))
+    xp = (x.T @ inverse.astype(np.float32)).T
+    diagonal = (1 - np.asarray(x.multiply(xp).sum(axis=0)).ravel()) / penalty
+
+    def score(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
+        rows = problem.user_positions(users)
+        return (x[rows].toarray() - xp[rows] / diagonal)[:, problem.item_ids.get_indexer(items)]
+
+    return score
+
+
+IALS_GRID = grid(confidence=(4, 16), penalty=(10, 30, 90))
+
+
+def ials(
+    problem: Problem,
+    seed: int,
+    confidence: float,
+    penalty: float,
+    epochs: int = 15,
+    threads: int = 1,
+) -> Scorer:
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    model = AlternatingLeastSquares(
+        factors=FACTORS,
+        regularization=penalty,
+        alpha=confidence,
+        iterations=epochs,
+        num_threads=threads,
+        random_state=seed,
+    )
+    model.fit(problem.matrix(), show_progress=False)
+    return problem.scorer(model.user_factors, model.item_factors)
+
+
+LIGHTFM_IDS_GRID = grid(penalty=(1e-5, 1e-4, 1e-3), epochs=(15, 40))
+LIGHTFM_FEATURES_GRID = grid(penalty=(1e-5, 1e-4, 1e-3), feature_weight=(0.5, 2.0))
+LIGHTFM_COLD_GRID = grid(
+    penalty=(1e-5, 1e-4, 1e-3), item_ids=(False, True), feature_weight=(2.0,), warm_only=(True,)
+)
+
+
+def lightfm(
+    problem: Problem,
+    seed: int,
+    penalty: float,
+    epochs: int = 25,
+    feature_weight: float = 0.0,
+    item_ids: bool = True,
+    warm_only: bool = False,
+    threads: int = 1,
+    callback: Callable[[int, Scorer], bool] | None = None,
+) -> Scorer:
+    """LightFM with the WARP loss. An id weighs 1, and a row's features share `feature_weight`.
+
+    `warm_only` keeps items without training rows from being drawn as negatives, which would teach
+    the model to dislike the very items of a cold-start test. `callback(epoch, scorer)` runs after
+    each epoch, and stops the fit by returning True.
+    """
+    from lightfm import LightFM
+
+    def design(role: str, with_ids: bool) -> sparse.csr_matrix:
+        ids, *fields = problem.fields(role)
+        if not fields or not feature_weight:
+            return ids
+        features = feature_weight * _sharing_one(sparse.hstack(fields))
+        return sparse.hstack([ids, features] if with_ids else [features], "csr", np.float32)
+
+    users, items, x = design("user", True), design("item", item_ids), problem.matrix()
+    shown = np.flatnonzero(x.getnnz(axis=0) >= warm_only)
+    interactions, shown_items = x[:, shown].tocoo(), items[shown]
+    model = LightFM(FACTORS, loss="warp", item_alpha=penalty, user_alpha=penalty, random_state=seed)
+
+    def scorer() -> Scorer:
+        _, user_vectors = model.get_user_representations(users)
+        item_bias, item_vectors = model.get_item_representations(items)
+        return problem.scorer(
+            np.column_stack([user_vectors, np.ones(len(user_vectors), np.float32)]),
+            np.column_stack([item_vectors, item_bias]),
+        )
+
+    for epoch in range(1, epochs + 1):
+        model.fit_partial(interactions, users, shown_items, num_threads=threads)
+        if callback is not None and callback(epoch, scorer()):
+            break
+    return scorer()
+
+
+MYFM_GRID = grid(initial_scale=(0.03, 0.1, 0.3), normalise=(False, True))
+
+
+def myfm(
+    problem: Problem,
+    seed: int,
+    initial_scale: float = 0.1,
+    normalise: bool = False,
+    epochs: int = 200,
+    threads: int = 1,
+    callback: Callable[[int, np.ndarray], bool] | None = None,
+) -> Predictor:
+    """myFM's Gibbs sampler, with a prior for each field, on its quick relational blocks.
+
+    `normalise` makes a row's values in each field add up to 1. `callback(sweep, predictions)` gets
+    the posterior mean so far on the validation rows after each sweep past the burn-in, and stops
+    the fit by returning True. The sampler has one thread: `threads` serves prediction only.
+    """
+    from myfm import MyFMRegressor, RelationBlock
+
+    fields = [problem.fields("user"), problem.fields("item")]
+    users, items = (
+        sparse.hstack([_sharing_one(f) if normalise else f for f in side], "csr", np.float64)
+        for side in fields
+    )
+    bounds = problem.train["rating"].min(), problem.train["rating"].max()
+
+    def blocks(frame: pd.DataFrame) -> list[Any]:
+        return [
+            RelationBlock(problem.user_positions(frame["user"]), users),
+            RelationBlock(problem.item_ids.get_indexer(frame["item"]), items),
+        ]
+
+    watched, total = blocks(problem.validation), np.zeros(len(problem.validation))
+
+    def after_sweep(index: int, draw: Any, *_: Any) -> tuple[bool, None]:
+        if callback is None or index < MYFM_BURN_IN:
+            return False, None
+        total[:] += draw.predict_score(sparse.csr_matrix((len(total), 0)), watched)
+        mean = np.clip(total / (index + 1 - MYFM_BURN_IN), *bounds)
+        return bool(callback(index + 1, mean)), None
+
+    model = MyFMRegressor(rank=MYFM_RANK, init_stdev=initial_scale, random_seed=seed)
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
+        model.fit(
+            None,
+            problem.train["rating"].to_numpy(float),
+            X_rel=blocks(problem.train),
+            n_iter=epochs,
+            n_kept_samples=epochs - MYFM_BURN_IN,
+            group_shapes=[field.shape[1] for side in fields for field in side],
+            callback=after_sweep,
+        )
+    workers = threads if threads > 1 else None
+    return lambda frame: np.clip(model.predict(None, blocks(frame), n_workers=workers), *bounds)
+
+
+def _sharing_one(indicators: sparse.spmatrix) -> sparse.csr_matrix:
+    return sparse.csr_matrix(
+        sparse.diags(1 / np.maximum(indicators.getnnz(axis=1), 1)) @ indicators
+    )
