@@ -111,7 +111,7 @@ def embedding_sizes(results: pd.DataFrame, metric: str) -> Figure:
                 ax.fill_between(mean.index, mean - spread, mean + spread, **band)
             elif len(own):
                 # A system with no embeddings is a level to beat at every size.
-                ax.axhline(own[metric].mean(), **style | {"marker": ""})
+                ax.axhline(own[metric].mean(), **style).set_marker("")
         sizes = np.sort(rows["k"].dropna().unique())
         if len(sizes) and sizes[0] > 0:
             ax.set_xscale("log", base=2)

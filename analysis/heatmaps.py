@@ -110,7 +110,7 @@ def group_heatmaps(rates: pd.DataFrame, membership: pd.DataFrame) -> Figure:
     order = order[np.linspace(0, len(order) - 1, min(len(order), MAX_MEMBERS)).astype(int)]
 
     names = [shorten(f"Group {group}") for group in groups]
-    sized = [f"{name} ({size:,.0f} users)" for name, size in zip(names, sizes, strict=True)]
+    sized = [f"{name} ({_users(round(size))})" for name, size in zip(names, sizes, strict=True)]
     labels = [shorten(features[i]) for i in kept]
     cell = (max(0.26, 4.4 / len(kept)), 0.26)
     below, overhang = slanted(labels, cell[0])
@@ -141,6 +141,10 @@ def group_heatmaps(rates: pd.DataFrame, membership: pd.DataFrame) -> Figure:
     ax.set_xlabel(f"{count} users, by likeliest group", fontsize=ink.FONT, color=ink.MUTED)
     sheet.colour_bar(left + width, top, min(second + height - top, 2.4), "Probability")
     return sheet.figure
+
+
+def _users(count: int) -> str:
+    return "1 user" if count == 1 else f"{count:,} users"
 
 
 def _neighbours(points: np.ndarray) -> list[int]:

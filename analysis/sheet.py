@@ -91,7 +91,8 @@ class Sheet:
 
     def __init__(self, width: float, height: float) -> None:
         self.width, self.height = width, height
-        self.figure = Figure((width, height), dpi=DPI, layout="none", facecolor="white")
+        self.figure = Figure((width, height), dpi=DPI, facecolor="white")
+        self.figure.set_layout_engine("none")
 
     def axes(self, left: float, top: float, width: float, height: float, label: str) -> Axes:
         bottom = 1 - (top + height) / self.height
@@ -122,7 +123,7 @@ class Sheet:
         ax.spines[:].set_visible(False)
         ax.tick_params(length=0, pad=3, labelsize=FONT, labelcolor=INK)
         ax.set_yticks(range(len(down)), down, **LITERAL)
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         ax.set_xticks(range(len(across)), across, **slant, **LITERAL)
         return ax
 
