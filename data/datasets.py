@@ -86,7 +86,7 @@ def _well_supported(tags: pd.DataFrame, genres: set[str]) -> pd.DataFrame:
 class _Source:
     shelf: str  # the directory at GroupLens
     folder: str  # also the stem of the archive's name
-    files: tuple[str, ...]
+    files: tuple[str, ...]  # the interactions first
     read: Callable[[Path], Tables]
 
 
@@ -162,6 +162,8 @@ def _read(name: str, folder: Path) -> Dataset:
         if not (folder / file).is_file():
             raise DataError(f"{folder / file} is missing; it is part of {source.folder}.zip")
     tables = source.read(folder)
+    if tables.interactions.empty:
+        raise DataError(f"{folder / source.files[0]}: there are no rows")
     edition = source.folder
     if name == "movielens":
         # GroupLens replaces this set under the same name, so only its content dates it.
