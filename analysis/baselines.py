@@ -47,15 +47,15 @@ def tuned_biases(train: pd.DataFrame, validation: pd.DataFrame) -> Biases:
     user_rows, item_rows = np.bincount(users), np.bincount(items)
     user_sums, item_sums = np.bincount(users, ratings - mean), np.bincount(items, ratings - mean)
     tolerance = 1e-4 * ratings.std()
-    item_bias = np.zeros(len(item_ids))  # each fit starts from the one before
+    item_bias: np.ndarray = np.zeros(len(item_ids))  # each fit starts from the one before
 
     def fit(user_penalty: float, item_penalty: float) -> Biases:
         nonlocal item_bias
         for _ in range(200):
             before = item_bias
             user_bias = (user_sums - np.bincount(users, before[items])) / (user_rows + user_penalty)
-            item_bias = item_sums - np.bincount(items, user_bias[users])
-            item_bias /= item_rows + item_penalty
+            unexplained = item_sums - np.bincount(items, user_bias[users])
+            item_bias = unexplained / (item_rows + item_penalty)
             # Moving a constant from all items to all users changes only the penalty. Alternation
             # crawls along that direction, so it is solved for directly.
             shift = (item_penalty * item_bias.sum() - user_penalty * user_bias.sum()) / (

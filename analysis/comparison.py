@@ -58,7 +58,8 @@ def summarize(
             rival, difference, p_value = rivals.get(system), np.nan, np.nan
             if rival is not None:
                 shared = min(len(runs[system]), len(runs[rival]))
-                difference = np.mean(figures[system][:shared]) - np.mean(figures[rival][:shared])
+                gaps = np.subtract(figures[system][:shared], figures[rival][:shared])
+                difference = float(gaps.mean())
                 p_value = _p_value(runs[system][:shared], runs[rival][:shared])
             rows.append(
                 {
