@@ -165,8 +165,14 @@ def _count(value: float) -> str:
     return f"{value / 1e3:.{int(value < 9950)}f}k" if value < 999_500 else f"{value / 1e6:.0f}M"
 
 
+def _user_name(user: Any, width: float, size: float) -> str:
+    """Where room is short, the word "User" goes before any of the id does."""
+    name = f"User {user}"
+    return name if fitted(name, width, size, "bold") == name else fitted(user, width, size, "bold")
+
+
 def _title(ax: Axes, user: Any, width: float) -> None:
-    title = fitted(f"User {user}", width, 9, "bold")
+    title = _user_name(user, width + GAP / 2, 9)
     ax.set_title(title, fontsize=9, weight="bold", color=ink.INK, pad=5, **ink.LITERAL)
 
 
@@ -250,7 +256,7 @@ class _ItemTable:
             ]
             for x, n in zip(xs, CUTOFFS, strict=True):
                 write(x, self.head - 0.1, str(n))
-            name = fitted(f"User {user}", 3.3 * step, weight="bold")
+            name = _user_name(user, 3.3 * step, ink.FONT)
             write(xs[1], self.head - 0.43, name, weight="bold")
             write(xs[1], self.head - 0.27, "in the top", color=ink.MUTED, fontsize=ink.FONT - 1)
             ax.vlines(xs[0] - step, self.head, end, ink.RULE, linewidth=0.6)

@@ -72,6 +72,11 @@ def test_a_feature_never_chosen_is_evidence_under_implicit_feedback():
     assert "0/20" in strings(first.texts)
 
 
+def test_a_narrow_panel_keeps_the_whole_id():
+    figure = plots.case_study(INCLUSION.replace({"user": {1: 41400}}), PAIRS, [41400], FEATURES[:2])
+    assert panels(figure)[0].get_title() == "41400"
+
+
 def test_case_study_ticks_features_and_ranks():
     items = pd.DataFrame(
         [("Ran", ["War"], 1, 1), ("Ran", ["War"], 2, 6), ("Up", ["Drama", "IMAX"], 1, 5)],
