@@ -4,6 +4,8 @@ Work is done on a column's distinct values, so its cost hardly grows with the ro
 """
 
 import re
+import unicodedata
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,17 @@ import pyarrow as pa
 from bpfis.data.errors import DataError
 
 # What spreadsheets, R and databases write for a missing number.
-NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "nat", "null", "none", "\\n", "-"})
+NO_VALUE = frozenset(
+    {"", "na", "n/a", "#n/a", "nan", "<na>", "nat", "null", "none", "\\n", "-"}
+    | {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}
+)
 FLAGS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1.0),
     **dict.fromkeys(("false", "no", "falsch", "faux", "falso"), 0.0),
 }
 
-_GAPS = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(?!\d))")
+_GAPS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
+_ACCOUNTING = re.compile(r"\(([^a-z()-]*\d[^a-z()-]*)\)|([\d.,]*\d)-")
 _UNIT = re.compile(r"^[$€£¥]\s?|(?<=^-)[$€£¥]|\s?[$€£¥%]$")
 _WITH_POINT = re.compile(
     r"[-+]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.ASCII
@@ -115,8 +121,8 @@ def try_numbers(frame: pd.DataFrame, column: Any) -> tuple[np.ndarray, np.ndarra
     if plain is not None:
         return np.append(plain, np.nan)[codes], np.zeros(len(cells), bool)
 
-    written = [str(value).strip().lower().replace("−", "-") for value in values.tolist()]
-    texts = [_GAPS.sub("", _UNIT.sub("", text, count=1)) or text for text in written]
+    written = values.tolist()
+    texts = list(map(_bare_number, written))
     point = np.array([_WITH_POINT.fullmatch(text) is not None for text in texts], bool)
     comma = np.array([_WITH_COMMA.fullmatch(text) is not None for text in texts], bool)
     textual = ~point & ~comma & np.array([t not in NO_VALUE and t not in FLAGS for t in texts])
@@ -141,8 +147,34 @@ def try_numbers(frame: pd.DataFrame, column: Any) -> tuple[np.ndarray, np.ndarra
         text = texts[code]
         if comma[code] and (decimal_comma or not point[code]):
             text = text.replace(".", "").replace(",", ".")
-        parsed[code] = float(text.replace(",", "")) / (100 if written[code].endswith("%") else 1)
+        parsed[code] = float(text.replace(",", "")) / (100 if "%" in str(written[code]) else 1)
     return parsed[codes], np.append(textual, False)[codes]
+
+
+def _bare_number(cell: object) -> str:
+    """A cell without the dress that a spreadsheet gives numbers: `($1 200)` becomes `-1200`."""
+    text = unicodedata.normalize("NFKC", str(cell)).strip().lower().replace("−", "-")
+    if negative := _ACCOUNTING.fullmatch(text):
+        text = "-" + (negative[1] or negative[2])
+    return _GAPS.sub("", _UNIT.sub("", text, count=1)) or text
+
+
+def apparent_kind(column: pd.Series) -> str | None:
+    """ "numeric" or "date" if most of a sample looks so. This spares parsing a column of text."""
+    if column.dtype.kind in "biufmM":
+        return "date" if column.dtype.kind == "M" else "numeric"
+    filled = column.dropna()
+    sample = [str(cell).strip() for cell in filled.iloc[:: len(filled) // 200 + 1].tolist()]
+    sample = [text for text in sample if text.lower() not in NO_VALUE]
+    bare = map(_bare_number, sample)
+    numeric = [
+        text in FLAGS or _WITH_POINT.fullmatch(text) or _WITH_COMMA.fullmatch(text) for text in bare
+    ]
+    if 2 * sum(map(bool, numeric)) >= len(sample):
+        return "numeric"
+    spellings = (_YEAR_FIRST, _YEAR_LAST, _MONTH_NAMED)
+    dates = sum(any(spelling.fullmatch(text) for spelling in spellings) for text in sample)
+    return "date" if 2 * dates >= len(sample) else None
 
 
 def _plain_numbers(values: pd.Index, points_may_group: bool) -> np.ndarray | None:
@@ -164,6 +196,12 @@ def try_dates(frame: pd.DataFrame, column: Any) -> tuple[np.ndarray, np.ndarray]
     if cells.dtype.kind == "M":
         return _seconds(pd.to_datetime(cells, utc=True)), np.zeros(len(cells), bool)
     codes, values = distinct(cells)
+    for zone in (None, "UTC"):  # the quick path, for ISO 8601 throughout
+        with suppress(pa.ArrowException, TypeError):
+            moments = pa.array(values, pa.large_string()).cast(pa.timestamp("us", zone))
+            seconds = moments.cast(pa.int64()).to_numpy() / 1e6
+            return np.append(seconds, np.nan)[codes], np.zeros(len(cells), bool)
+
     texts = [str(value).strip() for value in values.tolist()]
     year_last = [_YEAR_LAST.fullmatch(text) for text in texts]
     day_first = any(found and (int(found[1]) > 12 or found[2] == ".") for found in year_last)

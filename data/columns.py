@@ -41,6 +41,7 @@ NAMES: dict[str, tuple[str, ...]] = {
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0")
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d\d")
 
 
@@ -143,6 +144,10 @@ def read_ids(frame: pd.DataFrame, column: Any) -> IdColumn:
         ["+" in key and bool(_ROUNDED.fullmatch(key)) for key in keys],
         "is {}, which a spreadsheet has rounded; export the ids as text",
     )
+    from_file = frame.index.name == "line" and len(codes) > 1
+    if from_file and _TOTAL.fullmatch(keys[codes[-1]]) and codes[-1] not in codes[:-1]:
+        cause = "is {} in the last row; delete a row of totals, or move a real one up"
+        raise refuse(frame, column, codes == codes[-1], cause)
     own: list[Id] = [
         int(key) if not isinstance(value, str | bytes) and key.lstrip("-").isdigit() else key
         for key, value in zip(keys, values, strict=True)

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ from bpfis.data.fields import Field, entries, judge
 MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
 
-Tables = pd.DataFrame | Sequence[pd.DataFrame] | None
+Tables: TypeAlias = pd.DataFrame | Sequence[pd.DataFrame] | None
 
 _TITLES = ("title", "name", *(noun + end for noun in NAMES["item"] for end in ("title", "name")))
 _PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email")

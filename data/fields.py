@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import distinct, refuse, shown, try_dates, try_numbers
+from bpfis.data.cells import apparent_kind, distinct, refuse, shown, try_dates, try_numbers
 from bpfis.data.columns import key_of, natural_order
 
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
@@ -77,8 +77,8 @@ def judge(
         has_lists = False
     if not cells.notna().any():
         return None, "empty"
-    if kind == "numeric" or (kind is None and not has_lists):
-        coded = kind is None and (codes or _named_like_code(column) or _zero_padded(cells))
+    if kind == "numeric" or (kind is None and not has_lists and not _zero_padded(cells)):
+        coded = kind is None and (codes or _named_like_code(column))
         if judged := _judge_numbers(frame, column, side, forced=kind is not None, coded=coded):
             return judged
 
@@ -106,19 +106,21 @@ def _judge_numbers(
     cells = frame[column]
     if coded and cells.dtype.kind not in "biuf" and cells.nunique() > 3:
         return None
-    kind = "date" if cells.dtype.kind == "M" else "numeric"
+    kind = apparent_kind(cells) or ("numeric" if forced else None)
+    if kind is None:
+        return None
     values, textual = (try_dates if kind == "date" else try_numbers)(frame, column)
-    if textual.any() and np.isnan(values).all():
-        kind, (values, textual) = "date", try_dates(frame, column)
     known = values[~np.isnan(values)]
     if textual.any():
         if forced:
             raise refuse(frame, column, textual, "is {}, which is not a number")
-        # A few words among many numbers ("unknown", "?") stand for missing ones.
-        if coded or len(known) < NEARLY_ALL * (len(known) + textual.sum()):
+        # Words among measurements ("unknown", "?") stand for missing ones. Whole numbers may be
+        # labels like the words (sizes 38, 40, XL), so it takes more of them to decide.
+        measured = kind == "date" or (known != known.round()).any()
+        if coded or len(known) <= (0.5 if measured else NEARLY_ALL) * (len(known) + textual.sum()):
             return None
     if not len(known):
-        return None, "empty"
+        return (None, "empty") if forced else None
     note = ""
     if textual.any():
         example = shown(cells.iloc[int(textual.argmax())])

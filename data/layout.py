@@ -118,8 +118,11 @@ def find_layout(
 
 def _records(text: str, separator: str, quoted: bool) -> list[_Record]:
     """The first rows that are not empty."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting)
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
     records, line = [], 0
     try:
         for cells in islice(reader, SAMPLE_ROWS):

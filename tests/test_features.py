@@ -1,0 +1,247 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bpfis.data.encoding import Encoding
+from bpfis.data.errors import DataError
+from bpfis.data.tables import read_table
+
+RATINGS = pd.DataFrame({"user": ["a", "b"], "item": [0, 1], "rating": [2.0, 4.0]})
+
+
+def wide(**columns):
+    return pd.DataFrame(columns).rename_axis("item")
+
+
+def encode(items, users=None, **options):
+    return Encoding.fit(RATINGS, items, users, **options)[0]
+
+
+def features_of(encoding):
+    """For each item, its features by name."""
+    names = encoding.features["name"]
+    rows = encoding.item_features.toarray().tolist()
+    return [{name: x for name, x in zip(names, row, strict=True) if x} for row in rows]
+
+
+def reading(encoding, column):
+    return encoding.columns[encoding.columns["column"] == column].iloc[-1]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["Action|Comedy", "Comedy", None],
+        ["Action | Comedy|Action", "Comedy|", ""],
+        ["Action, Comedy", "Comedy", None],
+        ["Action;Comedy", "Comedy", None],
+        [["Action", "Comedy"], ["Comedy", None], []],
+        [np.array(["Action", "Comedy"]), np.array(["Comedy"]), None],
+        [{"Action", "Comedy"}, ("Comedy",), np.nan],
+        ["['Action', 'Comedy']", '["Comedy"]', "[]"],
+    ],
+)
+def test_multi_valued_forms(cells):
+    encoding = encode(wide(genres=cells))
+    assert features_of(encoding) == [{"Action": 1, "Comedy": 1}, {"Comedy": 1}, {}]
+    assert reading(encoding, "genres")["kind"] == "multi-valued"
+
+
+def test_commas_in_names_do_not_split():
+    encoding = encode(wide(director=["Lee, Ang", "Scott, Ridley"]))
+    assert features_of(encoding) == [{"Lee, Ang": 1}, {"Scott, Ridley": 1}]
+
+
+def test_a_wide_table_beside_a_long_one_with_weights():
+    tags = pd.DataFrame(
+        {
+            "item": [0, 0, 0, 1, 1],
+            "tag": ["old", "fun", "fun", "old", "sad"],
+            "count": [9, 1, 2, 0, 3],
+        }
+    )
+    encoding = encode([wide(genre=["War", "Noir"]), tags])
+    assert features_of(encoding) == [{"War": 1, "old": 1, "fun": 1}, {"Noir": 1, "sad": 1}]
+    assert reading(encoding, "count")["kind"] == "ignored"
+
+
+def test_numbers_in_a_long_table():
+    table = pd.DataFrame({"item": [0, 0, 1], "tagID": [5, 12, 5], "price": [1.0, 3.0, 2.0]})
+    assert features_of(encode(table)) == [{"tagID=5": 1, "tagID=12": 1}, {"tagID=5": 1}]
+
+
+@pytest.mark.parametrize(
+    "cells", [[True, False, None], [1, 0, 0], [1.0, 0.0, np.nan], ["Yes", "no", None]]
+)
+def test_an_indicator_is_one_sparse_feature(cells):
+    encoding = encode(wide(new=cells))
+    assert features_of(encoding) == [{"new": 1}, {}, {}]
+    assert encoding.item_features.nnz == 1
+    assert not encoding.features["numeric"].any()
+
+
+DAYS = pd.date_range("2024-01-10", periods=5)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [1, 2, 3, 4, 5],
+        [1.7e9 + step for step in range(5)],
+        ["1,5", "2,5", "3,5", "4,5", "5,5"],
+        DAYS,
+        DAYS.tz_localize("UTC"),
+        DAYS - DAYS[0],
+        DAYS.date,
+        *(DAYS.strftime(form) for form in ("%Y-%m-%dT%H:%MZ", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y")),
+    ],
+)
+def test_numbers_are_centred_on_the_median_and_scaled_by_the_quartiles(cells):
+    values = encode(wide(x=cells)).item_features.toarray()[:, 0]
+    np.testing.assert_allclose(values, np.arange(-2, 3) * 1.349 / 2, rtol=1e-6)
+
+
+def test_outliers_are_clipped_and_missing_numbers_give_no_entry():
+    found = features_of(encode(wide(x=[1e308, None, -np.inf, 1, 2, 3, 4, 5])))
+    assert found[:3] == [{"x": 3}, {}, {"x": -3}]
+
+
+def test_a_word_among_measurements_is_missing_with_a_warning():
+    with pytest.warns(UserWarning, match="price='unknown'"):
+        encoding = encode(wide(price=["unknown", "1.5", "2.5", "9"]))
+    assert features_of(encoding)[0] == {}
+    assert reading(encoding, "price")["kind"] == "numeric"
+
+
+def test_unclear_dates_are_refused():
+    with pytest.raises(DataError, match="row 0: day is '01/02/2024', where the day could be first"):
+        encode(wide(day=["01/02/2024", "03/04/2024"]))
+
+
+def test_identifiers_codes_titles_and_constants():
+    count = range(200)
+    encoding = encode(
+        wide(
+            title=[f"Film {n}" for n in count],
+            url=[f"page/{n}" for n in count],
+            imdbId=[1000 + n for n in count],
+            zip=[10001 + n % 2 for n in count],
+            shelf=[f"00{n % 2}" for n in count],
+            version=[7] * 200,
+            blank=[None] * 200,
+        )
+    )
+    assert encoding.features["name"].tolist() == [
+        "zip=10001",
+        "zip=10002",
+        "shelf=000",
+        "shelf=001",
+    ]
+    assert encoding.titles[199] == "Film 199"
+    assert "identifier" in reading(encoding, "imdbId")["note"]
+    assert reading(encoding, "version")["note"] == "constant"
+
+
+def test_kinds_override_the_reading():
+    table = wide(year=[1990, 2000], pair=["a|b", "c"], cast=["Al,Bo", "Cy"], genre=["x", "y"])
+    kinds = {
+        "Year": "categorical",
+        "pair": "categorical",
+        "cast": "multi-valued",
+        "genre": "ignored",
+    }
+    first = features_of(encode(table, kinds=kinds))[0]
+    assert first == {"year=1990": 1, "a|b": 1, "Al": 1, "Bo": 1}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "message"),
+    [
+        ({"genre": "text"}, "'text' for 'genre' is not one of categorical"),
+        ({"colour": "numeric"}, "no table has a column named 'colour'"),
+        ({"genre": "numeric"}, "item_features, row 0: genre is 'War', which is not a number"),
+    ],
+)
+def test_bad_kinds(kinds, message):
+    with pytest.raises(DataError, match=message):
+        encode(wide(genre=["War", "Noir"]), kinds=kinds)
+
+
+def test_names_are_bare_only_when_that_is_clear():
+    items = wide(decade=["1990s", "=1+1"], size=["M", "no"], country=["US", "FR"])
+    users = pd.DataFrame({"user": ["a", "b"], "country": ["US", "DE"], "name": ["Ann", "Bob"]})
+    assert encode(items, users).features["name"].tolist() == [
+        *("1990s", "=1+1", "size=M", "size=no"),
+        *("FR", "item.country=US", "DE", "user.country=US"),
+    ]
+
+
+def test_a_csv_reads_as_the_typed_table_does(tmp_path):
+    table = wide(
+        tags=[["x y", "it's"], [], ["x y"]],
+        year=[1990, None, 2005],
+        genre_id=[3, None, 12],
+        new=[True, False, None],
+        added=pd.to_datetime(["2024-01-02 10:00", None, "2020-05-06 11:30"]),
+        region=pd.Categorical(["NA", "EU", None], ["unused", "NA", "EU"]),
+    )
+    table.to_csv(tmp_path / "items.csv")
+    table.to_parquet(tmp_path / "items.parquet")
+    typed = encode(table)
+    assert len(typed.features) == 9
+    for name in ("items.csv", "items.parquet"):
+        read = encode(read_table(tmp_path / name))
+        assert read.fields == typed.fields
+        assert features_of(read) == features_of(typed)
+
+
+def test_missing_and_cold_items():
+    encoding = encode(pd.DataFrame({"id": ["1", "2"], "genre": ["War", "Noir"]}))
+    assert encoding.items.tolist() == [0, 1, 2]
+    assert features_of(encoding) == [{}, {"War": 1}, {"Noir": 1}]
+    assert "with no features from it: 1" in reading(encoding, "id")["note"]
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        (pd.DataFrame({"item": ["00"], "g": ["x"]}), "no id in item matches the ratings' items"),
+        (pd.DataFrame({"g": ["x"]}), "item_features: no item column among 'g'"),
+        ([wide(g=["x"]), wide(G=["y"])], "another item column is also called 'G'"),
+        ("items.csv", "expected a pandas DataFrame, not str"),
+        (
+            wide(g=[["x"], [f"t{n}" for n in range(1001)]] * 2),
+            "item_features, row 1: item '1' has 1,001 features; the limit is 1,000",
+        ),
+    ],
+)
+def test_bad_feature_tables(items, message):
+    with pytest.raises(DataError, match=message):
+        encode(items)
+
+
+def test_a_row_has_a_limit_too():
+    ratings = RATINGS.assign(words=["a", "|".join(f"w{n}" for n in range(1001))])
+    with pytest.raises(DataError, match="ratings, row 1: the row has 1,001 features"):
+        Encoding.fit(ratings, kinds={"words": "multi-valued"})
+
+
+@pytest.mark.filterwarnings("error")
+@given(st.lists(st.floats(), min_size=2, max_size=12))
+def test_any_numbers_give_bounded_features_in_the_same_order(values):
+    matrix = encode(wide(x=values)).item_features
+    assert matrix.dtype == np.float32
+    assert (np.abs(matrix.data) <= 3).all()
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    assert (np.diff(matrix.toarray()[order], axis=0) >= 0).all()
+
+
+@given(st.lists(st.sets(st.sampled_from(["aa", "bb", "cc"]), min_size=1), min_size=2, max_size=6))
+def test_lists_pipes_and_long_tables_agree(tags):
+    lists = wide(tag=[sorted(cell) for cell in tags])
+    for table in (lists, wide(tag=["|".join(cell) for cell in tags]), lists.explode("tag")):
+        encoding = encode(table)
+        assert features_of(encoding) == [dict.fromkeys(cell, 1) for cell in tags]
+        assert encoding.item_features.has_sorted_indices

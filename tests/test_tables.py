@@ -1,0 +1,210 @@
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bpfis.data.errors import DataError
+from bpfis.data.tables import numbers, read_table, write_csv
+
+CLEAN = "user,item,rating\n007,é,4.5\nNA,null,3\n7,b,1.25\n"
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def read(content, **options):
+        (tmp_path / "r.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table("r.csv", **options)
+
+    return read
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "semicolons and decimal commas": SEMICOLONS,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "latin-1": CLEAN.encode("latin-1"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "no last newline": CLEAN.strip(),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "title": "My ratings\n" + CLEAN,
+    "padded title": "My ratings,,\n,,\n" + CLEAN,
+    "title with a comma": "Ratings, by month\n" + CLEAN,
+    "title as wide as the table": "Ratings, by month, final\n\n" + CLEAN,
+    "title with a comma over semicolons": "Ratings, by month\n" + SEMICOLONS,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators in rows": CLEAN.replace("\n", ",\n").replace("rating,", "rating"),
+    "trailing separator in the header": CLEAN.replace("rating", "rating,"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_saved_forms_give_the_clean_table(read, content):
+    frame = read(content)
+    assert frame.columns.tolist() == ["user", "item", "rating"]
+    assert frame["user"].tolist() == ["007", "NA", "7"]
+    assert frame["item"].tolist() == ["é", "null", "b"]
+    assert numbers(frame, "rating").tolist() == [4.5, 3, 1.25]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "r.csv: the file is empty"),
+        ("\n \n", "r.csv: the file is empty"),
+        (CLEAN + "\n1,2\n", "r.csv, line 6: expected 3 fields but found 2"),
+        (CLEAN + "1,2,3,4\n", "r.csv, line 5: expected 3 fields but found 4"),
+        ("user,item\n1,2,3\n4,5,6\n", "r.csv, line 2: expected 2 fields but found 3"),
+        ('a,b\n1,"x\n2,y\n3,z\n', "r.csv, line 2: a quotation mark is not closed"),
+        ('a,b\n1,"x\n2,"y\n3,z\n', "r.csv, line 2: a quotation mark is not closed"),
+        ('a,b\n1,x\n2,"y', "r.csv, line 3: a quotation mark is not closed"),
+        ("user,item,User\n1,2,3\n", "r.csv, line 1: the header has two columns named 'user'"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "r.csv: the gzip file is truncated"),
+        (b"PAR1 and no more", "r.csv: the Parquet file is truncated"),
+        (b"PK\x03\x04", "r.csv: this is a zip archive or an Excel workbook"),
+        (CLEAN + "1,\0,2\n", "r.csv, line 5: binary data"),
+    ],
+)
+def test_bad_files_get_one_line_with_the_cause(read, content, message):
+    with pytest.raises(DataError, match=message) as caught:
+        read(content)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_folder_and_a_missing_file(tmp_path):
+    with pytest.raises(DataError, match="this is a folder"):
+        read_table(tmp_path)
+    with pytest.raises(DataError, match=r"absent\.csv: no such file"):
+        read_table(tmp_path / "absent.csv")
+
+
+def test_required_columns_are_found_in_any_case(read):
+    frame = read("made,today\n USERID ,Tag\n1,x\n", columns=["userId", "tag"])
+    assert frame.to_dict("list") == {"userId": ["1"], "tag": ["x"]}
+    with pytest.raises(DataError, match="no column named 'time'; the columns are 'user', 'item'"):
+        read(CLEAN, columns=["time"])
+
+
+def test_no_header_and_a_long_separator(read):
+    frame = read("1::Up: a, b\n2::Heat\n", columns=["id", "title"], header=False, separator="::")
+    assert frame.to_dict("index") == {
+        1: {"id": "1", "title": "Up: a, b"},
+        2: {"id": "2", "title": "Heat"},
+    }
+
+
+def test_stray_quotes_are_text_when_unquoted(read):
+    assert read('id\tname\n1\t"Al\n2\t12" B\n', quoted=False)["name"].tolist() == ['"Al', '12" B']
+
+
+def test_one_column_and_no_rows(read):
+    assert read("user\na b\nc\n")["user"].tolist() == ["a b", "c"]
+    assert read("user,item\n").shape == (0, 2)
+
+
+def test_lines_count_titles_gaps_and_cells_that_span_lines(read):
+    frame = read('Title\nuser,rating\n"a\nb",1\n\n \nc,good\n')
+    assert frame.index.tolist() == [3, 7]
+    with pytest.raises(DataError, match=r"r\.csv, line 7: rating is 'good', which is not a number"):
+        numbers(frame, "rating")
+
+
+def test_parquet_keeps_types_and_a_named_index(read):
+    table = pd.DataFrame({"item": [3, 4], "tags": [["a"], ["b", "c"]], "code": ["007", None]})
+    frame = read(table.set_index("item").to_parquet())
+    assert frame["item"].tolist() == [3, 4]
+    assert list(frame["tags"][1]) == ["b", "c"]
+    assert frame["code"][0] == "007"
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1.234", "2"], [1.234, 2]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["1,234", "0.5"], [1234, 0.5]),
+        (["1,234", "1,000,000"], [1234, 1e6]),
+        (["1.234", "1.234,5"], [1234, 1234.5]),
+        (["1\u00a0234,5", "−2"], [1234.5, -2]),
+        (["$1,200.50", "($3.00)", "4-", "50%"], [1200.5, -3, -4, 0.5]),
+        (["TRUE", "no", "1e3"], [1, 0, 1000]),
+    ],
+)
+def test_the_column_settles_how_numbers_are_written(cells, expected):
+    assert numbers(pd.DataFrame({"x": cells}), "x").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["2", "1,234"], "row 1: x is '1,234', where the mark could be for decimals or thousands"),
+        (["1.5", "2.5", "3,5"], "row 2: x is '3,5', but other rows use another decimal mark"),
+        (["1", None, "NA"], r"row 1: x is missing \(2 such rows\)"),
+        ([1.0, np.inf], "row 1: x is 'inf', which is not finite"),
+        ([1, [2]], r"row 1: x is '\[2\]', which is not a number"),
+    ],
+)
+def test_unclear_numbers_are_refused(cells, message):
+    with pytest.raises(DataError, match=message):
+        numbers(pd.DataFrame({"x": cells}), "x")
+
+
+def test_a_point_may_group_thousands_in_a_semicolon_file(read):
+    with pytest.raises(DataError, match=r"line 2: n is '1\.234', where the mark could be"):
+        numbers(read("a;n\nx;1.234\ny;12\n"), "n")
+    assert numbers(read("a;n\nx;1.234\ny;0.125\n"), "n").tolist() == [1.234, 0.125]
+
+
+def test_missing_numbers_can_be_allowed():
+    values = numbers(pd.DataFrame({"x": ["1", None, "n/a"]}), "x", allow_missing=True)
+    np.testing.assert_array_equal(values, [1, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_formulas_stay_text_and_numbers_stay_numbers(dtype):
+    text = pd.Series(["=1+1", "+a", "-2+3", "@b", "\tc", "-7", "$x_1$", None], dtype=dtype)
+    out = io.StringIO()
+    write_csv(pd.DataFrame({"=name": text, "score": -1.5}), out)
+    cells = ["'=1+1", "'+a", "'-2+3", "'@b", "'\tc", "-7", "$x_1$", ""]
+    assert out.getvalue() == "'=name,score\n" + "".join(f"{cell},-1.5\n" for cell in cells)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "out.csv"
+    write_csv(pd.DataFrame({"a": ["é"]}), path, header=False)
+    with pytest.raises(UnicodeEncodeError):
+        write_csv(pd.DataFrame({"a": pd.Series(["\ud800"], dtype=object)}), path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == "é\n".encode()
+
+
+cell = st.text('ab07é,;|"\n\t .', min_size=1).filter(lambda text: text == text.strip())
+
+
+@given(st.lists(st.tuples(cell, cell), min_size=1, max_size=6))
+def test_text_survives_writing_and_reading(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "round_trip.csv"
+    write_csv(pd.DataFrame(rows, columns=["user", "item"]), path)
+    assert list(read_table(path).itertuples(index=False, name=None)) == rows
+
+
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=1))
+def test_decimal_commas_read_as_decimal_points_do(cents):
+    english = [f"{amount / 100:,.2f}" for amount in cents]
+    german = [text.translate(str.maketrans(",.", ".,")) for text in english]
+    for cells in (english, german):
+        assert numbers(pd.DataFrame({"x": cells}), "x").tolist() == [c / 100 for c in cents]
