@@ -16,6 +16,7 @@ CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a produc
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
 NEARLY_ALL = 0.9
 
+_IDENTIFIER = "nearly all distinct, like an identifier or free text"
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
 _CODE_WORDS = frozenset(
     {"id", "ids", "zip", "zipcode", "postcode", "postal", "code", "isbn", "sku", "phone"}
@@ -82,6 +83,9 @@ def judge(
         if judged := _judge_numbers(frame, column, side, forced=kind is not None, coded=coded):
             return judged
 
+    if kind is None and not has_lists and _one_word_each(cells):
+        return None, _IDENTIFIER
+
     rows, parts = _cells(cells)
     separator = "" if kind == "categorical" else _separator(parts, forced=kind is not None)
     split = [_split(cell, separator) for cell in parts]
@@ -90,7 +94,7 @@ def judge(
     if not values:
         return None, "empty"
     if kind is None and uses >= SIZEABLE and len(values) > NEARLY_ALL * uses:
-        return None, "nearly all distinct, like an identifier or free text"
+        return None, _IDENTIFIER
     several = has_lists or kind == "multi-valued" or any(len(cell) > 1 for cell in split)
     field = Field(side, str(column), "categorical", values=tuple(values), separator=separator)
     if several:
@@ -225,6 +229,16 @@ def _separator(cells: list[str | tuple[str, ...]], *, forced: bool) -> str:
         if len(set(members)) <= len(texts) < len(members):
             return mark
     return "|"
+
+
+def _one_word_each(cells: pd.Series) -> bool:
+    """A quick test for event ids and the like, which would be slow to split by the million."""
+    if cells.dtype == object:
+        cells = cells.dropna().astype(str)
+    values, filled = distinct(cells)[1], cells.count()
+    if filled < SIZEABLE or len(values) <= NEARLY_ALL * filled:
+        return False
+    return not values.astype("string[pyarrow]").str.contains(r"[|;,\[]").any()
 
 
 def _named_like_code(column: Any) -> bool:

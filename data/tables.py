@@ -159,8 +159,11 @@ def _read_text(data: bytes, source: str, layout: Layout, quoted: bool) -> pd.Dat
         if name or len(column.categories):
             cells[name or f"Unnamed: {field}"] = column
     frame = pd.DataFrame(cells, index=lines.rename("line"), copy=False)
-    empty = np.logical_and.reduce([column.codes < 0 for column in cells.values()])
-    return frame[~empty].copy() if empty.any() else frame
+    skipped = np.logical_and.reduce([column.codes < 0 for column in cells.values()])
+    # Files that were joined end to end repeat their header.
+    if len(cells) > 1 and all((column.categories == name).any() for name, column in cells.items()):
+        skipped |= np.logical_and.reduce([column == name for name, column in cells.items()])
+    return frame[~skipped].copy() if skipped.any() else frame
 
 
 def _as_categorical(column: pa.ChunkedArray) -> pd.Categorical:

@@ -40,6 +40,7 @@ SAVED_AS = {
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "no last newline": CLEAN.strip(),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "header repeated": CLEAN.replace("NA,", "user,item,rating\nNA,"),
     "spaces": CLEAN.replace(",", " , "),
     "title": "My ratings\n" + CLEAN,
     "padded title": "My ratings,,\n,,\n" + CLEAN,
