@@ -1,0 +1,60 @@
+"""Random numbers that belong to one fit and leave the global generator alone."""
+
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def generator_for(device: torch.device, *path: int) -> torch.Generator:
+    """A generator seeded by a path such as (seed, epoch, block), so no state needs saving."""
+    seed = np.random.SeedSequence([step % 2**64 for step in path]).generate_state(1, np.uint64)
+    return torch.Generator(device).manual_seed(int(seed[0]) >> 1)
+
+
+def normal(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def logistic(like: Tensor, generator: torch.Generator) -> Tensor:
+    return uniform(like, generator).logit_(eps=1e-7)
+
+
+def gamma(shape: Tensor, generator: torch.Generator) -> Tensor:
+    # torch.distributions offers no way to pass a generator.
+    return torch._standard_gamma(shape.contiguous(), generator=generator).clamp_min(1e-30)
+
+
+def beta(on: Tensor, off: Tensor, generator: torch.Generator) -> Tensor:
+    first, second = gamma(on, generator), gamma(off, generator)
+    return (first / (first + second)).clamp(1e-6, 1 - 1e-6)
+
+
+def categorical(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One index along the last dimension."""
+    return (logits - (-uniform(logits, generator).clamp_min(1e-20).log()).log()).argmax(-1)
+
+
+def keyed_uniform(seed: int, site: str, keys: Tensor, draws: Tensor, width: int) -> Tensor:
+    """(keys, draws, width) uniforms, each a hash of its own coordinates.
+
+    Draw 3 of an item is then the same number in any batch, in any order and on any device,
+    without a whole table ever being drawn.
+    """
+    salt = (zlib.crc32(site.encode()) << 30) + seed % 2**30
+    columns = torch.arange(width, device=keys.device)
+    bits = _mix(_mix(keys ^ salt)[:, None, None] + _mix(draws[:, None] * 65537 + columns))
+    return ((bits >> 20 & 2**23 - 1) + 0.5) / 2**23
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """SplitMix64's finaliser, on signed integers that wrap around."""
+    bits = bits - 0x61C8864680B583EB
+    bits = (bits ^ (bits >> 30 & 2**34 - 1)) * -0x40A7B892E31B1A47
+    bits = (bits ^ (bits >> 27 & 2**37 - 1)) * -0x6B2FB644ECCEEE15
+    return bits ^ (bits >> 31 & 2**33 - 1)
