@@ -1,1 +1,52 @@
-"""Bayesian personalized feature interaction selection."""
+"""Bayesian personalized feature interaction selection.
+
+The names below, and the modules that docs/reference.md lists, are the public interface. They
+load on first use, because importing torch takes longer than `bpfis --help` should.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bpfis.analysis.evaluation import evaluate
+    from bpfis.data.errors import DataError
+    from bpfis.inference.svi import FitError
+    from bpfis.model.interactions import Interaction
+    from bpfis.model.priors import Heredity
+    from bpfis.planted import plant
+    from bpfis.prior_comparison import compare
+    from bpfis.recommender import Recommender, load
+
+__all__ = [
+    "DataError",
+    "FitError",
+    "Heredity",
+    "Interaction",
+    "Recommender",
+    "compare",
+    "evaluate",
+    "load",
+    "plant",
+]
+
+_HOMES = {
+    "DataError": "data.errors",
+    "FitError": "inference.svi",
+    "Heredity": "model.priors",
+    "Interaction": "model.interactions",
+    "Recommender": "recommender",
+    "compare": "prior_comparison",
+    "evaluate": "analysis.evaluation",
+    "load": "recommender",
+    "plant": "planted",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bpfis' has no attribute {name!r}")
+    return getattr(import_module(f"bpfis.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -132,11 +132,19 @@ class Encoding:
         """Rows to predict, in order, with none dropped. Context columns are optional."""
         frame = prepared(frame, "pairs")
         matrices = Matrices(self.fields)
-        user = self.user_ids.codes(read_ids(frame, self._column(frame, "user")))
-        item = self.item_ids.codes(read_ids(frame, self._column(frame, "item")))
+        user = self.user_ids.codes(read_ids(frame, self.column(frame, "user")))
+        item = self.item_ids.codes(read_ids(frame, self.column(frame, "item")))
         rows = Rows(user, item, None, matrices.context(frame))
         matrices.warn()
         return rows
+
+    def held_out(self, frame: pd.DataFrame) -> Rows:
+        """`pairs`, with their responses."""
+        rows, frame = self.pairs(frame), prepared(frame, "held-out rows")
+        if self.likelihood == "softmax":
+            return rows
+        _, response = _responses(frame, self.column(frame, "response"), self.likelihood)
+        return replace(rows, response=response)
 
     def add(
         self, rows: pd.DataFrame | None, item_features: Tables = None, user_features: Tables = None
@@ -152,10 +160,10 @@ class Encoding:
         context = None
         if rows is not None:
             frame = prepared(rows, "rows")
-            users = read_ids(frame, self._column(frame, "user"))
-            items = read_ids(frame, self._column(frame, "item"))
+            users = read_ids(frame, self.column(frame, "user"))
+            items = read_ids(frame, self.column(frame, "item"))
             if values is not None:
-                _, values = _responses(frame, self._column(frame, "response"), self.likelihood)
+                _, values = _responses(frame, self.column(frame, "response"), self.likelihood)
             context = matrices.context(frame)
         item_tables = feature_tables(item_features, "item", self.roles["item"])
         user_tables = feature_tables(user_features, "user", self.roles["user"])
@@ -240,7 +248,8 @@ class Encoding:
             **matrices,
         )
 
-    def _column(self, frame: pd.DataFrame, role: str) -> Any:
+    def column(self, frame: pd.DataFrame, role: str) -> Any:
+        """The column of `frame` that holds the user, the item or the response."""
         others = {folded(field.column) for field in self.fields if field.side == "context"}
         others |= {folded(column) for column in self.roles.values()}
         usual = (name for name in NAMES[role] if name not in others)
