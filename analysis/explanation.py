@@ -16,6 +16,7 @@ from bpfis.model.interactions import Neural
 from bpfis.model.matrix import Sparse, take
 from bpfis.model.scores import Values, row_scores, side_vectors, term_gates, term_weights
 from bpfis.model.story import Model
+from bpfis.model.structure import OWNED_SPACES
 
 HISTORY_TERMS = 5
 KINDS = {1: "feature", 2: "pair", 3: "triple"}
@@ -117,38 +118,40 @@ def _parts(selections: Selections, batch: Batch, rows: Observations) -> Iterator
             "feature", sides.rows, labels.sides[batch.keys["side"][sides.columns].cpu().numpy()]
         )
 
-    size, known = max(posterior.design.features, 1), rows.user[rows.user >= 0].unique()
-    means = next(posterior.means(batch.keys))[1]
-    for order in (1, *batch.terms):
+    size, chances = max(posterior.design.features, 1), _probabilities(selections, batch)
+    for order, space in zip((1, *batch.terms), OWNED_SPACES, strict=False):
         entries = batch.cells if order == 1 else batch.terms[order].entries
-        sets = batch.keys["cell" if order == 1 else f"term{order}"][entries.columns] % size**order
-        members = set_members(sets, size, order)
-        names = labels.features[members[0].cpu().numpy()]
-        for member in members[1:]:
-            names = names + " × " + labels.features[member.cpu().numpy()]
-        if not posterior.structure.selects:
-            yield Part(KINDS[order], entries.rows, names)
-            continue
-        # An unknown user has the prior's probabilities, and a set that a user never met follows
-        # its parents.
-        if order == 1:
-            chance = gates = means["gate"][entries.columns]
-        else:
-            of_cells = means["gate"].index_copy(0, batch.cells.columns.long(), gates)
-            chance = torch.ones(entries.width, device=sets.device)
-            chance = chance * term_gates(
-                posterior.structure, batch, means | {"gate": of_cells}, order
-            )
-            chance = chance[entries.columns]
-        if len(known) and len(table := selections.columns(known, order)["key"]):
-            place, found = find(table, rows.user[entries.rows] * size**order + sets)
-            chance = torch.where(
-                found, selections.columns(known, order)["probability"][place], chance
-            )
-        gates = chance if order == 1 else gates
+        members = set_members(batch.keys[space][entries.columns], size, order).T.cpu().numpy()
+        names = np.array([" × ".join(names) for names in labels.features[members]], object)
+        chance = take(chances[order], entries.columns) if chances else None
         yield Part(KINDS[order], entries.rows, names, chance)
     if posterior.members[0].model.network is not None:
         yield Part("network", every, "network")
+
+
+def _probabilities(selections: Selections, batch: Batch) -> dict[int, Tensor]:
+    """By order, for each of the batch's cells or terms: the probability that `inclusion` gives.
+
+    An unknown user has the prior's, and a set that a user never met follows its parents.
+    """
+    posterior, users = selections.posterior, batch.keys["user"]
+    if not posterior.structure.selects:
+        return {}
+    known, each = users[users >= 0], [values for _, values in posterior.means(batch.keys)]
+    means = {name: torch.stack([values[name] for values in each]).mean(0) for name in each[0]}
+
+    def sampled(order: int, otherwise: Tensor) -> Tensor:
+        if selections.source != "gibbs" or not len(known):
+            return otherwise
+        table = selections.columns(known, order)
+        place, found = find(table["key"], batch.keys[OWNED_SPACES[order - 1]])
+        return otherwise.masked_scatter(found, table["probability"][place[found]])
+
+    means["gate"] = sampled(1, means["gate"])
+    return {1: means["gate"]} | {
+        order: sampled(order, torch.as_tensor(term_gates(posterior.structure, batch, means, order)))
+        for order in batch.terms
+    }
 
 
 def _history(selections: Selections, rows: Observations) -> Iterator[pd.DataFrame]:

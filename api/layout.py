@@ -1,5 +1,6 @@
 """From encoded tables to the model's tensors: which features get selections, and the units."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,12 +45,8 @@ class Layout:
             of_context = (of_rows @ chosen).max() if of_rows.nnz else 0
             return float((of_items @ chosen).max() + of_context)
 
-        low, high = 0, len(ranked)
-        while low < high:
-            middle = high if low == 0 and high == len(ranked) else (low + high + 1) // 2
-            fits = longest(middle) <= MAX_GATED_IN_ROW[order]
-            low, high = (middle, high) if fits else (low, middle - 1)
-        return cls(_in_model_order(encoding, ranked[:low]), *_units(encoding, rows))
+        count = bisect_right(range(1, len(ranked) + 1), MAX_GATED_IN_ROW[order], key=longest)
+        return cls(_in_model_order(encoding, ranked[:count]), *_units(encoding, rows))
 
     @classmethod
     def everything(cls, encoding: Encoding, rows: Rows) -> "Layout":

@@ -11,16 +11,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis import assembly, fitting, serving, storage
+from bpfis import assembly, fitting, groups, preparation, serving, storage
 from bpfis.analysis import explanation
 from bpfis.analysis.selections import Selections, discoveries
-from bpfis.checkpoint import Checkpoint, fingerprint
-from bpfis.data.encoding import Encoding, Rows
+from bpfis.checkpoint import Checkpoint
+from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.data.features import Tables
 from bpfis.fitted import Fit
 from bpfis.inference.team import Team
-from bpfis.inference.validation import Validation
 from bpfis.model.interactions import Interaction
 from bpfis.settings import Settings
 
@@ -28,7 +27,6 @@ SWEEPS = 12
 # By default an effect is negligible below this many standard deviations of the ratings, or this
 # much log-odds for clicks and choices.
 NEGLIGIBLE = 0.1
-GROUP_COUNTS = (1, 2, 4, 8)
 
 
 class Recommender:
@@ -145,15 +143,15 @@ class Recommender:
             kinds=kinds,
         )
         settings = asked.resolved(encoding.likelihood)
-        team = _team(settings) if distributed else Team()
+        team = preparation.team_for(settings) if distributed else Team()
         held_out = None if validation is None else encoding.held_out(validation)
         job = fitting.Job(encoding, rows, held_out, device, self._interaction, self._progress, team)
         job.say(encoding.columns.to_string(index=False))
         with fitting.memory_advice():
             if settings.groups == "auto":
-                settings = replace(settings, groups=_best_groups(settings, job))
+                settings = replace(settings, groups=preparation.best_groups(settings, job))
             if checkpoint is not None:
-                identity = _identity(settings, job)
+                identity = preparation.identity(settings, job)
                 job = replace(job, checkpoint=Checkpoint(checkpoint, identity, team, device))
             self._set(fitting.fit(settings, job))
         if checkpoint is not None and team.rank == 0:
@@ -276,14 +274,10 @@ class Recommender:
 
     def membership(self, users: Any = None) -> pd.DataFrame:
         """user, group, probability: for a model with groups or segments."""
-        from bpfis import groups
-
         return groups.membership(self._fit, self._sampled(), self._known(users))
 
     def rates(self) -> pd.DataFrame:
-        """group, feature, rate, users: the prior probability of each selection, given or learned."""
-        from bpfis import groups
-
+        """group, feature, rate, users: each selection's prior probability, given or learned."""
         return groups.rates(self._fit)
 
     def to_arviz(self, users: Any, *, chains: int = 4, draws: int = 250) -> Any:
@@ -340,40 +334,3 @@ def load(
     model._asked = replace(asked, device=device)
     model._set(fit)
     return model
-
-
-def _team(settings: Settings) -> Team:
-    if not torch.distributed.is_initialized():
-        raise ValueError("distributed=True needs torch.distributed.init_process_group first")
-    if settings.refine or settings.groups == "auto":
-        raise ValueError("refine='gibbs' and groups='auto' run in one process")
-    return Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
-
-
-def _identity(settings: Settings, job: fitting.Job) -> str:
-    meta, arrays = job.encoding.state()
-    parts = list(arrays.values())
-    for rows in (job.rows, job.validation):
-        if rows is not None:
-            parts += [rows.user, rows.item, rows.context.indices, rows.context.data]
-            parts += [] if rows.response is None else [rows.response]
-    description = [settings.as_json(), meta["users"], meta["items"], job.team.size, job.device.type]
-    return fingerprint(description, parts)
-
-
-def _best_groups(settings: Settings, job: fitting.Job) -> int:
-    """The number of groups that does best on validation rows; a tenth is held out if need be."""
-    rows: Rows = job.rows
-    if job.validation is None:
-        held = np.random.default_rng(settings.seed).permutation(len(rows)) % 10 == 1
-        job = replace(job, rows=rows.where(~held), validation=rows.where(held))
-    assert job.validation is not None
-    losses = {}
-    for groups in GROUP_COUNTS:
-        trial = replace(settings, groups=groups, refine=None, history=False)
-        fit = fitting.fit(trial, replace(job, progress=False))
-        held_out = fit.observations(job.validation)
-        held_out = held_out.take((held_out.item >= 0).nonzero()[:, 0])
-        losses[groups] = Validation(held_out, settings.likelihood, job.team, False)(fit.posterior)
-        job.say(f"{groups} groups: validation loss {losses[groups]:.4f}")
-    return min(losses, key=losses.__getitem__)

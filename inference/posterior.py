@@ -56,7 +56,8 @@ class Posterior:
             self.member(draw).draws(keys, self.seed, number, places)
             for draw, number in zip(draws, numbers[:, None], strict=True)
         ]
-        values = {name: torch.cat([p[name] for p in parts], 1) for name in self.structure.sites}
+        sites = [name for name, site in self.structure.sites.items() if site.space in keys]
+        values = {name: torch.cat([part[name] for part in parts], 1) for name in sites}
         return values | {"offset": torch.stack([part["offset"] for part in parts])}, hypers
 
     def draw(self, keys: dict[str, Tensor], draw: int, places: dict | None = None) -> Values:

@@ -1,0 +1,78 @@
+"""One small planted world, told as ratings, as clicks and as implicit feedback."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import torch
+
+import bpfis
+
+QUICK = {"k": 4, "epochs": 3, "min_support": 5, "progress": False, "device": "cpu"}
+
+
+@dataclass(frozen=True)
+class World:
+    train: pd.DataFrame
+    test: pd.DataFrame
+    items: pd.DataFrame
+    users: pd.DataFrame
+    newcomer: pd.DataFrame  # rows of a user who is in no other table
+
+
+@cache
+def world(feedback="ratings"):
+    """Each user likes or dislikes one of two features, and there is a taste that all share."""
+    random = np.random.default_rng(0)
+    users, items, names = 25, 80, np.array(["war", "love", "song", "dogs", "space"])
+    has = random.random((items, len(names))) < 0.4
+    has[0] = True
+    taste = np.tile([0.0, 0.0, 2.0, -1.5, 0.0], (users, 1))
+    taste[np.arange(users), np.arange(users) % 2] = random.choice([-2.0, 2.0], users)
+    bias = random.normal(0, 0.5, users)
+    taste[-1, 0], bias[-1] = 3.0, 1.5
+    score = taste @ has.T + bias[:, None]
+    rated = feedback != "implicit"
+    keen = random.gumbel(size=score.shape) + (0 if rated else score)
+    item = np.argsort(-keen)[:, : 50 if rated else 20]
+    user = np.arange(users).repeat(item.shape[1])
+    rows = pd.DataFrame({"user": user, "item": item.ravel()})
+    if feedback == "ratings":
+        rows["rating"] = 3 + score[user, item.ravel()] + random.normal(0, 0.5, len(rows))
+    elif feedback == "clicks":
+        rows["click"] = (score[user, item.ravel()] + random.logistic(size=len(rows)) > 0) * 1
+    rows = rows.sample(frac=1, random_state=0)
+    new = rows["user"] == users - 1
+    held = rows.groupby("user").cumcount() % 5 == 0
+    return World(
+        rows[~new & ~held],
+        rows[~new & held],
+        pd.DataFrame({"item": range(items), "tags": [names[row].tolist() for row in has]}),
+        pd.DataFrame({"user": range(users - 1), "town": ["Oslo", "Lima"] * (users // 2)}),
+        rows[new],
+    )
+
+
+def fit(feedback="ratings", **settings):
+    told = world(feedback)
+    users = told.users if "segments" in settings else None
+    return bpfis.Recommender(**QUICK | settings).fit(told.train, told.items, users)
+
+
+# For tests that only read the model.
+shared_fit = cache(fit)
+
+
+class Pooled(bpfis.Interaction):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(QUICK["k"]))
+
+    def forward(self, pooled):
+        return pooled @ self.weight
+
+
+class PerPair(Pooled):
+    def pair(self, product):
+        return product.tanh()
