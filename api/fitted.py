@@ -10,6 +10,7 @@ from torch import Tensor
 from bpfis import assembly
 from bpfis.analysis.labels import Labels
 from bpfis.data.encoding import Encoding, Rows, repeats
+from bpfis.data.errors import DataError
 from bpfis.inference import fold_in
 from bpfis.inference.gibbs import can_sample
 from bpfis.inference.noise import generator_for
@@ -21,6 +22,8 @@ from bpfis.settings import Settings
 
 # Rows folded in at once, which bounds the sampler's memory.
 FOLD_IN_ROWS = {"normal": 20_000, "bernoulli": 20_000, "softmax": 1_000}
+# In standard deviations of the ratings. Much further out, single precision loses the other rows.
+MAX_DEVIATIONS = 1e5
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,11 @@ class Fit:
         """The fit after `rows`, under an encoding that may know more users and items."""
         old, settings = self.posterior, self.settings
         new = self.layout.observations(encoding, rows, self.device).by_user()
+        if new.response is not None and bool((new.response.abs() > MAX_DEVIATIONS).any()):
+            raise DataError(
+                "rows: a rating is too far from those that the model was fitted on, whose mean "
+                f"is {self.layout.centre:g}; check the units, or fit again"
+            )
         users = new.user.unique()
         again = old.row_index(users)[1]
         others = old.rows

@@ -31,6 +31,9 @@ def identity(settings: Settings, job: fitting.Job) -> str:
             parts += [rows.user, rows.item, rows.context.indices, rows.context.data]
             parts += [] if rows.response is None else [rows.response]
     description = [settings.as_json(), meta["users"], meta["items"], job.team.size, job.device.type]
+    if job.interaction is not None:
+        description.append(type(job.interaction).__qualname__)
+        parts += [tensor.cpu().numpy() for tensor in job.interaction.state_dict().values()]
     return fingerprint(description, parts)
 
 
@@ -38,6 +41,8 @@ def best_groups(settings: Settings, job: fitting.Job) -> int:
     """The number of groups that does best on validation rows; a tenth is held out if need be."""
     rows = job.rows
     if job.validation is None:
+        if len(rows) < 10:
+            return 1
         held = np.random.default_rng(settings.seed).permutation(len(rows)) % 10 == 1
         job = replace(job, rows=rows.where(~held), validation=rows.where(held))
     assert job.validation is not None

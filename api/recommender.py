@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from bpfis.data.errors import DataError
 from bpfis.data.features import Tables
 from bpfis.fitted import Fit
 from bpfis.inference.team import Team
+from bpfis.isolation import isolated
 from bpfis.model.interactions import Interaction
 from bpfis.settings import Settings
 
@@ -147,7 +149,7 @@ class Recommender:
         held_out = None if validation is None else encoding.held_out(validation)
         job = fitting.Job(encoding, rows, held_out, device, self._interaction, self._progress, team)
         job.say(encoding.columns.to_string(index=False))
-        with fitting.memory_advice():
+        with isolated():
             if settings.groups == "auto":
                 settings = replace(settings, groups=preparation.best_groups(settings, job))
             if checkpoint is not None:
@@ -173,7 +175,7 @@ class Recommender:
         """
         encoding, encoded = self._fit.encoding.add(rows, item_features, user_features)
         new_features = item_features is not None or user_features is not None
-        with fitting.memory_advice():
+        with isolated():
             self._set(self._fit.with_rows(encoding, encoded, new_features))
         return self
 
@@ -183,7 +185,7 @@ class Recommender:
         They are of the rating, of a click's probability, or of an implicit score. `known_user`
         and `known_item` are False where the answer rests on features and the population alone.
         """
-        with fitting.memory_advice():
+        with isolated():
             return serving.predict(self._fit, pairs, level)
 
     def recommend(
@@ -206,7 +208,7 @@ class Recommender:
         """
         asked = self.users if users is None else serving.listed(users)
         draw = int(np.random.default_rng(seed).integers(2**31)) if thompson else None
-        with fitting.memory_advice():
+        with isolated():
             return serving.recommend(
                 self._fit, asked, k, candidates, exclude, include_seen, context, draw
             )
@@ -216,7 +218,7 @@ class Recommender:
     ) -> np.ndarray:
         """A (users, items) array of the scores that `recommend` ranks by."""
         asked = self.items if items is None else serving.listed(items)
-        with fitting.memory_advice():
+        with isolated():
             return serving.scores(self._fit, serving.listed(users), asked, context)
 
     def explain(
@@ -224,11 +226,14 @@ class Recommender:
     ) -> pd.DataFrame:
         """The terms of one score: term, kind, probability, contribution. They add up to it."""
         encoding = self._fit.encoding
-        user_code, item_code = encoding.user_codes([user]), encoding.item_codes([item])
+        user_code, item_code = encoding.user_codes(user), encoding.item_codes(item)
+        if len(user_code) != 1 or len(item_code) != 1:
+            raise DataError("explain takes one user and one item")
         if item_code[0] < 0:
             raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
-        rows = serving.in_context(self._fit, user_code, item_code, context)
-        frame = explanation.explain(self._sampled(), rows).drop(columns="row")
+        with isolated():
+            rows = serving.in_context(self._fit, user_code, item_code, context)
+            frame = explanation.explain(self._sampled(), rows).drop(columns="row")
         frame.attrs["known_user"] = bool(serving.has_rows(self._fit, "user", rows.user)[0])
         return frame
 
@@ -253,16 +258,15 @@ class Recommender:
             raise ValueError(
                 f"order is {order!r}, and this model goes up to {fit.posterior.structure.order}"
             )
-        selections = self._sampled(source, sweeps, epsilon)
         wanted = None
         if features is not None:
             names = serving.listed(features)
-            codes = pd.Index(selections.labels.features).get_indexer(names)
+            codes = pd.Index(fit.labels.features).get_indexer(names)
             for name in names[codes < 0]:
                 raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
             wanted = fit.codes(codes)
-        with fitting.memory_advice():
-            return selections.table(self._known(users), order, wanted)
+        with isolated():
+            return self._sampled(source, sweeps, epsilon).table(self._known(users), order, wanted)
 
     def pair_inclusion(self, users: Any = None, **options: Any) -> pd.DataFrame:
         """`inclusion` for pairs."""
@@ -274,18 +278,20 @@ class Recommender:
 
     def membership(self, users: Any = None) -> pd.DataFrame:
         """user, group, probability: for a model with groups or segments."""
-        return groups.membership(self._fit, self._sampled(), self._known(users))
+        with isolated():
+            return groups.membership(self._fit, self._sampled(), self._known(users))
 
     def rates(self) -> pd.DataFrame:
         """group, feature, rate, users: each selection's prior probability, given or learned."""
-        return groups.rates(self._fit)
+        with isolated():
+            return groups.rates(self._fit)
 
     def to_arviz(self, users: Any, *, chains: int = 4, draws: int = 250) -> Any:
         """Gibbs chains for some users, as `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x)."""
         from bpfis.analysis.inference_data import inference_data
 
         fit = self._fit
-        with fitting.memory_advice():
+        with isolated():
             return inference_data(fit.posterior, fit.labels, self._known(users), chains, draws)
 
     def report(self, path: str | os.PathLike[str], users: Any = None) -> None:
@@ -293,7 +299,8 @@ class Recommender:
         from bpfis.analysis.report import write_report
         from bpfis.reporting import report_data
 
-        write_report(report_data(self, users), Path(path))
+        with isolated():
+            write_report(report_data(self, users), Path(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, which `bpfis.load` opens on any device."""
@@ -304,8 +311,8 @@ class Recommender:
     ) -> Selections:
         if source not in ("gibbs", "guide"):
             raise ValueError(f"source is {source!r}; it must be gibbs or guide")
-        if sweeps < 1 or not (epsilon is None or epsilon >= 0):
-            raise ValueError("sweeps must be 1 or more, and epsilon 0 or more")
+        if not isinstance(sweeps, Integral) or sweeps < 1 or not (epsilon is None or epsilon >= 0):
+            raise ValueError("sweeps must be a whole number, 1 or more, and epsilon 0 or more")
         fit = self._fit
         key = (source, sweeps, NEGLIGIBLE * fit.layout.spread if epsilon is None else epsilon)
         if key not in self._selections:
@@ -329,8 +336,11 @@ def load(
     path: str | os.PathLike[str], *, device: str = "auto", interaction: Interaction | None = None
 ) -> Recommender:
     """Open a saved model. One fitted with a module of your own needs a new one as `interaction`."""
-    fit, asked = storage.load(path, assembly.choose_device(device), interaction)
     model = Recommender(interaction=interaction)
+    with isolated():
+        fit, asked, model._interaction = storage.load(
+            path, assembly.choose_device(device), interaction
+        )
     model._asked = replace(asked, device=device)
     model._set(fit)
     return model

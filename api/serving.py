@@ -156,6 +156,8 @@ def _item_lists(
     if given is None:
         return None, None
     encoding = fit.encoding
+    if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
+        given = given[encoding.column(given, "item")]
     ids = listed(
         given[encoding.column(given, "item")] if isinstance(given, pd.DataFrame) else given
     )

@@ -33,7 +33,7 @@ def save(fit: Fit, asked: Settings, interaction: Interaction | None, path: archi
     tensors |= {f"keys/{space}": keys for space, keys in posterior.members[0].keys.items()}
     for number, member in enumerate(posterior.members):
         state = member.state()
-        if not all(bool(tensor.isfinite().all()) for tensor in state.values()):
+        if not _finite(state):
             raise FitError("the model holds values that are not finite, so it was not saved")
         tensors |= {f"member{number}/{name}": tensor for name, tensor in state.items()}
     if history := posterior.history:
@@ -60,8 +60,8 @@ def save(fit: Fit, asked: Settings, interaction: Interaction | None, path: archi
 
 def load(
     path: archive.Path, device: torch.device, interaction: Interaction | None
-) -> tuple[Fit, Settings]:
-    """The fit, and the settings that were asked for."""
+) -> tuple[Fit, Settings, Interaction | None]:
+    """The fit, the settings that were asked for, and `interaction` if the model runs it."""
     meta, arrays = archive.read(path, "model", VERSION)
     if meta.get("interaction") and interaction is None:
         raise DataError(
@@ -70,7 +70,9 @@ def load(
         )
     try:
         own = interaction if meta["interaction"] else None
-        return _rebuilt(meta, arrays, device, own), Settings.from_json(meta["asked"])
+        fit = _rebuilt(meta, arrays, device, own)
+        _check(fit.posterior)
+        return fit, Settings.from_json(meta["asked"]), own
     except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise DataError(f"{path}: its parts do not fit together ({cause})") from error
@@ -119,6 +121,25 @@ def _rebuilt(
     curves = pd.DataFrame(under("curves/"))
     curves.attrs = meta["curves"]
     return Fit(settings, encoding, layout, Posterior(members, rows, settings.seed, history), curves)
+
+
+def _check(posterior: Posterior) -> None:
+    """Refuse now what would otherwise surface later, as an index error or a NaN."""
+    design, rows = posterior.design, posterior.rows
+    for codes, count in ((rows.user, design.users), (rows.item, design.items)):
+        if len(codes) != len(rows.side) or bool(((codes < 0) | (codes >= count)).any()):
+            raise ValueError("its rows do not match its users and items")
+    for member in posterior.members:
+        for name, site in member.sites.items():
+            shape = (len(member.keys[site.space]), *((2, site.width) if site.width else ()))
+            if member.tables[name].shape != shape:
+                raise ValueError(f"the table {name} has the wrong shape")
+        if not _finite(member.state()):
+            raise ValueError("it holds values that are not finite")
+
+
+def _finite(state: dict[str, Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in state.values())
 
 
 def _matrix(name: str, matrix: Sparse) -> dict[str, Tensor | None]:

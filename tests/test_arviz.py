@@ -30,7 +30,7 @@ def export(feedback="ratings", **settings):
 
 @pytest.mark.parametrize("feedback", OBSERVED)
 def test_groups_have_the_users_own_names_and_rows(feedback):
-    data, name, train = export(feedback), OBSERVED[feedback], world(feedback).train
+    data, name, train = export(feedback, epochs=15), OBSERVED[feedback], world(feedback).train
     assert isinstance(data, az.InferenceData if OLD else xr.DataTree)
     posterior = data.posterior
     assert posterior["selected"].dims == ("chain", "draw", "user", "feature")

@@ -1,0 +1,26 @@
+"""Keeping the caller's PyTorch modes out of our work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from bpfis.fitting import memory_advice
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Run with gradients and in single precision, then give the caller their own modes back."""
+    theirs = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            memory_advice(),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(theirs)

@@ -1,0 +1,148 @@
+"""What every system promises, whatever its prior, its network or its likelihood."""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import PerPair, Pooled, fit, world
+
+import bpfis
+from bpfis.settings import MODELS
+
+FEEDBACK = ("ratings", "clicks", "implicit")
+COIN_PAIRS = bpfis.Heredity(none="off", some="off", all="coin")
+# Each system meets one kind of feedback, and the default meets all three.
+CASES = [
+    *((feedback, {}) for feedback in FEEDBACK),
+    *((FEEDBACK[n % 3], {"model": name}) for n, name in enumerate(MODELS) if name != "bp-fm"),
+    ("ratings", {"preset": "paper"}),
+    ("implicit", {"preset": "paper", "model": "bp-nfm"}),
+    ("implicit", {"model": "bp-nfm", "heredity": "strong", "history": False}),
+    ("ratings", {"heredity": "strong"}),
+    ("clicks", {"heredity": "none"}),
+    ("ratings", {"heredity": COIN_PAIRS}),
+    ("implicit", {"pairs": "pooled"}),
+    ("ratings", {"order": 3}),
+    ("ratings", {"slab": "independent"}),
+    ("clicks", {"groups": 2}),
+    ("ratings", {"segments": "town"}),
+    ("ratings", {"groups": 2, "share_selections": True}),
+    ("implicit", {"segments": "town", "share_selections": True}),
+    ("ratings", {"learn_rates": "feature"}),
+    ("ratings", {"refine": "gibbs", "sweeps": 10}),
+    ("ratings", {"interaction": Pooled}),
+    ("clicks", {"interaction": PerPair}),
+]
+EPOCHS = 15
+pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+
+
+@dataclass
+class System:
+    feedback: str
+    settings: dict
+
+    def interaction(self):
+        return self.settings["interaction"]() if "interaction" in self.settings else None
+
+    def fit(self, epochs):
+        return fit(
+            self.feedback, **self.settings | {"interaction": self.interaction()}, epochs=epochs
+        )
+
+    @cached_property
+    def model(self):
+        return self.fit(EPOCHS)
+
+    @property
+    def world(self):
+        return world(self.feedback)
+
+    def loss(self, model, rows):
+        """Squared error; or, for choices, the share of items that outrank the chosen one."""
+        if self.feedback != "implicit":
+            return ((model.predict(rows)["mean"] - rows.iloc[:, 2]) ** 2).mean()
+        scores = model.scores(rows["user"])
+        chosen = scores[np.arange(len(rows)), model.items.get_indexer(rows["item"])]
+        return (scores >= chosen[:, None]).mean()
+
+
+def _name(case):
+    parts = (f"{key}={getattr(v, '__name__', getattr(v, 'name', v))}" for key, v in case[1].items())
+    return "-".join([case[0], *parts])
+
+
+@pytest.fixture(scope="module", params=CASES, ids=_name)
+def system(request):
+    return System(*request.param)
+
+
+def test_it_learns(system):
+    test = system.world.test
+    chance = 0.5 if system.feedback == "implicit" else test.iloc[:, 2].var()
+    assert system.loss(system.model, test) < 0.9 * chance
+
+
+@pytest.mark.parametrize("user", [3, "stranger"])
+def test_its_answers_agree(system, user):
+    model = system.model
+    scores = pd.Series(model.scores(user)[0], model.items)
+    best = model.recommend(user, 5)
+    unseen = scores.drop(system.world.train.query("user == @user")["item"])
+    np.testing.assert_allclose(best["score"], unseen.nlargest(5), atol=1e-4)
+    np.testing.assert_allclose(best["score"], scores[best["item"]], atol=1e-4)
+    assert (best["known_user"] == (user == 3)).all()
+    assert len(model.recommend(user, 5, thompson=True, seed=0)) == 5
+
+    predicted = model.predict(pd.DataFrame({"user": user, "item": model.items}))
+    assert (predicted["lower"] < predicted["upper"]).all()
+    ends = predicted[["lower", "upper"]]
+    middle = (np.log(ends / (1 - ends)) if system.feedback == "clicks" else ends).mean(axis=1)
+    np.testing.assert_allclose(middle, scores, atol=1e-3)
+
+    terms = model.explain(user, 0)
+    assert terms["contribution"].sum() == pytest.approx(scores[0], abs=1e-3)
+    assert terms["probability"].dropna().between(0, 1).all()
+
+
+def test_its_selections_are_probabilities_that_explain_repeats(system):
+    model = system.model
+    features, terms = model.inclusion(3), model.explain(3, 0).set_index("term")
+    assert features["probability"].between(0, 1).all() and features["effect"].notna().all()
+    assert (features["matters"] <= features["probability"] + 1e-6).all()
+    told = terms["probability"].dropna()
+    shared = features.set_index("feature")["probability"].reindex(told.index).dropna()
+    np.testing.assert_allclose(told[shared.index], shared, atol=1e-5)
+    if system.settings.get("model") != "linear":
+        assert len(model.pair_inclusion(3))
+        among = model.pair_inclusion(3, features=["war", "love", "dogs"])
+        assert len(among) == 3 and among["probability"].between(0, 1).all()
+    assert model.membership(3)["probability"].sum() == pytest.approx(1, abs=1e-4)
+    assert model.rates()["rate"].between(0, 1).all()
+
+
+def test_it_is_the_same_after_loading(system, tmp_path):
+    model, test = system.model, system.world.test.head(20)
+    model.save(tmp_path / "model")
+    loaded = bpfis.load(tmp_path / "model", device="cpu", interaction=system.interaction())
+    assert loaded.settings == model.settings
+    pd.testing.assert_frame_equal(loaded.predict(test), model.predict(test), check_exact=True)
+    pd.testing.assert_frame_equal(loaded.inclusion(3), model.inclusion(3), check_exact=True)
+
+
+def test_folding_in_helps_the_newcomer_and_nobody_else(system):
+    before, rows = system.model, system.world.newcomer
+    after = copy(before).fold_in(rows)
+    assert system.loss(after, rows) < system.loss(before, rows)
+    np.testing.assert_allclose(after.scores(before.users), before.scores(before.users), atol=1e-5)
+    user = rows["user"].iloc[0]
+    total = after.explain(user, 0)["contribution"].sum()
+    assert total == pytest.approx(after.scores(user, 0).item(), abs=1e-3)
+
+
+def test_a_seed_repeats_exactly(system):
+    first, second = system.fit(1), system.fit(1)
+    np.testing.assert_array_equal(first.scores([1, 2]), second.scores([1, 2]))
