@@ -39,7 +39,8 @@ class Model:
                 values[name] = keys.new_zeros((0, site.width) if site.width else (0,)).float()
                 continue
             plate = pyro.plate(f"{name}s", len(keys), device=keys.device)
-            with plate, poutine.scale(scale=shares[site.space]):
+            # Pyro refuses a plain scale of 0, which is the share of a prior counted elsewhere.
+            with plate, poutine.scale(scale=torch.as_tensor(shares[site.space])):
                 values[name] = pyro.sample(name, self.prior(name, keys))
         if isinstance(batch, Choices):
             score = grid_scores(self.structure, batch, values)

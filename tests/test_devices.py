@@ -1,0 +1,196 @@
+"""One code path for every device. Without a GPU, two watchers stand in for one."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import RULES, plant
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import bpfis
+from bpfis.inference.blocks import Blocks
+from bpfis.inference.conjugate import Rates
+from bpfis.inference.guide import Guide
+from bpfis.inference.svi import Plan, Trainer
+from bpfis.inference.team import Team
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+FITS = {
+    "ratings": ("normal", {"order": 3, "learn_rates": "feature"}),
+    "refined groups": ("normal", {"refine": "gibbs", "sweeps": 5, "groups": 2}),
+    "pooled clicks": ("bernoulli", {"pairs": "pooled"}),
+    "choices": ("softmax", {}),
+    "network": ("softmax", {"model": "bp-nfm"}),
+    "shared selections": ("normal", {"groups": 2, "share_selections": True}),
+    "paper": ("normal", {"preset": "paper"}),
+}
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return bpfis.plant(12, 15, 30, 5, 2)
+
+
+def whole_path(planted, name, device):
+    """Fit, sample, fold in and serve; return the model and some rows."""
+    likelihood, settings = FITS[name]
+    rows = planted.ratings
+    if likelihood == "bernoulli":
+        rows = rows.assign(rating=(rows["rating"] > 0).astype(int))
+    elif likelihood == "softmax":
+        rows = rows.drop(columns="rating")
+    old, new = rows[rows["user"] < 11], rows[rows["user"] == 11]
+    held = np.arange(len(old)) % 8 == 0
+    model = bpfis.Recommender(
+        likelihood=likelihood,
+        k=2,
+        epochs=3,
+        min_support=1,
+        device=device,
+        progress=False,
+        **settings,
+    )
+    model.fit(old[~held], planted.items, validation=old[held])
+    model.fold_in(new)
+    for source in ("gibbs", "guide"):
+        assert model.inclusion([0, 11], sweeps=1, source=source)["probability"].between(0, 1).all()
+    assert np.isfinite(model.predict(rows.head(5))["mean"]).all()
+    assert len(model.recommend([0, 11], 3)) == len(model.recommend([0, 11], 3, thompson=True)) == 6
+    return model, rows
+
+
+def our_line():
+    """The innermost line of the package that is running."""
+    frame = sys._getframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("bpfis."):
+        frame = frame.f_back
+    return frame and f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+class Placement(TorchFunctionMode):
+    """Pretends that whatever is made with `device=` is on a GPU, and notes what would then fail.
+
+    Anything else is on the host until it is moved. A GPU accepts host scalars and host indices.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.strays = set()
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords, name = keywords or {}, function.__name__
+        result = function(*arguments, **keywords)
+        if name in ("__get__", "__set__", "__len__"):
+            return result
+        given = (
+            arguments[:1] + arguments[2:] if name.endswith("etitem__") else (arguments, keywords)
+        )
+        tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
+        places = {getattr(t, "place", None) for t in tensors if t.ndim or name == "numpy"}
+        moved = name == "to" or keywords.get("device") is not None
+        if not moved and (places >= {"host", "gpu"} or (name == "numpy" and "gpu" in places)):
+            self.strays.add(f"{our_line()} ({name})")
+        place = self._place(name, arguments, keywords, tensors)
+        if name in ("to", "cpu") and result is arguments[0]:
+            result = result.view_as(result)  # a move makes a copy, and leaves the original be
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and not hasattr(leaf, "place"):
+                leaf.place = place
+        return result
+
+    def _place(self, name, arguments, keywords, tensors):
+        if name == "to" and isinstance(arguments[-1], Tensor):
+            return getattr(arguments[-1], "place", None)
+        targets = [keywords.get("device"), *(arguments[1:] if name == "to" else ())]
+        if any(isinstance(target, torch.device) for target in targets):
+            return "gpu"
+        if name == "cpu" or not tensors:
+            return "host"
+        places = {getattr(tensor, "place", None) for tensor in tensors}
+        return "gpu" if "gpu" in places else "host" if places == {"host"} else None
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_every_tensor_is_made_on_the_datas_device(name, planted):
+    with Placement() as placement:
+        whole_path(planted, name, "cpu")
+    assert not sorted(placement.strays)
+
+
+def test_the_placement_watcher_sees_strays():
+    with Placement() as placement:
+        resident = torch.ones(3, device=torch.device("cpu"))
+        (resident * torch.tensor(2.0) + torch.ones(3).to(resident.device)).cpu().numpy()
+        assert not placement.strays
+        torch.cat([resident, torch.zeros(3).exp()])
+        resident.numpy()
+    assert len(placement.strays) == 2
+
+
+class Syncs(TorchDispatchMode):
+    """Notes each operation whose result, or whose result's size, the host must wait for."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
+            *operation.tags
+        }
+        if operation is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        if waits and "output_size" not in keywords:
+            self.found.add(f"{our_line()} ({operation})")
+        return operation(*arguments, **keywords)
+
+
+def warm_trainer(rule, device="cpu"):
+    problem = plant(heredity=RULES[rule], order=3)
+    for name in ("item_x", "user", "item", "response"):
+        setattr(problem, name, getattr(problem, name).to(device))
+    model = problem.model()
+    blocks = Blocks(model, problem.rows(model), 8, Team())
+    guide = Guide(model, blocks.keys, {})
+    guide.initialise(0)
+    trainer = Trainer(guide, blocks, Plan(2, 0.1), Rates(torch.tensor([0.5], device=device), 0.5))
+    trainer.step(0, 0.0)
+    return trainer
+
+
+@pytest.mark.parametrize("rule", ["strong", "weak"])
+def test_a_step_for_ratings_never_waits_for_the_device(rule):
+    trainer = warm_trainer(rule)
+    with Syncs() as syncs:
+        value = trainer.step(0, 0.5)
+        assert not sorted(syncs.found)
+        value.item(), value.nonzero()
+    assert len(syncs.found) == 2
+
+
+@needs_gpu
+def test_a_step_on_a_gpu_never_waits():
+    trainer = warm_trainer("weak", "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step(0, 0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", FITS)
+def test_a_fit_on_a_gpu_serves_alike_on_a_cpu(name, planted, tmp_path):
+    model, rows = whole_path(planted, name, "cuda")
+    model.save(tmp_path / "model")
+    loaded, pairs = bpfis.load(tmp_path / "model", device="cpu"), rows.head(40)
+    np.testing.assert_allclose(loaded.scores([0, 11]), model.scores([0, 11]), atol=1e-3)
+    pd.testing.assert_frame_equal(loaded.predict(pairs), model.predict(pairs), atol=1e-3)

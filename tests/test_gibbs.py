@@ -1,0 +1,98 @@
+"""The sampler of each user's selections, against enumeration."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from problems import RULES, plant, set_place
+
+from bpfis.inference import summary
+
+USERS = torch.arange(3)
+# Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
+STORY = {"rows": 4, "k": 1, "pi1": 0.4, "pi2": 0.3, "noise": 1.3, "pair_scale": 0.6}
+STORY |= {"weight_scale": 0.6, "id_scale": 0.4}
+WORST, MEAN = 0.03, 0.007
+
+
+@pytest.fixture
+def many_chains(monkeypatch):
+    """Chains cost almost nothing at this size, and sweeps do."""
+    monkeypatch.setattr(summary, "DRAWS", [0] * 512)
+
+
+def errors(problem, found):
+    """Every probability that the sampler reports, less the exact one."""
+    exact, features = [problem.exact(user) for user in USERS], problem.item_x.shape[1]
+    gaps = [found.tables[1]["probability"] - torch.cat([one.selected for one in exact])]
+    for order in exact[0].coin:
+        table = found.tables[order]
+        place = table["key"] // features**order, set_place(table["key"], features, order)
+        gaps.append(
+            table["probability"] - torch.stack([one.set_selected[order] for one in exact])[place]
+        )
+        if problem.story.heredity.has_coin:
+            gaps.append(table["coin"] - torch.stack([one.coin[order] for one in exact])[place])
+    if problem.story.groups:
+        gaps.append((found.membership - torch.stack([one.group for one in exact])).flatten())
+    return torch.cat(gaps).abs()
+
+
+def assert_exact(problem, posterior=None):
+    gaps = errors(problem, summary.by_gibbs(posterior or problem.known(), USERS, 40, 0.1))
+    assert gaps.max() < WORST and gaps.mean() < MEAN
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
+def test_features_pairs_and_coins(many_chains, rule, likelihood):
+    assert_exact(plant(heredity=RULES[rule], likelihood=likelihood, **STORY))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_triples(many_chains, rule):
+    assert_exact(plant(heredity=RULES[rule], order=3, density=0.7, seed=1, **STORY | {"k": 3}))
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
+def test_groups(many_chains, likelihood):
+    assert_exact(plant(groups=3, likelihood=likelihood, seed=2, **STORY))
+
+
+def test_independent_pair_weights_on_binary_features(many_chains):
+    assert_exact(plant(independent_pairs=True, binary=True, **STORY))
+
+
+def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
+    problem = plant(**STORY)
+    posterior = problem.known()
+    (guide,) = posterior.members
+    guide.model.structure = replace(guide.model.structure, pooled=True)
+    assert_exact(problem, posterior)
+
+
+def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):
+    problem = plant(**STORY)
+    wrong = replace(problem, story=replace(problem.story, noise=1.6))
+    assert errors(problem, summary.by_gibbs(wrong.known(), USERS, 40, 0.1)).max() > WORST
+
+
+def test_default_chains_on_eight_features():
+    problem = plant(3, 40, 100, 8, k=4, density=0.3, binary=True)
+    assert errors(problem, summary.by_gibbs(problem.known(), USERS, 50, 0.1)).mean() < 0.01
+
+
+def test_under_strong_heredity_no_pair_is_likelier_than_a_parent():
+    tables = summary.by_gibbs(plant(heredity=RULES["strong"]).known(), USERS, 5, 0.1).tables
+    key, of_features = tables[2]["key"], tables[1]["probability"].view(3, 4)
+    for parent in (key // 4 % 4, key % 4):
+        assert (tables[2]["probability"] <= of_features[key // 16, parent] + 1e-6).all()
+
+
+@pytest.mark.parametrize("pi2", [0.0, 0.25, 0.8])
+def test_the_rate_of_the_coins_is_found(pi2):
+    problem = plant(80, 40, 100, 6, k=4, density=0.4, pi2=pi2, pair_scale=1.0, noise=0.5)
+    unknown = replace(problem, story=replace(problem.story, pi2=0.5))
+    density = summary.coin_rate(unknown.known(), torch.arange(80))
+    assert float(density.sum()) == pytest.approx(1, abs=1e-4)
+    assert float(density @ summary.RATE_GRID) == pytest.approx(pi2, abs=0.07)
