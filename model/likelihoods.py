@@ -27,7 +27,7 @@ def observe(likelihood: str, batch: Batch | Choices, score: Tensor, log_noise: T
     elif likelihood == "softmax":
         pyro.factor("choice", log_density(likelihood, batch, score, log_noise).sum())
     else:
-        with pyro.plate("rows", len(score), device=score.device):
+        with pyro.plate("rows", len(score), device=str(score.device)):
             if likelihood == "normal":
                 pyro.sample("rating", dist.Normal(score, log_noise.exp()), obs=batch.response)
             else:

@@ -38,7 +38,7 @@ class Model:
             if not len(keys):
                 values[name] = keys.new_zeros((0, site.width) if site.width else (0,)).float()
                 continue
-            plate = pyro.plate(f"{name}s", len(keys), device=keys.device)
+            plate = pyro.plate(f"{name}s", len(keys), device=str(keys.device))
             # Pyro refuses a plain scale of 0, which is the share of a prior counted elsewhere.
             with plate, poutine.scale(scale=torch.as_tensor(shares[site.space])):
                 values[name] = pyro.sample(name, self.prior(name, keys))
