@@ -52,8 +52,8 @@ def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
 def _frame(part: Part, contribution: Tensor) -> pd.DataFrame:
     chance = np.nan if part.probability is None else part.probability.double().cpu().numpy()
     columns = {"row": part.row.cpu().numpy(), "term": part.names, "kind": part.kind}
-    columns |= {"probability": chance, "contribution": contribution.double().cpu().numpy()}
-    return pd.DataFrame(columns).astype({"term": object, "kind": object})
+    amounts = {"probability": chance, "contribution": contribution.double().cpu().numpy()}
+    return pd.DataFrame(columns | amounts).astype({"term": object, "kind": object})
 
 
 def _side_entries(batch: Batch) -> tuple[Sparse, Sparse]:

@@ -12,9 +12,10 @@ import xarray as xr
 from torch import Tensor
 
 from bpfis.analysis.labels import Labels
-from bpfis.analysis.traces import MAX_PAIRS, OBSERVED, Tracer
+from bpfis.analysis.traces import MAX_PAIRS, OBSERVED, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
+from bpfis.inference.chains import alternatives
 from bpfis.inference.gibbs import can_sample
 from bpfis.inference.posterior import Posterior
 
@@ -29,6 +30,7 @@ DIMS = {
     "user_bias": ("user",),
     "user_log_likelihood": ("user",),
 }
+IN_UNITS = ("effect", "user_bias")
 CONDITIONED = (
     "One draw of the shared weights (items, features, priors and noise), the same in every chain. "
     "They were fitted on all rows, these included, so LOO leaves a row out of the user's own "
@@ -54,7 +56,7 @@ def inference_data(
     if chains > MAX_CHAINS:
         raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
     gibbs = can_sample(posterior.members[0].model)
-    _check_size(posterior, users, (chains if gibbs else 1) * draws + draws)
+    _check_size(posterior, users, chains if gibbs else 1, draws)
     with torch.inference_mode():
         tracer = Tracer(posterior, users)
         sampled = tracer.by_gibbs(chains, draws) if gibbs else tracer.by_guide(draws)
@@ -99,11 +101,17 @@ def disagreement(posterior: xr.Dataset) -> str | None:
     )
 
 
-def _check_size(posterior: Posterior, users: Tensor, samples: int) -> None:
+def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) -> None:
     rows = int(posterior.row_index(users)[0].sum())
     if not rows:
         raise DataError("these users have no rows, so there is no posterior to sample")
-    numbers = samples * (2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS))
+    each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
+    scored = rows
+    if posterior.structure.likelihood == "softmax":
+        scored += alternatives(posterior) * (rows if posterior.rows.side.entries else len(users))
+    # What is kept, the prior's chain included; or, with few draws, what one sweep holds.
+    sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.structure.k + 1)
+    numbers = max((chains + 1) * draws * each, sweep)
     if numbers > MAX_NUMBERS:
         raise DataError(
             f"{len(users):,} users with {rows:,} rows make {numbers:,} numbers, more than the "
@@ -141,7 +149,7 @@ def _groups(
         return values.astype(float) * labels.spread + labels.centre if rated else values
 
     def own(trace: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        scaled = {n: trace[n].astype(float) * labels.spread for n in _SCALED if n in trace}
+        scaled = {n: trace[n].astype(float) * labels.spread for n in IN_UNITS if n in trace}
         return {name: scaled.get(name, trace[name]) for name in DIMS if name in trace}
 
     rows = tracer.rows.take(tracer.points)
@@ -162,9 +170,6 @@ def _groups(
     of_user = (rows.user[:, None] == tracer.users).float().cpu().numpy()
     totals = dataset({"user_log_likelihood": density[observed].to_numpy() @ of_user})
     return groups | {"posterior": groups["posterior"].assign(totals), "log_likelihood": density}
-
-
-_SCALED = ("effect", "user_bias")
 
 
 def _ids(ids: pd.Index, codes: Tensor) -> np.ndarray:

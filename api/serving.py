@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from bpfis.model.matrix import Sparse
 DRAWS = 40
 MAX_SCORES = 500_000_000
 Context = Mapping[str, Any] | None
-Items = Iterable[Any] | pd.DataFrame | None
+Items: TypeAlias = Iterable[Any] | pd.DataFrame | None
 
 
 def listed(ids: Any) -> pd.Index:
@@ -138,10 +138,10 @@ def recommend(
             part[places(posterior.seen(queries.user[span]))] = -torch.inf
         column, row, rank = top(part, min(k, len(items)))
         found.append((column + span.start, items[row], rank, part[row, column]))
-    position, item, rank, score = (
+    position, item, ranks, score = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
     )
-    frame = pd.DataFrame({"user": users[position], "item": encoding.items[item], "rank": rank})
+    frame = pd.DataFrame({"user": users[position], "item": encoding.items[item], "rank": ranks})
     frame["score"] = score.astype(float) * fit.layout.spread + fit.layout.centre
     frame["known_user"] = has_rows(fit, "user", queries.user)[position]
     if encoding.titles is not None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -94,7 +95,7 @@ class Posterior:
     def scores(self, rows: Observations) -> Tensor:
         """(rows,): the score at each member's mean, averaged over members."""
         parts = [
-            sum(self._score(member, batch, values) for member, values in self.means(batch.keys))
+            reduce(add, (self._score(member, batch, at) for member, at in self.means(batch.keys)))
             / len(self.members)
             for batch in self.batches(rows)
         ]

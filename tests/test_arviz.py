@@ -121,6 +121,22 @@ def test_a_model_with_no_sampler_gives_the_guides_draws_and_says_so(feedback, se
     assert data.posterior["effect"].shape[:3] == (1, 10, 2)
 
 
+@pytest.mark.parametrize("feedback", OBSERVED)
+@pytest.mark.parametrize("max_gated", [0, 10])
+def test_context_and_a_user_with_no_rows(feedback, max_gated, tmp_path):
+    told = world(feedback)
+    rows = told.train.query("user < 3")
+    rows = rows.assign(day=np.resize(["mon", "sat"], len(rows)))
+    model = bpfis.Recommender(**QUICK, max_gated=max_gated)
+    model.fit(rows, told.items, told.users, context=["day"])
+    data = model.to_arviz([1, 9], draws=4)
+    assert (data.posterior["user_log_likelihood"].sel(user=9) == 0).all()
+    assert np.isfinite(data.posterior_predictive[OBSERVED[feedback]]).all()
+    write_netcdf(data, tmp_path / "chains.nc")
+    with pytest.raises(bpfis.DataError, match="no rows"):
+        model.to_arviz(9)
+
+
 def test_disagreement_is_told_in_plain_words():
     selected = np.zeros((2, 50, 2))
     dims, coords = ("chain", "draw", "user"), {"user": ["ann", "bo"]}

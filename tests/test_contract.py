@@ -19,7 +19,7 @@ CASES = [
     *((feedback, {}) for feedback in FEEDBACK),
     *((FEEDBACK[n % 3], {"model": name}) for n, name in enumerate(MODELS) if name != "bp-fm"),
     ("ratings", {"preset": "paper"}),
-    ("implicit", {"preset": "paper", "model": "bp-nfm"}),
+    ("implicit", {"preset": "paper", "model": "bp-nfm", "epochs": 50}),
     ("implicit", {"model": "bp-nfm", "heredity": "strong", "history": False}),
     ("ratings", {"heredity": "strong"}),
     ("clicks", {"heredity": "none"}),
@@ -49,13 +49,12 @@ class System:
         return self.settings["interaction"]() if "interaction" in self.settings else None
 
     def fit(self, epochs):
-        return fit(
-            self.feedback, **self.settings | {"interaction": self.interaction()}, epochs=epochs
-        )
+        own = {"interaction": self.interaction(), "epochs": epochs}
+        return fit(self.feedback, **self.settings | own)
 
     @cached_property
     def model(self):
-        return self.fit(EPOCHS)
+        return self.fit(self.settings.get("epochs", EPOCHS))
 
     @property
     def world(self):
