@@ -40,10 +40,10 @@ class Layout:
         ranked = np.argsort(-support, kind="stable")
         ranked = ranked[eligible[ranked] & (support[ranked] >= max(min_support, 1))][:max_gated]
 
-        def longest(count: int) -> float:
+        def longest(count: int) -> int:
             chosen = np.isin(np.arange(len(side)), ranked[:count]).astype(np.float32)
             of_context = (of_rows @ chosen).max() if of_rows.nnz else 0
-            return float((of_items @ chosen).max() + of_context)
+            return int((of_items @ chosen).max() + of_context)
 
         count = bisect_right(range(1, len(ranked) + 1), MAX_GATED_IN_ROW[order], key=longest)
         return cls(_in_model_order(encoding, ranked[:count]), *_units(encoding, rows))
@@ -155,7 +155,7 @@ def _columns(matrix: csr_array, codes: np.ndarray) -> csr_array:
 
 def _sparse(matrix: csr_array, device: torch.device) -> Sparse:
     if not matrix.nnz:
-        return Sparse.empty(*matrix.shape, device)
+        return Sparse.empty(matrix.shape[0], matrix.shape[1], device)
     values = torch.tensor(matrix.data, dtype=torch.float32, device=device)
     return Sparse(
         torch.tensor(matrix.indptr, dtype=torch.int32, device=device),
