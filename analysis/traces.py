@@ -21,7 +21,6 @@ from bpfis.model.structure import OWNED_SPACES
 
 MAX_PAIRS = 20
 MAX_WARM_UP = 100
-FIRST_BLUR = 1.0  # added to the log of the noise's scale
 OBSERVED = {"normal": "rating", "bernoulli": "click", "softmax": "log_popularity"}
 # Every trace is conditioned on this draw of the shared weights.
 SHARED_DRAW = 0
@@ -80,13 +79,7 @@ class Tracer:
         sampler.values |= self._own_prior(chains)
         sampler.refresh()
         sampler.settle()
-
-        # Where rows say much, a wrong gate is soon locked in by its coins and the user's vector.
-        # So ratings begin by looking noisier than they are.
-        hyper, warm_up = self.model.hyper, min(draws, MAX_WARM_UP)
-        for blur in np.linspace(FIRST_BLUR, 0, warm_up).tolist():
-            sampler.set_priors([replace(hyper, log_noise=hyper.log_noise + blur)] * chains)
-            sampler.sweep(warming=True)
+        sampler.warm_up(min(draws, MAX_WARM_UP))
 
         def states() -> Iterator[tuple[Values, Tensor]]:
             for _ in range(draws):

@@ -26,7 +26,7 @@ class Planted:
     sites: dict[str, Tensor]  # the value of every site of the literal model
 
     def truth(self, order: int = 1) -> pd.DataFrame:
-        """For every user and feature, pair or triple: whether it is `selected`, and its `weight`."""
+        """For each user and feature, pair or triple: whether it is `selected`; its `weight`."""
         prefix = ("", "pair_", "triple_")[order - 1]
         selected, weight = self.sites[f"{prefix}selected"], self.sites[f"{prefix}weight"].flatten()
         sets = np.array(list(combinations(feature_names(len(self.sites["weight"])), order)))
@@ -70,7 +70,7 @@ def plant(
         torch.default_generator.manual_seed(seed)
         arguments = (torch.tensor(user), torch.tensor(item), torch.tensor(x[item]).float())
         trace = poutine.trace(literal_model).get_trace(told, *arguments)
-    sites = {
+    sites: dict[str, Any] = {
         name: site["value"]
         for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
         if site["type"] == "sample"

@@ -35,8 +35,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 # Chosen on validation data, and the same for every data set.
-_RATED = {"k": 16, "epochs": 80, "learning_rate": 0.25, "kl_weight": 1.0, "max_gated": 1000}
-_CHOSEN = {"k": 64, "epochs": 40, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
+_RATED = {"k": 16, "epochs": 60, "learning_rate": 0.25, "kl_weight": 1.0, "max_gated": 1000}
+_CHOSEN = {"k": 64, "epochs": 20, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "normal": _RATED | {"history": False},
     "bernoulli": _RATED | {"history": False},
@@ -160,7 +160,9 @@ class Settings:
         )
         if self.refine:
             defaults["epochs"] = 20  # SVI then only has to find the chain a start
-        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        missing: dict[str, Any] = {
+            name: value for name, value in defaults.items() if getattr(self, name) is None
+        }
         return replace(self, likelihood=likelihood, **missing)
 
     def as_json(self) -> dict[str, Any]:

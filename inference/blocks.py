@@ -29,6 +29,10 @@ class Place:
     index: Tensor | slice
     share: Tensor | float
 
+    def of(self, table: Tensor) -> Tensor:
+        index = self.index
+        return table[index] if isinstance(index, slice) else table.index_select(0, index)
+
 
 def cut_points(user: Tensor, cost: Tensor, budget: float, multiple: int = 1) -> list[int]:
     """Cut rows sorted by user into runs of whole users, each costing about `budget`.

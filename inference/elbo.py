@@ -1,6 +1,7 @@
 """The evidence lower bound, and the guide's two distributions."""
 
 from collections.abc import Callable
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -33,7 +34,7 @@ class RelaxedSelection(dist.TorchDistribution):
         self.generator = generator or torch.default_generator
         super().__init__(logits.shape, validate_args=False)
 
-    def rsample(self, sample_shape: torch.Size = NO_SHAPE) -> Tensor:
+    def rsample(self, sample_shape: Any = NO_SHAPE) -> Tensor:
         shift = noise.logistic(self.logits.expand(sample_shape + self.batch_shape), self.generator)
         return ((self.logits + shift) / self.temperature).sigmoid()
 
@@ -53,7 +54,7 @@ class Weights(dist.TorchDistribution):
         self.generator = generator
         super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
 
-    def rsample(self, sample_shape: torch.Size = NO_SHAPE) -> Tensor:
+    def rsample(self, sample_shape: Any = NO_SHAPE) -> Tensor:
         standard = noise.normal(self.loc.expand(sample_shape + self.loc.shape), self.generator)
         return torch.addcmul(self.loc, self.scale, standard)
 
@@ -88,8 +89,9 @@ def elbo(
 ) -> Tensor:
     """One draw of the ELBO, with analytic KLs wherever they exist.
 
-    This is what Pyro's `TraceMeanField_ELBO` computes, less the densities that it evaluates and
-    then discards. `kl_weight` tempers the weights' KL; the selections' always counts in full.
+    Pyro's `TraceMeanField_ELBO` computes the same for a full batch, but evaluates densities that
+    it then discards, and scales a KL as the guide's site says where we follow the model's.
+    `kl_weight` tempers the weights' KL; the selections' always counts in full.
     """
     # The block hides these sites from any handlers of the caller's, and validation would make
     # a GPU wait for the host.
@@ -100,11 +102,12 @@ def elbo(
         for name, site in model_trace.nodes.items():
             if site["type"] != "sample":
                 continue
-            prior, value = site["fn"], site["value"]
+            prior: Any = site["fn"]
+            value = site["value"]
             if site["is_observed"]:
                 total = total + (prior.log_prob(value) * site["scale"]).sum()
             elif not poutine.util.site_is_subsample(site):
-                posterior = guide_trace.nodes[name]["fn"]
+                posterior: Any = guide_trace.nodes[name]["fn"]
                 try:
                     divergence = kl_divergence(posterior, prior)
                 except NotImplementedError:

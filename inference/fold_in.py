@@ -18,7 +18,7 @@ from bpfis.model.hyper import logit
 
 CHAINS = 16
 # Warm-up and kept sweeps. A Normal likelihood draws the user's vector exactly, and needs few.
-SWEEPS = {"normal": (2, 4), "bernoulli": (8, 12), "softmax": (8, 12)}
+SWEEPS = {"normal": (3, 4), "bernoulli": (8, 12), "softmax": (8, 12)}
 
 
 def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
@@ -30,15 +30,15 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
     selections = [name for name, site in posterior.structure.sites.items() if not site.width]
     warm_up, kept = SWEEPS[posterior.structure.likelihood]
     seen = defaultdict(list)
-    for sweep in range(-warm_up * (3 if sampler.grouped else 1), kept):
-        sampler.sweep(warming=sweep < 0)
-        if sweep >= 0:
-            seen["user"].append(sampler.values["user"])
-            seen["centre"].append(sampler.vectors.centre)
-            for name in selections:
-                seen[name].append(sampler.probability(name))
-            if sampler.grouped:
-                seen["membership"].append(sampler.membership)
+    sampler.warm_up(warm_up * (3 if sampler.grouped else 1))
+    for _ in range(kept):
+        sampler.sweep()
+        seen["user"].append(sampler.values["user"])
+        seen["centre"].append(sampler.vectors.centre)
+        for name in selections:
+            seen[name].append(sampler.probability(name))
+        if sampler.grouped:
+            seen["membership"].append(sampler.membership)
 
     guides, keys = [], sampler.batch.keys
     draws = {name: torch.stack(values, 2) for name, values in seen.items()}

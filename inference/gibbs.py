@@ -24,6 +24,9 @@ from bpfis.model.matrix import Sparse, take
 from bpfis.model.scores import Values, row_scores, side_vectors, term_weights
 from bpfis.model.story import Model
 
+# How much is added to the log of the noise when warm-up begins.
+FIRST_BLUR = 1.0
+
 
 def can_sample(model: Model) -> bool:
     """Whether the score is a plain FM's, and each user's selections are theirs alone."""
@@ -45,7 +48,7 @@ class UserSampler:
         hypers: Sequence[Hyper],
         generator: torch.Generator,
     ) -> None:
-        """`batch` lists the terms of every order. `values` start the chains; `hypers` has one each."""
+        """`batch` lists every order's terms. `values` start the chains, and each has a hyper."""
         self.structure = replace(model.structure, pooled=False)
         self.design, self.batch, self.generator = model.design, batch, generator
         self.values = dict(values)
@@ -122,6 +125,17 @@ class UserSampler:
             self.values["user"], self.score = self.vectors.climb(
                 self.values["user"], self.score, self._slopes()
             )
+
+    def warm_up(self, sweeps: int) -> None:
+        """Sweep while proposals adapt.
+
+        Where rows say much, a wrong gate is soon locked in by its coins and the user's vector.
+        So ratings begin by looking noisier than they are, and sharpen sweep by sweep.
+        """
+        vectors, log_noise = self.vectors, self.vectors.log_noise
+        for left in reversed(range(sweeps)):
+            vectors.set_noise(log_noise + FIRST_BLUR * left / sweeps)
+            self.sweep(warming=True)
 
     def sweep(self, warming: bool = False, coins: bool = True) -> None:
         """Redraw everything that belongs to users. While `warming`, proposals adapt."""

@@ -93,7 +93,7 @@ class Guide:
         if self.pair_guide and "pair" in keys:
             size = model.design.features
             parameters["pair_weight"] = self.pair_guide(set_members(keys["pair"], size, 2))
-            if model.structure.has_coins:
+            if model.structure.has_coins and "term2" in keys:
                 first = keys["term2"] // size
                 second = first // size * size + keys["term2"] % size
                 cells = torch.searchsorted(keys["cell"], torch.stack([first, second]))
@@ -110,7 +110,8 @@ class Guide:
             if parameters.ndim == 1:
                 pyro.sample(name, RelaxedSelection(parameters, temperature, generator))
             else:
-                pyro.sample(name, Weights(*parameters.unbind(1), generator))
+                loc, log_scale = parameters.unbind(1)
+                pyro.sample(name, Weights(loc, log_scale, generator))
 
     def mean(self, keys: dict[str, Tensor], places: dict | None = None) -> Values:
         values = self.model.constants()

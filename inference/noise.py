@@ -46,7 +46,7 @@ def keyed_uniform(seed: int, site: str, keys: Tensor, draws: Tensor, width: int)
     Draw 3 of an item is then the same number in any batch, in any order and on any device,
     without a whole table ever being drawn.
     """
-    salt = (zlib.crc32(site.encode()) << 30) + seed % 2**30
+    salt = _mix(keys.new_full((), (zlib.crc32(site.encode()) << 30) + seed % 2**30))
     columns = torch.arange(width, device=keys.device)
     bits = _mix(_mix(keys ^ salt)[:, None, None] + _mix(draws[:, None] * 65537 + columns))
     return ((bits >> 20 & 2**23 - 1) + 0.5) / 2**23

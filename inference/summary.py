@@ -16,7 +16,6 @@ from bpfis.model.scores import Values, cell_effects, row_scores, term_gates, ter
 
 # Two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
-WARM_UP = 6
 CHUNK = 150_000
 
 Columns = dict[str, Tensor]
@@ -40,11 +39,11 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int, epsilon: float) -
     sampler = start_chains(posterior, users, DRAWS)
     structure, batch = sampler.structure, sampler.batch
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=users.device))
-    for sweep in range(-WARM_UP - sweeps // 4, sweeps):
-        sampler.sweep(warming=sweep < 0)
-        if sweep >= 0:
-            for name, value in _observe(sampler, epsilon).items():
-                sums[name] = sums[name] + value / sweeps
+    sampler.warm_up(max(sweeps * 3 // 4, 4))
+    for _ in range(sweeps):
+        sampler.sweep()
+        for name, value in _observe(sampler, epsilon).items():
+            sums[name] = sums[name] + value / sweeps
     mean = {name: total.mean(1) for name, total in sums.items()}
     probability = mean["probability"]
     effect = mean["effect"] / probability.clamp_min(1e-30)
@@ -111,7 +110,7 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     effect = cell_effects(batch, draws, torch.searchsorted(users, batch.keys["cell"] // size))
 
     def average(parts: list) -> Tensor:
-        return sum(parts) / len(parts)
+        return torch.stack([torch.as_tensor(part, device=users.device) for part in parts]).mean(0)
 
     on = average([values.get("gate", torch.ones_like(effect[:, 0])) for values in means])
     matters = on * (effect.abs() > epsilon).float().mean(1)
@@ -166,7 +165,7 @@ def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
     grid = RATE_GRID.to(users.device)
     edges = torch.linspace(-8, 8, 1601, device=users.device)
     per_bin = torch.log1p(grid[:, None].double() * torch.expm1(edges.double()))
-    density = []
+    density: list[Tensor] = []
     for _ in range(sweeps):
         sampler.sweep(warming=len(density) < sweeps // 2)
         # Weak evidence is most of it, so its two leading terms are kept exact, not binned.

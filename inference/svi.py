@@ -13,14 +13,16 @@ from bpfis.inference.elbo import elbo
 from bpfis.inference.guide import Guide
 from bpfis.inference.noise import generator_for
 from bpfis.inference.optimizer import RowAdam
+from bpfis.inference.stretch import Stretch
 from bpfis.model.batch import Batch, Choices
 
 FINAL_TEMPERATURE = 0.3
 # The part of a fit over which the weights' KL rises to its full weight. Without it, mean-field
 # gives up on the embeddings before they have found anything.
 WARM_UP = 0.3
-# Log-odds have several units to travel, where a weight has a fraction of one.
-SELECTION_SPEED, POINT_SPEED = 1.0, 0.1
+# Steps of the offset, the noise and a network, as a part of the learning rate.
+POINT_SPEED = 0.1
+STRETCH_RATE = 0.15
 VALIDATIONS, PATIENCE = 20, 6
 
 
@@ -56,7 +58,7 @@ class Trainer:
         """`validate` returns a loss: lower is better."""
         self.guide, self.blocks, self.plan = guide, blocks, plan
         self.rates, self.validate, self.team = rates, validate, blocks.team
-        self.optimizer = RowAdam()
+        self.optimizer, self.stretch = RowAdam(), Stretch(guide)
         self.history: list[list[float]] = []  # by epoch: ELBO, validation loss, temperature
         self.best: dict[str, Tensor] = {}
 
@@ -81,10 +83,10 @@ class Trainer:
         generator: torch.Generator,
     ) -> tuple[Tensor, Gradients]:
         """A block's part of the ELBO, and its gradient in each row that the block touches."""
-        guide, rows = self.guide, {}
-        for name, site in guide.sites.items():
-            index, table = places[site.space].index, guide.tables[name]
-            rows[name] = table[index] if isinstance(index, slice) else table.index_select(0, index)
+        guide = self.guide
+        rows = {
+            name: places[site.space].of(guide.tables[name]) for name, site in guide.sites.items()
+        }
         leaves = {name: rows[name] for name in self._moving_sites()} | self.points()
         for leaf in leaves.values():
             leaf.requires_grad_()
@@ -143,6 +145,9 @@ class Trainer:
         value, gradients = self.gradients(
             batch, places, FINAL_TEMPERATURE**progress, plan.kl_weight * warmth, generator
         )
+        for name, (gradient, place) in gradients.items() if self._stretches(epoch) else ():
+            if place is not None and guide.sites[name].width:
+                self.stretch.note(name, gradient, place, plan.kl_weight * warmth)
         rate, points = plan.learning_rate * (1 - progress), self.points()
         for name, (gradient, place) in self.shared(gradients).items():
             selection = name in guide.sites and not guide.sites[name].width
@@ -159,12 +164,17 @@ class Trainer:
                 self.optimizer.ascend(name, guide.tables[name], gradient, size, place.index, units)
         return value
 
+    def _stretches(self, epoch: int) -> bool:
+        """Not at first: the likelihood would shrink weights that are still random to nothing."""
+        plan = self.plan
+        return plan.learn_priors and not plan.only_users and epoch >= WARM_UP / 3 * plan.epochs
+
     def _units(self, name: str, place: Place) -> Tensor | float:
         """A mean moves in units of its prior's scale, which differ tenfold between tables."""
         guide, site = self.guide, self.guide.sites[name]
         if not site.width:
-            return SELECTION_SPEED
-        keys = guide.keys[site.space][place.index]
+            return 1.0
+        keys = place.of(guide.keys[site.space])
         _, scale = guide.model.hyper.slab(guide.model.design, name, site.space, keys)
         return torch.stack([scale, torch.ones_like(scale)], 1)
 
@@ -201,6 +211,7 @@ class Trainer:
         plan, guide, private = self.plan, self.guide, self.blocks.private
         if plan.only_users:
             return
+        self.stretch.apply(self.optimizer, STRETCH_RATE * (1 - epoch / plan.epochs), self.team)
         # Weights that have not yet moved from their start would mislead every prior.
         settled = int(WARM_UP * plan.epochs)
         if epoch >= settled and plan.learn_priors:

@@ -35,7 +35,11 @@ class UserVectors:
 
     def set_priors(self, loc: Tensor, scale: Tensor, log_noise: Tensor) -> None:
         """loc, scale: (chains, width); log_noise: (chains,)"""
-        self.loc, self.precision, self.log_noise = loc, scale**-2, log_noise
+        self.loc, self.precision = loc, scale**-2
+        self.set_noise(log_noise)
+
+    def set_noise(self, log_noise: Tensor) -> None:
+        self.log_noise = log_noise
         self.weight = (-2 * log_noise).exp() if self.likelihood == "normal" else 1.0
 
     def draw(

@@ -8,15 +8,17 @@ from torch import Tensor
 from bpfis.model.design import Design
 from bpfis.model.structure import Structure
 
-# Of a first-order weight and of an embedding. Users' embeddings start wide and the others narrow,
-# because what users make of items and features outweighs what those make of each other.
+# Of a first-order weight and of an embedding. A fit learns them, but for the product of the
+# users' and the items', which it changes only slowly.
 STARTING_SCALES = {
-    "user": (0.4, 1.0),
-    "item": (0.35, 0.06),
+    "user": (0.4, 0.4),
+    "item": (0.35, 0.14),
     "side": (0.1, 0.05),
-    "feature": (0.2, 0.05),
+    "feature": (0.3, 0.2),
     "triple": (0.2, 0.2),
 }
+# Choices are decided by taste far more than ratings are.
+CHOICE_SCALES = {"user": (0.4, 1.0), "item": (0.5, 0.1), "side": (0.1, 0.1), "feature": (0.3, 0.1)}
 
 
 @dataclass(eq=False)
@@ -36,11 +38,12 @@ class Hyper:
     ) -> "Hyper":
         """Where a fit begins, for a response of unit scale. pi1: (1,) or (features,)."""
         device = design.device
+        starting = STARTING_SCALES | (CHOICE_SCALES if structure.likelihood == "softmax" else {})
         loc, scale = {}, {}
         for name, site in structure.sites.items():
             if site.width:
                 field = _field(design, site.space)
-                weight, embedding = STARTING_SCALES.get(name, (0.1, 0.1))
+                weight, embedding = starting.get(name, (0.1, 0.1))
                 fields = int(field.max()) + 1 if field is not None and len(field) else 1
                 loc[name] = torch.zeros(fields, site.width, device=device)
                 scale[name] = torch.full_like(loc[name], embedding)

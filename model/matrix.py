@@ -94,6 +94,11 @@ class Sparse:
     def T(self) -> "Sparse":
         return Sparse.from_entries(self.columns, self.rows, self.values, (self.width, len(self)))
 
+    @cached_property
+    def dense(self) -> Tensor:
+        table = self.weights.new_zeros(len(self), self.width)
+        return table.index_put_((self.rows, self.columns), self.weights)
+
     def power(self, exponent: int) -> "Sparse":
         """Each entry raised to `exponent`."""
         return self if self.values is None else replace(self, values=self.values**exponent)

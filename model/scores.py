@@ -21,6 +21,8 @@ from bpfis.model.matrix import Sparse, take
 from bpfis.model.structure import Structure
 
 Values = dict[str, Tensor]
+# Up to this many gated features, a grid is quicker to score with their zeros written out.
+DENSE_FEATURES = 100
 
 
 def side_vectors(batch: Sides, values: Values) -> tuple[Tensor, Tensor]:
@@ -194,8 +196,16 @@ def grid_scores(structure: Structure, grid: Grid, values: Values) -> Tensor:
         effect = effect + by_query("own_weight")
     if "population" in values:
         effect = effect + values["population"]
-    of_item = take(item[:, 1:], gated.rows) * take(feature[:, 1:], gated.columns)
-    parts = [(gated, effect), (replace(gated, values=of_item.sum(1) * gated.weights), gate)]
+    ones = torch.ones_like(user[:, :1])
+    left = [item, torch.ones_like(item[:, :1])]
+    right = [ones.T, user[:, 1:].T, user[:, :1].T + values["offset"]]
+    parts = []
+    if len(feature) <= DENSE_FEATURES:
+        left += [gated.dense, gated.dense * (item[:, 1:] @ feature[:, 1:].T)]
+        right += [effect, gate]
+    else:
+        of_item = (take(item[:, 1:], gated.rows) * take(feature[:, 1:], gated.columns)).sum(1)
+        parts += [(gated, effect), (replace(gated, values=of_item * gated.weights), gate)]
     for order, sets in grid.sets.items():
         weight = set_weights(values, sets)[:, None]
         if "own_pair_weight" in values:
@@ -204,9 +214,7 @@ def grid_scores(structure: Structure, grid: Grid, values: Values) -> Tensor:
         selection = structure.rule.select([take(gate, member) for member in sets], coin)
         parts.append((grid.item_sets[order], selection * weight))
 
-    ones = torch.ones_like(user[:, :1])
-    user = torch.cat([ones, user[:, 1:], user[:, :1] + values["offset"]], 1)
-    score = torch.cat([item, torch.ones_like(item[:, :1])], 1) @ user.T
+    score = torch.cat(left, 1) @ torch.cat(right)
     for matrix, table in parts:
         if matrix.entries:
             score = score.add_(matrix @ table)

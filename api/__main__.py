@@ -1,0 +1,5 @@
+import sys
+
+from bpfis.cli import main
+
+sys.exit(main())

@@ -1,0 +1,210 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
+
+import argparse
+from typing import Any, NoReturn
+
+from bpfis.model.priors import HEREDITIES
+from bpfis.settings import CHOICES, MODELS, Settings
+
+DATASETS = (
+    "movielens",
+    "lastfm",
+    "movielens-hetrec",
+    "delicious",
+    "movielens-100k",
+    "movielens-1m",
+    "movielens-25m",
+)
+PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+
+
+def groups(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form COLUMN=VALUE")
+    return name, value
+
+
+# setting: (help, how to parse it)
+SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "model": ("the system to fit", {}),
+    "likelihood": ("for ratings, clicks or implicit feedback", {}),
+    "heredity": ("the prior on pairs", {"choices": tuple(HEREDITIES)}),
+    "pi1": ("prior probability that a feature is on", {"type": float}),
+    "pi2": ("prior probability of a pair's coin", {"type": float}),
+    "learn_rates": ("learn pi1 and pi2 under Beta priors", {}),
+    "k": ("embedding size", {"type": int}),
+    "order": ("3 adds triples of features", {"type": int}),
+    "groups": ("a number of groups of users, or auto", {"type": groups}),
+    "segments": ("a column of the user table that holds known groups", {"metavar": "COLUMN"}),
+    "share_selections": ("each group has one set of selections", SWITCH),
+    "population": ("an ungated effect beside each gated one", SWITCH),
+    "slab": ("the prior on pair weights", {}),
+    "pairs": ("keep each pair's coin, or pool them (an approximation)", {}),
+    "min_support": ("rows that a feature needs to be gated", {"type": int}),
+    "max_gated": ("the most features to gate", {"type": int}),
+    "history": ("item-to-item weights, for implicit feedback", SWITCH),
+    "preset": ("the paper's own slab, guide and training", {}),
+    "epochs": ("passes of SVI", {"type": int}),
+    "learning_rate": ("first step size, in units of the priors' scales", {"type": float}),
+    "kl_weight": ("below 1, tempers the weights' KL", {"type": float}),
+    "batch_size": ("rows in a step", {"type": int}),
+    "refine": ("full Bayes after SVI, for ratings", {}),
+    "sweeps": ("sweeps of --refine gibbs", {"type": int}),
+    "seed": ("repeats a CPU run exactly", {"type": int}),
+    "device": ("auto, cpu or cuda", {}),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation would stop working as soon as a like flag was added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def chosen_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given as flags."""
+    given = {name: getattr(options, name, None) for name in SETTINGS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _add_settings(
+    command: Parser, names: tuple[str, ...] = tuple(SETTINGS), **special: dict
+) -> None:
+    group = command.add_argument_group("settings")
+    for name in names:
+        text, how = SETTINGS[name]
+        if name in CHOICES:
+            how = how | {"choices": [choice for choice in CHOICES[name] if choice is not None]}
+        if (default := getattr(Settings, name)) is not None:
+            text += f" (default: {default})"
+        group.add_argument(
+            f"--{name.replace('_', '-')}", **{"help": text} | how | special.get(name, {})
+        )
+    command.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def _add_source(command: Parser) -> None:
+    command.add_argument("--data-dir", metavar="DIR", help="where data sets are, before BPFIS_DATA")
+    command.add_argument("--mirror", metavar="URL", help="download from here, not from GroupLens")
+
+
+def _add_tables(command: Parser) -> None:
+    for side in ("item", "user"):
+        text = f"a table of {side} features; may be repeated"
+        command.add_argument(f"--{side}s", action="append", metavar="FILE", help=text)
+
+
+def _add_context(command: Parser) -> None:
+    how: dict[str, Any] = {"type": assignment, "nargs": "+", "metavar": "COLUMN=VALUE"}
+    command.add_argument("--context", default=[], help="the context to score in", **how)
+
+
+def parser() -> Parser:
+    top = Parser(prog="bpfis", description="Learn which features, and pairs, matter to each user.")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, model: bool = False) -> Parser:
+        added = commands.add_parser(name, help=text, description=text)
+        if model:
+            added.add_argument("path", metavar="MODEL", help="a file that `bpfis fit` wrote")
+            added.add_argument("--device", default="auto", help=SETTINGS["device"][0])
+        return added
+
+    run = command("run", "fit a public or planted data set, and draw users' selections")
+    run.add_argument("--dataset", choices=(*DATASETS, "synthetic"), default="movielens")
+    _add_source(run)
+    run.add_argument(
+        "--implicit", action="store_true", help="treat ratings of 3 and over as choices"
+    )
+    run.add_argument("--users", nargs="+", metavar="ID", help="the users to draw")
+    run.add_argument("--features", nargs="+", metavar="NAME", help="the features to draw")
+    run.add_argument("--match-density", action="store_true", help="compare priors at equal density")
+    run.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
+    run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
+    several = {"nargs": "+", "help": "the prior on pairs (default: weak); several are compared"}
+    _add_settings(run, heredity=several)
+
+    fit = command("fit", "fit your own tables, and save the model")
+    fit.add_argument("ratings", metavar="RATINGS", help="CSV, TSV, gzip or Parquet")
+    _add_tables(fit)
+    fit.add_argument("--out", required=True, metavar="MODEL", help="the file to write")
+    fit.add_argument("--overwrite", action="store_true", help="replace MODEL if it exists")
+    fit.add_argument("--validation", metavar="FILE", help="rows on which to stop early")
+    for role in ("user", "item", "response"):
+        fit.add_argument(f"--{role}-column", metavar="NAME", help=f"the column of the {role}")
+    fit.add_argument("--context", nargs="*", metavar="COLUMN", help="the columns that are context")
+    kinds = "read a column as categorical, multi-valued, numeric or ignored"
+    fit.add_argument("--kinds", type=assignment, nargs="+", metavar="COLUMN=KIND", help=kinds)
+    _add_settings(fit)
+
+    predict = command("predict", "predict (user, item) pairs, with intervals", model=True)
+    predict.add_argument("pairs", metavar="PAIRS")
+    predict.add_argument("--level", type=float, default=0.9, help="of the interval (default: 0.9)")
+
+    recommend = command("recommend", "list each user's best unseen items", model=True)
+    ids: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ID"}
+    recommend.add_argument("--user", help="default: every user", **ids)
+    recommend.add_argument("-k", type=int, default=10, help="items for each user (default: 10)")
+    recommend.add_argument("--candidates", help="rank only these items", **ids)
+    recommend.add_argument("--exclude", help="leave out these items", **ids)
+    recommend.add_argument("--include-seen", action="store_true")
+    recommend.add_argument("--thompson", action="store_true", help="rank by one posterior draw")
+    recommend.add_argument("--seed", type=int, help="of --thompson")
+    _add_context(recommend)
+
+    explain = command("explain", "take one score apart", model=True)
+    explain.add_argument("--user", required=True, metavar="ID")
+    explain.add_argument("--item", required=True, metavar="ID")
+    _add_context(explain)
+
+    inclusion = command("inclusion", "list users' inclusion probabilities", model=True)
+    inclusion.add_argument("--user", help="default: every user", **ids)
+    inclusion.add_argument("--order", type=int, default=1, help="2 for pairs, 3 for triples")
+    inclusion.add_argument(
+        "--fdr", type=float, help="only what matters, at this false-discovery rate"
+    )
+
+    report = command("report", "write one HTML file in which to explore a model", model=True)
+    report.add_argument("--out", metavar="FILE", help="default: MODEL, ending in .html")
+    report.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    report.add_argument("--user", help="default: as many users as fit", **ids)
+
+    evaluate = command("evaluate", "rank held-out items, beside a popularity baseline")
+    evaluate.add_argument(
+        "ratings", nargs="?", metavar="INTERACTIONS", help="each row is a positive"
+    )
+    evaluate.add_argument("--dataset", choices=DATASETS, help="a public set instead")
+    _add_source(evaluate)
+    _add_tables(evaluate)
+    evaluate.add_argument("--protocol", choices=PROTOCOLS, default=PROTOCOLS[0])
+    evaluate.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    scorer = "also evaluate a system of your own; may be repeated"
+    evaluate.add_argument(
+        "--scorer", action="append", default=[], metavar="MODULE:FUNCTION", help=scorer
+    )
+    names = tuple(
+        name for name in SETTINGS if name not in ("seed", "likelihood", "refine", "sweeps")
+    )
+    _add_settings(evaluate, names, model={"nargs": "+", "choices": tuple(MODELS)})
+
+    study = command("study", "reproduce the paper's study; it resumes when interrupted")
+    study.add_argument("--datasets", nargs="+", choices=DATASETS, default=["movielens", "lastfm"])
+    _add_source(study)
+    study.add_argument("--systems", nargs="+", metavar="NAME", help="default: all of them")
+    study.add_argument("--seeds", type=int, nargs="+", help="default: 0 1 2")
+    sizes = "embedding sizes; the tables use the first (default: 64 128 256)"
+    study.add_argument("--sizes", type=int, nargs="+", metavar="K", help=sizes)
+    study.add_argument("--max-users", type=int, metavar="N", help="rank for a sample of N users")
+    study.add_argument("--quick", action="store_true", help="a tiny version that checks the steps")
+    study.add_argument("--out", metavar="DIR", help="default: runs/study, or runs/study-quick")
+    _add_settings(study, ("epochs", "device"))
+    return top

@@ -1,0 +1,76 @@
+"""The paper's case study, for a fitted model: whom and what to draw, and the table of items."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from bpfis.analysis import plots
+from bpfis.analysis.choose import choose_features, choose_users
+from bpfis.recommender import Recommender
+from bpfis.reporting import sample_of_users
+
+POOL, ITEMS = 100, 6
+
+
+def choose(
+    model: Recommender, users: Sequence[Any] | None = None, features: Sequence[str] | None = None
+) -> tuple[list[Any], list[str]]:
+    """Fill in what was not given: users whose tastes differ, and features with evidence."""
+    if users is None:
+        users = choose_users(model.inclusion(sample_of_users(model), features=features))
+    users = model.users[model._fit.encoding.user_codes(users)].unique().tolist()
+    if features is None:
+        pairs = model.pair_inclusion(users) if model._fit.posterior.structure.orders else None
+        features = choose_features(model.inclusion(users), users=users, pairs=pairs)
+    return users, list(dict.fromkeys(features))
+
+
+def tables(
+    model: Recommender, users: list[Any], features: list[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    inclusion = model.inclusion(users, features=features)
+    if model._fit.posterior.structure.orders:
+        return inclusion, model.pair_inclusion(users, features=features)
+    return inclusion, inclusion[:0].rename(columns={"feature": "feature_a"}).assign(feature_b="")
+
+
+def case_study(model: Recommender, users: list[Any], features: list[str]) -> Figure:
+    return plots.case_study(
+        *tables(model, users, features), users, features, _items(model, users, features)
+    )
+
+
+def _items(model: Recommender, users: list[Any], features: list[str]) -> pd.DataFrame | None:
+    """Well-known items that one of the users ranks high and another does not."""
+    fit = model._fit
+    names = fit.encoding.features["name"].to_numpy(object)
+    shown = np.flatnonzero(np.isin(names, features))
+    has = fit.encoding.item_features[:, shown].toarray() > 0
+    counts = np.bincount(fit.posterior.rows.item.cpu().numpy(), minlength=len(has))
+    counts[fit.posterior.seen(model._known(users)).columns.cpu().numpy()] = 0
+    pool = np.argsort(-counts * has.any(1), kind="stable")[:POOL]
+    pool = pool[(counts[pool] > 0) & has[pool].any(1)]
+    pool = pool[~pd.Index(fit.labels.titles[pool]).duplicated()]
+    if not len(pool):
+        return None
+    ranks = (-model.scores(users, model.items[pool])).argsort(1, kind="stable").argsort(1) + 1
+    # A user's first choice, and then those of their top ten that the others like least.
+    appeal = np.where(ranks <= 10, ranks.max(0) / np.sqrt(ranks), 0) + 1000 * (ranks == 1)
+    chosen = list(dict.fromkeys((-appeal).argsort(1, kind="stable").T.ravel()))[:ITEMS]
+    frame = pd.DataFrame(
+        {
+            "title": fit.labels.titles[pool[place]],
+            "features": names[shown[has[pool[place]]]].tolist(),
+            "user": user,
+            "rank": ranks[number, place],
+        }
+        for place in chosen
+        for number, user in enumerate(users)
+    )
+    frame.attrs["among"] = (
+        f"the {len(pool)} most popular items with these features that none of them has seen"
+    )
+    return frame
