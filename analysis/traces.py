@@ -14,7 +14,7 @@ from bpfis.inference.guide import find
 from bpfis.inference.posterior import Posterior
 from bpfis.model.batch import make_batch
 from bpfis.model.design import set_members
-from bpfis.model.likelihoods import log_density, log_normaliser
+from bpfis.model.likelihoods import log_density, log_normaliser, row_noise
 from bpfis.model.matrix import Sparse
 from bpfis.model.scores import Values, cell_effects, row_scores
 from bpfis.model.structure import OWNED_SPACES
@@ -154,8 +154,9 @@ class Tracer:
         if self.likelihood != "softmax":  # under which a user's bias cancels
             seen["user_bias"] = values["user"][..., 0].clone()
         if self.observed is not None:
-            density = log_density(self.likelihood, self.batch, score, self.model.hyper.log_noise)
-            seen |= {"density": density[self.points], "predicted": self._predict(score)}
+            log_noise = row_noise(self.batch, values, self.model.hyper.log_noise)
+            density = log_density(self.likelihood, self.batch, score, log_noise)
+            seen |= {"density": density[self.points], "predicted": self._predict(score, log_noise)}
         return seen
 
     def _pair_selections(self, values: Values) -> Tensor:
@@ -170,9 +171,9 @@ class Tracer:
             coin = torch.where(found[:, None], values["coin2"][place], coin)
         return self.structure.rule.select(parents, coin)
 
-    def _predict(self, score: Tensor) -> Tensor:
+    def _predict(self, score: Tensor, log_noise: Tensor) -> Tensor:
         if self.likelihood == "normal":
-            return score + self.model.hyper.log_noise.exp() * noise.normal(score, self.generator)
+            return score + log_noise.exp() * noise.normal(score, self.generator)
         if self.likelihood == "bernoulli":
             return self._toss(score.sigmoid())
         choice, exposure = self.rows.choice, self.rows.exposure

@@ -61,6 +61,7 @@ def structure_for(settings: Settings, interaction: Interaction | None) -> Struct
         order=settings.order,
         heredity=settings.rule,
         population=settings.population and MODELS[settings.model].get("selects", True),
+        user_noise=settings.user_noise and settings.likelihood == "normal" and not settings.preset,
         independent_pairs=settings.slab == "independent",
         per_pair=settings.model == "afm" or not (interaction is None or interaction.pools),
     )

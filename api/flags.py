@@ -44,6 +44,7 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "segments": ("a column of the user table that holds known groups", {"metavar": "COLUMN"}),
     "share_selections": ("each group has one set of selections", SWITCH),
     "population": ("an ungated effect beside each gated one", SWITCH),
+    "user_noise": ("each user's ratings have a noise of their own", SWITCH),
     "slab": ("the prior on pair weights", {}),
     "pairs": ("keep each pair's coin, or pool them (an approximation)", {}),
     "min_support": ("rows that a feature needs to be gated", {"type": int}),

@@ -1,7 +1,7 @@
 """Fitting several priors to one split, and saying which predicts better."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from scipy.optimize import brentq
 from bpfis import serving
 from bpfis.analysis import metrics
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
+from bpfis.data.errors import DataError
 from bpfis.data.features import Tables
 from bpfis.data.splits import Split
 from bpfis.inference import summary
 from bpfis.inference.chains import user_chunks
 from bpfis.inference.gibbs import can_sample
+from bpfis.isolation import isolated
 from bpfis.model.priors import Heredity
 from bpfis.recommender import Recommender
 from bpfis.reporting import sample_of_users
@@ -62,31 +64,36 @@ def compare(
             train, item_features, user_features, validation=validation, context=context
         )
 
-    fit = next(iter(models.values()))._fit
-    densities = {name: serving.log_density(model._fit, test) for name, model in models.items()}
-    scored = np.isfinite(next(iter(densities.values())))
-    user = test[fit.encoding.column(test, "user")].astype(str).to_numpy()[scored]
-    leader = max(densities, key=lambda name: densities[name][scored].mean())
-    rows = []
-    for name, model in models.items():
-        gap, error = metrics.paired_difference(
-            densities[name][scored], densities[leader][scored], user
-        )
-        rows.append(
-            {"prior": name, "log_density": densities[name][scored].mean()}
-            | {"difference": gap, "standard_error": error}
-            | accuracy(model, train, test, validation)
-            | _selected(model)
-        )
-    table = pd.DataFrame(rows)
-    close = table[
-        (table["prior"] != leader) & ~(-table["difference"] > CLEAR * table["standard_error"])
-    ]
+    with isolated():
+        found = judge(models, test)
+        details = [accuracy(m, train, test, validation) | _selected(m) for m in models.values()]
+    return replace(found, table=found.table.join(pd.DataFrame(details)))
+
+
+def judge(models: dict[str, Recommender], test: pd.DataFrame) -> Comparison:
+    """Each model's mean log density, and its paired difference from the best, clustered by user."""
+    densities = pd.DataFrame({n: serving.log_density(m._fit, test) for n, m in models.items()})
+    encoding = next(iter(models.values()))._fit.encoding
+    user = test[encoding.column(test, "user")].astype(str).to_numpy()
+    scored = np.isfinite(densities).all(axis=1).to_numpy()
+    if not scored.any():
+        raise DataError("test: none of its rows can be scored")
+    densities, user = densities[scored], user[scored]
+    leader = densities.mean().idxmax()
+    table = pd.DataFrame(
+        [
+            (name, density.mean(), *metrics.paired_difference(density, densities[leader], user))
+            for name, density in densities.items()
+        ],
+        columns=["prior", "log_density", "difference", "standard_error"],
+    )
+    clear = -table["difference"] > CLEAR * table["standard_error"]
+    close = table.loc[~clear & (table["prior"] != leader), "prior"]
     if close.empty:
         verdict = f"{leader} predicts held-out rows best, by over {CLEAR:g} standard errors"
-    else:
-        verdict = f"no clear difference between {leader} and {', '.join(close['prior'])}"
-    return Comparison(table, leader if close.empty else None, verdict, models)
+        return Comparison(table, leader, verdict, models)
+    verdict = f"no clear difference between {leader} and {', '.join(close)}"
+    return Comparison(table, None, verdict, models)
 
 
 def accuracy(

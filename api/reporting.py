@@ -87,56 +87,36 @@ def health(model: Recommender) -> Health:
     """How far the fit can be trusted, in plain words. It covers the users sampled so far."""
     settings, curves, selections = model._fit.settings, model.curves, model._sampled()
     notes: Health = []
-    checked, metric = curves.dropna(subset="validation"), curves.attrs["metric"]
-    if checked.empty:
-        notes.append(
-            ("warning", "The fit had no validation rows, so nothing checked for overfitting.")
-        )
-    elif curves.attrs["best_epoch"] < len(curves):
-        notes.append(
-            (
-                "ok",
-                f"Validation {metric} was best at epoch {curves.attrs['best_epoch']} of {len(curves)}, and that state was restored.",
-            )
-        )
+
+    def note(fine: bool, *words: str) -> None:
+        notes.append(("ok" if fine else "warning", " ".join(words)))
+
+    if curves["validation"].isna().all():
+        note(False, "The fit had no validation rows, so nothing checked for overfitting.")
     else:
-        notes.append(("ok", f"Validation {metric} was best at the last epoch, {len(curves)}."))
+        best = f"epoch {curves.attrs['best_epoch']} of {len(curves)}"
+        note(True, f"Validation {curves.attrs['metric']} was best at {best}, which was kept.")
     if selections.source == "guide":
-        notes.append(
-            (
-                "warning",
-                "The sampler does not cover this model, so these are the guide's probabilities, which can be overconfident.",
-            )
+        note(
+            False,
+            "The sampler does not cover this model, so these are the guide's probabilities,",
+            "which can be overconfident.",
         )
     elif selections.disputed > TOLERATED_DISPUTES:
-        notes.append(
-            (
-                "warning",
-                f"The sampler's chains disagree on {selections.disputed:.0%} of selections, so the probabilities are rough.",
-            )
+        share = f"{selections.disputed:.0%} of selections"
+        note(False, f"The sampler's chains disagree on {share}, so the probabilities are rough.")
+    else:
+        note(True, f"The sampler's chains agree on {1 - selections.disputed:.1%} of selections.")
+    if settings.refine:
+        note(True, "The shared weights were sampled too, so their uncertainty is included.")
+    elif settings.kl_weight != 1:
+        note(
+            False,
+            "The shared weights come from a tempered variational fit (KL weight",
+            f"{settings.kl_weight:g}), which understates their uncertainty.",
         )
     else:
-        notes.append(
-            ("ok", f"The sampler's chains agree on {1 - selections.disputed:.1%} of selections.")
-        )
-    if settings.refine:
-        notes.append(
-            ("ok", "The shared weights were sampled too, so their uncertainty is included.")
-        )
-    elif selections.source == "gibbs":
-        notes.append(
-            (
-                "ok",
-                "Each user's selections are conditioned on shared weights drawn from the variational fit, which understates their uncertainty.",
-            )
-        )
-    if settings.kl_weight != 1 and not settings.refine:
-        notes.append(
-            (
-                "warning",
-                f"The fit is tempered: the weights' KL counted {settings.kl_weight:g} times, so their spread is not the posterior's.",
-            )
-        )
+        note(True, "The shared weights come from a variational fit, not from the sampler.")
     if settings.pairs == "pooled":
-        notes.append(("warning", "Training pooled the pairs' coins, which is an approximation."))
+        note(False, "Training pooled the pairs' coins, which is an approximation.")
     return notes

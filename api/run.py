@@ -239,7 +239,7 @@ def _write(
     for name, figure in figures.items():
         save_figure(figure, out / f"{name}.png")
     write_report(report, out / "report.html")
-    write_netcdf(model.to_arviz(users or model.users[:3]), out / "posterior.nc")
+    write_netcdf(model.to_arviz(users or model.users[:3], draws=100), out / "posterior.nc")
     return users
 
 

@@ -49,8 +49,7 @@ def predictive(fit: Fit, rows: Observations, level: float) -> dict[str, np.ndarr
     draws = posterior.score_draws(rows, DRAWS).double()
     variance = draws.var(1) if len(rows) else mean
     if likelihood == "normal":
-        noise = [(2 * member.model.hyper.log_noise).exp() for member in posterior.members]
-        variance = variance + torch.stack(noise).mean()
+        variance = variance + posterior.noise_variance(rows.user)
     sd = variance.sqrt()
     half = NormalDist().inv_cdf(0.5 + level / 2) * sd
     columns = {"mean": mean, "sd": sd, "lower": mean - half, "upper": mean + half}

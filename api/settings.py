@@ -35,7 +35,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 # Chosen on validation data, and the same for every data set.
-_RATED = {"k": 16, "epochs": 60, "learning_rate": 0.25, "kl_weight": 1.0, "max_gated": 1000}
+_RATED = {"k": 16, "epochs": 60, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
 _CHOSEN = {"k": 64, "epochs": 20, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "normal": _RATED | {"history": False},
@@ -60,6 +60,7 @@ class Settings:
     segments: str | None = None
     share_selections: bool = False
     population: bool = True
+    user_noise: bool = True
     slab: str = "embedding"
     pairs: str = "auto"
     min_support: int = 100

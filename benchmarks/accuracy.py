@@ -21,6 +21,7 @@ import pandas as pd
 import peers
 from peers import Problem
 
+import bpfis
 from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
@@ -41,7 +42,21 @@ class System:
     tasks: Sequence[str]  # the names of the tasks it enters
 
 
+def ours(problem: Problem, seed: int, **settings: Any) -> Any:
+    """With its defaults, and like the peers without a look at the validation rows."""
+    model = bpfis.Recommender(progress=False, seed=seed, **settings)
+    model.fit(problem.train, problem.items, problem.users, context=[])
+    if "rating" not in problem.train:
+        return model.scores
+    bounds = problem.train["rating"].min(), problem.train["rating"].max()
+    return lambda frame: model.predict(frame)["mean"].clip(*bounds)
+
+
+NOISE = ["noise-ranking", "noise-ratings"]
 SYSTEMS = {
+    "bpfis": System(ours, [{}], ["ranking", "ratings", "cold", *NOISE]),
+    "bpfis-dense": System(ours, [{"model": "fm"}], ["ratings", *NOISE]),
+    "bpfis-gibbs": System(ours, [{"refine": "gibbs"}], ["ratings"]),
     "popularity": System(peers.popularity, [{}], ["ranking", "cold"]),
     "ease": System(peers.ease, peers.EASE_GRID, ["ranking"]),
     "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),

@@ -34,6 +34,8 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
     for _ in range(kept):
         sampler.sweep()
         seen["user"].append(sampler.values["user"])
+        if posterior.structure.user_noise:
+            seen["user_noise"].append(sampler.values["user_noise"])
         seen["centre"].append(sampler.vectors.centre)
         for name in selections:
             seen[name].append(sampler.probability(name))
@@ -52,8 +54,13 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
             membership = hyper.members(posterior.design, everyone)
             membership = membership.index_copy(0, keys["user"], own["membership"].mean(1))
             hyper = replace(hyper, membership=membership)
-        log_scale = own["user"].std(1).clamp_min(1e-6).log()
-        rows = {"user": torch.stack([own["centre"].mean(1), log_scale], 1)}
+        centres = {"user": own["centre"]} | (
+            {"user_noise": own["user_noise"]} if "user_noise" in own else {}
+        )
+        rows = {
+            name: torch.stack([centre.mean(1), own[name].std(1).clamp_min(1e-6).log()], 1)
+            for name, centre in centres.items()
+        }
         for name in selections:
             prior = hyper.rate(posterior.design, name, keys[member.sites[name].space])
             rows[name] = logit(own[name].mean(1)) - logit(prior)

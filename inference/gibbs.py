@@ -60,6 +60,7 @@ class UserSampler:
         self.cell_code = batch.keys["cell"] % size
         self.schedules = {"gate": Schedule(batch.cells, terms=batch.terms)}
         self.entry_cell = self.schedules["gate"].order[self.schedules["gate"].variable]
+        self.user_of = {"gate": cell_user}
         self.rates: Values = {}  # each selection's prior probability
         self.evidence: Values = {}  # each one's log Bayes factor when it was last drawn
         self.grouped = hypers[0].groups > 1
@@ -67,6 +68,7 @@ class UserSampler:
         for order in self.structure.orders if self.structure.has_coins else ():
             name = f"coin{order}"
             self.schedules[name] = Schedule(batch.terms[order].entries)
+            self.user_of[name] = cell_user[batch.terms[order].parents[0]]
             if model.structure.pooled:
                 blank = self.rates[name].expand(len(batch.terms[order].set_of), -1)
                 self.values[name] = (noise.uniform(blank, generator) < blank).float()
@@ -76,11 +78,16 @@ class UserSampler:
 
     def set_priors(self, hypers: Sequence[Hyper]) -> None:
         keys = self.batch.keys
-        self.vectors.set_priors(
-            torch.cat([hyper.loc["user"] for hyper in hypers]),
-            torch.cat([hyper.scale["user"] for hyper in hypers]),
-            torch.stack([hyper.log_noise for hyper in hypers]),
-        )
+        self.priors = {
+            name: (
+                torch.cat([h.loc[name] for h in hypers]),
+                torch.cat([h.scale[name] for h in hypers]),
+            )
+            for name, site in self.structure.sites.items()
+            if site.space == "user"
+        }
+        self.vectors.set_prior(*self.priors["user"])
+        self.log_noise = torch.stack([hyper.log_noise for hyper in hypers])
         for name, site in self.structure.sites.items():
             if not site.width:
                 rates = [hyper.rate(self.design, name, keys[site.space]) for hyper in hypers]
@@ -122,6 +129,7 @@ class UserSampler:
     def settle(self) -> None:
         """Bring users who have no fit yet to where their rows put them."""
         if self.structure.likelihood != "normal":
+            self._set_noise(0.0)
             self.values["user"], self.score = self.vectors.climb(
                 self.values["user"], self.score, self._slopes()
             )
@@ -132,16 +140,26 @@ class UserSampler:
         Where rows say much, a wrong gate is soon locked in by its coins and the user's vector.
         So ratings begin by looking noisier than they are, and sharpen sweep by sweep.
         """
-        vectors, log_noise = self.vectors, self.vectors.log_noise
         for left in reversed(range(sweeps)):
-            vectors.set_noise(log_noise + FIRST_BLUR * left / sweeps)
-            self.sweep(warming=True)
+            self.sweep(warming=True, blur=FIRST_BLUR * left / sweeps)
 
-    def sweep(self, warming: bool = False, coins: bool = True) -> None:
+    def _set_noise(self, blur: float) -> None:
+        log_noise = (self.log_noise + blur).expand(len(self.batch.keys["user"]), -1)
+        if self.structure.user_noise:
+            log_noise = log_noise + self.values["user_noise"][..., 0]
+        self.vectors.set_noise(log_noise)
+
+    def sweep(self, warming: bool = False, coins: bool = True, blur: float = 0.0) -> None:
         """Redraw everything that belongs to users. While `warming`, proposals adapt."""
+        self._set_noise(blur)
         self.values["user"], self.score = self.vectors.draw(
             self.values["user"], self.score, self._slopes(), warming
         )
+        if self.structure.user_noise and not blur:
+            own, (loc, scale) = self.values["user_noise"][..., 0], self.priors["user_noise"]
+            own = self.vectors.draw_noise(own, self.score, self.log_noise, loc.T, scale.T)
+            self.values["user_noise"] = own[..., None]
+            self._set_noise(0.0)
         if not self.structure.selects:
             return
         if self.grouped:
@@ -216,7 +234,8 @@ class UserSampler:
         schedule, likelihood, score = self.schedules[name], self.structure.likelihood, self.score
         state = take(self.values[name], schedule.order)
         needed = noise.logistic(state, self.generator) - logit(self.rates[name])
-        needed = take((needed / self.vectors.weight), schedule.order)
+        weight = take(self.vectors.weight, self.user_of[name])
+        needed = take(needed.div_(weight), schedule.order)
         was = take(state, schedule.variable)
         response = self.responses[name]
         gains = [state[:0]]
@@ -227,7 +246,7 @@ class UserSampler:
             now = state[colour.variables].copy_(gains[-1] > needed[colour.variables])
             score.index_copy_(0, colour.row, off.addcmul_(take(now, colour.variable), step))
         self.values[name] = take(state, schedule.place)
-        self.evidence[name] = take(torch.cat(gains), schedule.place) * self.vectors.weight
+        self.evidence[name] = take(torch.cat(gains), schedule.place) * weight
 
     def _draw_groups(self, warming: bool) -> None:
         """Redraw each user's group, by two moves.

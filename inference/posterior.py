@@ -113,6 +113,17 @@ class Posterior:
             parts.append(torch.stack(draws, 1))
         return torch.cat(parts) + self._past(rows)[:, None]
 
+    def noise_variance(self, user: Tensor) -> Tensor:
+        """(rows,): the expected variance of each user's ratings about their scores."""
+        variances = []
+        for member in self.members:
+            log_variance = 2 * member.model.hyper.log_noise.expand(len(user))
+            if self.structure.user_noise:
+                loc, log_scale = member.rows({"user": user})["user_noise"][..., 0].T
+                log_variance = log_variance + 2 * (loc + (2 * log_scale).exp())
+            variances.append(log_variance.exp())
+        return torch.stack(variances).mean(0)
+
     def _score(self, member: Guide, batch: Batch, values: Values) -> Tensor:
         with torch.no_grad():
             return row_scores(self.structure, batch, values, member.model.network)

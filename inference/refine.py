@@ -20,6 +20,7 @@ from bpfis.inference.schedule import Schedule
 from bpfis.model.batch import make_batch
 from bpfis.model.design import Observations
 from bpfis.model.hyper import fields_of
+from bpfis.model.likelihoods import row_noise
 from bpfis.model.matrix import Sparse, take
 from bpfis.model.scores import embeddings, side_vectors, term_gates
 from bpfis.model.story import Model
@@ -59,7 +60,10 @@ class FullSampler:
         users.sweep(warming)
         # With its one chain squeezed out. The tables are views, and are changed in place.
         self.values = {n: v[:, 0] if v.ndim > 1 else v for n, v in users.values.items()}
-        self.error = self.response - users.score[:, 0]
+        # Errors and slopes are divided by the user's own noise, so that one precision serves.
+        own = row_noise(self.batch, self.values, torch.zeros_like(self.response))
+        self.trust = (-own).exp()[:, None]
+        self.error = (self.response - users.score[:, 0]) * self.trust[:, 0]
         self.precision = (-2 * hyper.log_noise).exp()
         self._draw_items()
         self._draw_sides()
@@ -69,7 +73,7 @@ class FullSampler:
         self._draw_rates()
         users.values["offset"] = hyper.offset
         users.set_priors([hyper])
-        users.refresh((self.response - self.error)[:, None])
+        users.refresh(self.response[:, None] - self.error[:, None] / self.trust)
 
     def _slab(self, name: str) -> tuple[Tensor, Tensor]:
         space = self.model.structure.sites[name].space
@@ -85,7 +89,7 @@ class FullSampler:
         gated = gated * values["gate"][:, None] if "gate" in values else gated
         slopes = (batch.cells @ gated).add_(batch.query @ user if of_items else batch.item @ item)
         slopes[:, 0] = 1
-        return slopes
+        return slopes.mul_(self.trust)
 
     def _draw_items(self) -> None:
         """All the items at once, a dimension at a time: most have too few rows to repay a solve."""
@@ -161,6 +165,7 @@ class FullSampler:
                 )
                 embeddings(designs, order).add_(slope)
             design = torch.cat([designs[n] for n in names], 1) if names[1:] else designs["feature"]
+            design = design.mul_(take(self.trust, colour.row))
             vector = torch.cat([values[name][feature] for name in names])
             vector = self._regress(vector, colour.row, design, loc[feature], prior[feature])
             widths = [structure.sites[name].width for name in names]
@@ -169,11 +174,12 @@ class FullSampler:
 
     def _draw_offset_and_noise(self) -> None:
         hyper, rows = self.model.hyper, len(self.error)
-        precision = self.precision * rows + 1
-        change = (self.precision * self.error.sum() - hyper.offset) / precision
+        trust = self.trust[:, 0]
+        precision = self.precision * (trust @ trust) + 1
+        change = (self.precision * (trust @ self.error) - hyper.offset) / precision
         change = change + noise.normal(change, self.generator) * precision.rsqrt()
         hyper.offset = hyper.offset + change
-        self.error -= change
+        self.error -= change * trust
         draw = noise.gamma(torch.full_like(change, SHAPE + rows / 2), self.generator)
         hyper.log_noise = -0.5 * (draw / (RATE + self.error.square().sum() / 2)).log()
 

@@ -22,6 +22,8 @@ FINAL_TEMPERATURE = 0.3
 WARM_UP = 0.3
 # Steps of the offset, the noise and a network, as a part of the learning rate.
 POINT_SPEED = 0.1
+# Log-odds have several units to travel.
+SELECTION_SPEED = 3.0
 STRETCH_RATE = 0.15
 VALIDATIONS, PATIENCE = 20, 6
 
@@ -173,7 +175,7 @@ class Trainer:
         """A mean moves in units of its prior's scale, which differ tenfold between tables."""
         guide, site = self.guide, self.guide.sites[name]
         if not site.width:
-            return 1.0
+            return SELECTION_SPEED
         keys = place.of(guide.keys[site.space])
         _, scale = guide.model.hyper.slab(guide.model.design, name, site.space, keys)
         return torch.stack([scale, torch.ones_like(scale)], 1)

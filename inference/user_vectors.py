@@ -14,6 +14,7 @@ from bpfis.model.likelihoods import expected, log_density
 from bpfis.model.matrix import Sparse, take
 
 ACCEPTANCE = 0.6
+NOISE_STEPS = 2
 
 
 class UserVectors:
@@ -33,14 +34,43 @@ class UserVectors:
         self.stride = torch.tensor(0.5)
         self.centre = torch.zeros(())  # an estimate of the conditional mean, with less noise
 
-    def set_priors(self, loc: Tensor, scale: Tensor, log_noise: Tensor) -> None:
-        """loc, scale: (chains, width); log_noise: (chains,)"""
+    def set_prior(self, loc: Tensor, scale: Tensor) -> None:
+        """loc, scale: (chains, width)"""
         self.loc, self.precision = loc, scale**-2
-        self.set_noise(log_noise)
 
     def set_noise(self, log_noise: Tensor) -> None:
-        self.log_noise = log_noise
-        self.weight = (-2 * log_noise).exp() if self.likelihood == "normal" else 1.0
+        """log_noise: (users, chains). `weight` is the precision of a row: 1 but for ratings."""
+        self.log_noise = log_noise if self.likelihood == "normal" else torch.zeros_like(log_noise)
+        self.weight = (-2 * self.log_noise).exp()
+
+    def draw_noise(
+        self, own: Tensor, score: Tensor, shared: Tensor, loc: Tensor, scale: Tensor
+    ) -> Tensor:
+        """A few Metropolis steps on the log of each user's own noise: (users, chains)."""
+        assert self.batch.response is not None
+        squares = (self.of_row.T @ (self.batch.response[:, None] - score).square()) / (
+            2 * shared
+        ).exp()
+        rows = self.of_row.T.lengths[:, None]
+
+        def density(value: Tensor) -> Tensor:
+            return -rows * value - (squares * (-2 * value).exp() + ((value - loc) / scale) ** 2) / 2
+
+        # Newton's step from each point, with the curvature expected at the mode.
+        curvature = 2 * rows + scale**-2
+
+        def centre(value: Tensor) -> Tensor:
+            slope = squares * (-2 * value).exp() - rows - (value - loc) / scale**2
+            return value + (slope / curvature).clamp(-0.5, 0.5)
+
+        for _ in range(NOISE_STEPS):
+            shake = noise.normal(own, self.generator)
+            new = centre(own) + shake * curvature.rsqrt()
+            ratio = (
+                density(new) - density(own) + (shake**2 - curvature * (own - centre(new)) ** 2) / 2
+            )
+            own = torch.where(noise.uniform(own, self.generator).log() < ratio, new, own)
+        return own
 
     def draw(
         self, vectors: Tensor, score: Tensor, design: Tensor, warming: bool
@@ -98,20 +128,21 @@ class UserVectors:
 
     def likelihood_gain(self, score: Tensor, new_score: Tensor) -> Tensor:
         """(users, chains): the change in each user's log-likelihood."""
+        log_noise = self.of_row @ self.log_noise
         before, after = (
-            log_density(self.likelihood, self.batch, s, self.log_noise) for s in (score, new_score)
+            log_density(self.likelihood, self.batch, s, log_noise) for s in (score, new_score)
         )
         return self.of_row.T @ (after - before)
 
     def _slope(self, vectors: Tensor, score: Tensor, design: Tensor) -> Tensor:
         assert self.batch.response is not None
         surprise = self.batch.response[:, None] - expected(self.likelihood, self.batch, score)
-        of_rows = self.of_row.T @ (design * (surprise * self.weight)[..., None])
+        of_rows = (self.of_row.T @ (design * surprise[..., None])) * self.weight[..., None]
         return of_rows - self.precision * (vectors - self.loc)
 
     def _curvature(self, score: Tensor, design: Tensor) -> Tensor:
         if self.likelihood == "normal":
-            gram = self.grams(design).mul_((-2 * self.log_noise).exp()[:, None, None])
+            gram = self.grams(design).mul_(self.weight[..., None, None])
             return factor(gram, self.precision)
         mean = expected(self.likelihood, self.batch, score)[..., None]
         if self.likelihood == "bernoulli":

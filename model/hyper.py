@@ -16,6 +16,7 @@ STARTING_SCALES = {
     "side": (0.1, 0.05),
     "feature": (0.3, 0.2),
     "triple": (0.2, 0.2),
+    "user_noise": (0.2, 0.2),
 }
 # Choices are decided by taste far more than ratings are.
 CHOICE_SCALES = {"user": (0.4, 1.0), "item": (0.5, 0.1), "side": (0.1, 0.1), "feature": (0.3, 0.1)}

@@ -4,6 +4,7 @@ Scores are (rows, ...), and a response broadcasts against them.
 """
 
 import math
+from collections.abc import Mapping
 
 import pyro
 import pyro.distributions as dist
@@ -17,6 +18,13 @@ from bpfis.model.batch import Batch, Choices
 def _like(column: Tensor | None, score: Tensor) -> Tensor:
     assert column is not None, "these rows have no response"
     return column.reshape(len(column), *[1] * (score.ndim - 1))
+
+
+def row_noise(batch: Batch | Choices, values: Mapping[str, Tensor], log_noise: Tensor) -> Tensor:
+    """The log of each row's noise: everyone's, plus the user's own where there is one."""
+    if "user_noise" not in values or not isinstance(batch, Batch):
+        return log_noise
+    return log_noise + batch.query @ (batch.query_user @ values["user_noise"][..., 0])
 
 
 def observe(likelihood: str, batch: Batch | Choices, score: Tensor, log_noise: Tensor) -> None:

@@ -33,6 +33,7 @@ class Story:
     bias_scale: float = 0.5
     id_scale: float = 0.3
     noise: float = 1.0
+    noise_spread: float = 0.0  # of the log of each user's own noise
 
     def embedding_scale(self, order: int = 2) -> float:
         """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
@@ -70,13 +71,21 @@ def literal_model(
         pyro.deterministic(f"{name}_selected", on)
         set_weight = _set_weight(story, name, parents, embedding, sets, features)
         score = score + (on[user] * set_weight * x[:, parents].prod(1)).sum(-1)
+    noise = _noise(story)[user]
     with pyro.plate("rows", len(x)):
-        pyro.sample("rating", dist.Normal(score, story.noise), obs=rating)
+        pyro.sample("rating", dist.Normal(score, noise), obs=rating)
     return score
 
 
 def _vector(scale: float, k: int) -> dist.TorchDistribution:
     return dist.Normal(0.0, scale).expand([k]).to_event(1)
+
+
+def _noise(story: Story) -> Tensor:
+    if not story.noise_spread:
+        return torch.full((story.users,), float(story.noise))
+    with pyro.plate("noisy_users", story.users):
+        return story.noise * pyro.sample("user_noise", dist.Normal(0.0, story.noise_spread)).exp()
 
 
 def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Tensor | float:

@@ -14,7 +14,7 @@ from bpfis.model.batch import Batch, Choices
 from bpfis.model.design import Design
 from bpfis.model.hyper import Hyper, logit
 from bpfis.model.interactions import Interaction
-from bpfis.model.likelihoods import observe
+from bpfis.model.likelihoods import observe, row_noise
 from bpfis.model.scores import Values, grid_scores, row_scores
 from bpfis.model.structure import Structure
 
@@ -47,7 +47,8 @@ class Model:
         else:
             score = row_scores(self.structure, batch, values, self.network)
         if score.numel():
-            observe(self.structure.likelihood, batch, score, self.hyper.log_noise)
+            log_noise = row_noise(batch, values, self.hyper.log_noise)
+            observe(self.structure.likelihood, batch, score, log_noise)
 
     def prior(self, name: str, keys: Tensor) -> dist.TorchDistribution:
         site = self.structure.sites[name]

@@ -27,6 +27,7 @@ class Structure:
     heredity: Heredity = WEAK
     pooled: bool = False  # replace each coin by its mean
     population: bool = False  # an ungated weight beside each gated one
+    user_noise: bool = False  # each user's ratings have a noise of their own
     slab: str = "normal"  # the features' prior; or "laplace", "group-lasso"
     independent_pairs: bool = False  # a weight for each pair, not a product of embeddings
     own_order: int = 0  # users have their own weights for features (1) and pairs (2)
@@ -58,6 +59,7 @@ class Structure:
         vector = 1 + self.k
         sites = {
             "user": (True, Site("user", vector)),
+            "user_noise": (self.user_noise, Site("user", 1)),
             "item": (self.item_ids, Site("item", vector)),
             "side": (True, Site("side", vector)),
             "feature": (True, Site("feature", vector)),
