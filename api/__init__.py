@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bpfis.analysis.evaluation import evaluate
     from bpfis.data.errors import DataError
-    from bpfis.inference.svi import FitError
+    from bpfis.inference.errors import FitError
     from bpfis.model.interactions import Interaction
     from bpfis.model.priors import Heredity
     from bpfis.planted import plant
@@ -31,7 +31,7 @@ __all__ = [
 
 _HOMES = {
     "DataError": "data.errors",
-    "FitError": "inference.svi",
+    "FitError": "inference.errors",
     "Heredity": "model.priors",
     "Interaction": "model.interactions",
     "Recommender": "recommender",

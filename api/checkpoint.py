@@ -35,7 +35,7 @@ class Checkpoint:
         self, path: str | os.PathLike[str], identity: str, team: Team, device: torch.device
     ) -> None:
         self.path, self.identity, self.team, self.device = Path(path), identity, team, device
-        self.due = time.monotonic() + INTERVAL
+        self.due = 0.0
 
     def load(self) -> tuple[str, dict[str, Tensor]]:
         """The stage that was reached and this worker's state; no stage if there is no file."""

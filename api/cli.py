@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from bpfis.flags import parser
+from bpfis.inference.errors import FitError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,16 +18,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.WARNING if getattr(options, "quiet", False) else logging.INFO)
     try:
-        from bpfis.inference.svi import FitError
-
         home = options.command if options.command in ("run", "study") else "commands"
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
-            try:
-                getattr(import_module(f"bpfis.{home}"), options.command)(options)
-                sys.stdout.flush()
-            except (FitError, ValueError) as error:
-                return _tell("error", error)
+            getattr(import_module(f"bpfis.{home}"), options.command)(options)
+        sys.stdout.flush()
+    except (FitError, ValueError) as error:
+        return _tell("error", error)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

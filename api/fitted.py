@@ -12,6 +12,7 @@ from bpfis.analysis.labels import Labels
 from bpfis.data.encoding import Encoding, Rows, repeats
 from bpfis.data.errors import DataError
 from bpfis.inference import fold_in
+from bpfis.inference.cold_items import with_cold_items
 from bpfis.inference.gibbs import can_sample
 from bpfis.inference.noise import generator_for
 from bpfis.inference.posterior import Posterior
@@ -86,6 +87,8 @@ class Fit:
             design = design.with_users(len(encoding.users))
         design = assembly.with_groups(settings, encoding, design, every, old.design.owner)
         members = [replace(m, model=replace(m.model, design=design)) for m in old.members]
+        if new_features:
+            members = [with_cold_items(member, old.rows.item) for member in members]
         posterior = replace(old, members=members, rows=every)
         if len(new) and can_sample(members[0].model):
             counts = posterior.row_index(users)[0].cumsum(0) // FOLD_IN_ROWS[settings.likelihood]

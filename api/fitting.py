@@ -19,13 +19,15 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitted import Fit, plan_for, training_rows
 from bpfis.inference.blocks import Blocks
+from bpfis.inference.cold_items import with_cold_items
 from bpfis.inference.conjugate import Rates
+from bpfis.inference.errors import FitError
 from bpfis.inference.guide import Guide
 from bpfis.inference.history import History
 from bpfis.inference.noise import generator_for
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.refine import FullSampler, kept_sweeps
-from bpfis.inference.svi import FitError, Trainer
+from bpfis.inference.svi import Trainer
 from bpfis.inference.team import Team
 from bpfis.inference.validation import METRICS, Validation
 from bpfis.layout import Layout
@@ -115,7 +117,7 @@ def fit(settings: Settings, job: Job) -> Fit:
     trainer.collect()
     curves = _curves(trainer, settings, layout, len(rows))
 
-    members = [guide]
+    members = [with_cold_items(guide, rows.item)]
     if settings.refine:
         members = _refine(settings, job, trainer, rows, saved if stage == "gibbs" else {})
         settings = replace(settings, pairs="exact")

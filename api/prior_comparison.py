@@ -24,8 +24,9 @@ from bpfis.recommender import Recommender
 from bpfis.reporting import sample_of_users
 from bpfis.settings import Settings
 
-# A difference is clear when it exceeds this many standard errors.
-CLEAR = 2.0
+# A difference is clear when it exceeds this many standard errors, and this much log density a
+# row. Two fits of one model differ by very little, but by it in nearly every row.
+CLEAR, NEGLIGIBLE = 2.0, 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ def judge(models: dict[str, Recommender], test: pd.DataFrame) -> Comparison:
         ],
         columns=["prior", "log_density", "difference", "standard_error"],
     )
-    clear = -table["difference"] > CLEAR * table["standard_error"]
+    clear = -table["difference"] > (CLEAR * table["standard_error"]).clip(lower=NEGLIGIBLE)
     close = table.loc[~clear & (table["prior"] != leader), "prior"]
     if close.empty:
         verdict = f"{leader} predicts held-out rows best, by over {CLEAR:g} standard errors"

@@ -13,9 +13,9 @@ from bpfis import archive, assembly
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.fitted import Fit
+from bpfis.inference.errors import FitError
 from bpfis.inference.history import History
 from bpfis.inference.posterior import Posterior
-from bpfis.inference.svi import FitError
 from bpfis.layout import Layout
 from bpfis.model.design import Observations
 from bpfis.model.interactions import Interaction

@@ -231,7 +231,7 @@ def groups(seed: int) -> Figures:
 
 
 def triples(seed: int) -> Figures:
-    """Twelve features, four on an item. Times are in CPU seconds, so that runs can share cores."""
+    """Twelve features, four on an item. Times are CPU seconds, so runs can share cores."""
     figures = {}
     for rule in ("strong", "weak"):
         planted = bpfis.plant(features=12, per_item=4, order=3, heredity=rule, seed=seed)

@@ -45,6 +45,8 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int, epsilon: float) -
         for name, value in _observe(sampler, epsilon).items():
             sums[name] = sums[name] + value / sweeps
     mean = {name: total.mean(1) for name, total in sums.items()}
+    for name in mean.keys() & {"probability", "matters", "coin2", "coin3"}:
+        mean[name].clamp_(max=1)  # against rounding
     probability = mean["probability"]
     effect = mean["effect"] / probability.clamp_min(1e-30)
     effect = torch.where(probability > 1e-6, effect, mean["plain effect"])

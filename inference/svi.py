@@ -10,6 +10,7 @@ from torch import Tensor
 from bpfis.inference import conjugate
 from bpfis.inference.blocks import Blocks, Place
 from bpfis.inference.elbo import elbo
+from bpfis.inference.errors import FitError
 from bpfis.inference.guide import Guide
 from bpfis.inference.noise import generator_for
 from bpfis.inference.optimizer import RowAdam
@@ -26,10 +27,6 @@ POINT_SPEED = 0.1
 SELECTION_SPEED = 3.0
 STRETCH_RATE = 0.15
 VALIDATIONS, PATIENCE = 20, 6
-
-
-class FitError(RuntimeError):
-    """A fit that cannot go on."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,33 @@
+import pytest
+
+import bpfis
+from bpfis.data.splits import random_split
+
+SMALL = {"users": 120, "rows": 80, "items": 200, "features": 8, "per_item": 3}
+QUICK = {"k": 4, "progress": False, "heredity": ["strong", "weak"]}
+
+
+def compared(planted, **settings):
+    split = random_split(planted.ratings, 0, validation=0.15, test=0.15)
+    return bpfis.compare(split.train, split.held_out, planted.items, **QUICK | settings)
+
+
+@pytest.mark.parametrize("truth", ["strong", "weak"])
+def test_it_picks_the_heredity_that_made_the_data(truth):
+    found = compared(bpfis.plant(**SMALL, heredity=truth, pair_scale=1.5, noise=0.5))
+    assert found.best == truth
+    assert found.verdict.startswith(f"{truth} predicts")
+
+
+def test_it_says_so_when_nothing_tells_the_priors_apart():
+    planted = bpfis.plant(**SMALL)
+    # With one feature on an item there are no pairs for heredity to govern.
+    planted.items["features"] = planted.items["features"].str[:1]
+    found = compared(planted, epochs=20)
+    assert found.best is None
+    assert found.verdict.startswith("no clear difference between")
+
+
+def test_it_needs_two_priors():
+    with pytest.raises(ValueError, match="two or more different priors"):
+        compared(bpfis.plant(**SMALL), heredity=["weak", bpfis.Heredity()])
