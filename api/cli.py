@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         home = options.command if options.command in ("run", "study") else "commands"
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            warnings.showwarning = _warn
             getattr(import_module(f"bpfis.{home}"), options.command)(options)
         sys.stdout.flush()
     except (FitError, ValueError) as error:
@@ -40,6 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
+
+
+def _warn(message: object, *_: object, **__: object) -> None:
+    _tell("warning", message)
 
 
 def _tell(kind: str, message: object) -> int:

@@ -137,7 +137,7 @@ def evaluate(options: Namespace) -> None:
     settings = chosen_settings(options)
 
     def system(name: str) -> evaluation.System:
-        chosen = settings | {"model": name, "likelihood": "softmax"}
+        chosen: dict[str, Any] = settings | {"model": name, "likelihood": "softmax"}
         Recommender(**chosen)  # a bad setting fails before any fit
 
         def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> evaluation.Scorer:

@@ -60,7 +60,8 @@ def compare(
     rates = _matched(rules, settings) if match_density else [{} for _ in rules]
     models = {}
     for given, rule, own in zip(heredity, rules, rates, strict=True):
-        model = Recommender(heredity=given, **settings | own)
+        chosen: dict[str, Any] = settings | own
+        model = Recommender(heredity=given, **chosen)
         models[rule.name] = model.fit(
             train, item_features, user_features, validation=validation, context=context
         )

@@ -154,7 +154,8 @@ def _everything_selected(settings: dict[str, Any], model: Recommender) -> Recomm
         return None
     of_selection = ("groups", "segments", "share_selections", "learn_rates")
     kept = {key: value for key, value in settings.items() if key not in of_selection}
-    return Recommender(**kept | {"model": name, "progress": False})
+    kept.update(model=name, progress=False)
+    return Recommender(**kept)
 
 
 def _accuracy_lines(

@@ -21,7 +21,8 @@ def choose(
     """Fill in what was not given: users whose tastes differ, and features with evidence."""
     if users is None:
         users = choose_users(model.inclusion(sample_of_users(model), features=features))
-    users = model.users[model._fit.encoding.user_codes(users)].unique().tolist()
+    model._known(users)
+    users = list(dict.fromkeys(model.users[model._fit.encoding.user_codes(users)].tolist()))
     if features is None:
         pairs = model.pair_inclusion(users) if model._fit.posterior.structure.orders else None
         features = choose_features(model.inclusion(users), users=users, pairs=pairs)

@@ -65,7 +65,7 @@ def to_accuracy(options: argparse.Namespace) -> None:
                 break
         print(
             f"{task.dataset}: {peer} {abs(goal):.4f} in {seconds:.1f} s; {plan} {abs(reached):.4f} "
-            f"in {ours:.1f} s; ratio {ours / seconds:.2f}{'' if reached >= goal else ', not reached'}"
+            f"in {ours:.1f} s; ratio {ours / seconds:.2f}; matched: {reached >= goal}"
         )
 
     def figure(task: accuracy.Task, model: Any) -> float:
@@ -245,7 +245,7 @@ def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
     lists, _ = timed(model.recommend, model.users[:1000])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return (
-        f"{rows:,} rows, pairs {model.settings['pairs']}: read, encode and one epoch {seconds:.1f} s "
+        f"{rows:,} rows, pairs {model.settings['pairs']}: read and one epoch {seconds:.1f} s "
         f"({rows / seconds:,.0f} rows a second); 100 users' posteriors {posterior:.1f} s; "
         f"1,000 users' top 10 {lists:.1f} s; peak {peak:.2f} GB"
     )

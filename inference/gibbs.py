@@ -106,6 +106,7 @@ class UserSampler:
         self.item = batch.item @ item
         self.item[..., 0] = 1  # the slope of the user's bias
         self.feature = batch.cell_feature @ values["feature"]
+        self._own: tuple[Tensor | None, Tensor] = None, self.score  # a cache, keyed by the vectors
         self.weights = {order: term_weights(batch, values, order) for order in batch.terms}
         # A feature's effect in a row, less the part that the user's own embedding gives it.
         anchor, gates = self.item, self.schedules["gate"]
@@ -118,9 +119,12 @@ class UserSampler:
             [take(anchor, row).mul_(take(self.feature, cell)).sum(-1) for row, cell in pieces]
         )
 
-    def _own_effects(self) -> Tensor:
-        user = self.cell_user @ self.values["user"]
-        return (user[..., 1:] * self.feature[..., 1:]).sum(-1)
+    def own_effects(self) -> Tensor:
+        """(cells, chains): the part of a feature's effect that the user's own embedding gives."""
+        user = self.values["user"]
+        if self._own[0] is not user:
+            self._own = user, (self.cell_user @ user).mul_(self.feature)[..., 1:].sum(-1)
+        return self._own[1]
 
     def probability(self, name: str) -> Tensor:
         """Each selection's conditional probability when it was last drawn."""
@@ -149,7 +153,7 @@ class UserSampler:
             log_noise = log_noise + self.values["user_noise"][..., 0]
         self.vectors.set_noise(log_noise)
 
-    def sweep(self, warming: bool = False, coins: bool = True, blur: float = 0.0) -> None:
+    def sweep(self, warming: bool = False, blur: float = 0.0) -> None:
         """Redraw everything that belongs to users. While `warming`, proposals adapt."""
         self._set_noise(blur)
         self.values["user"], self.score = self.vectors.draw(
@@ -169,7 +173,7 @@ class UserSampler:
             shift = self._normaliser()
         self.score = self.score + shift
         self._draw_gates()
-        for order in self.structure.orders if self.structure.has_coins and coins else ():
+        for order in self.structure.orders if self.structure.has_coins else ():
             self._draw_coins(order)
         self.score = self.score - shift
 
@@ -191,7 +195,7 @@ class UserSampler:
 
     def _draw_gates(self) -> None:
         gates, rule = self.schedules["gate"], self.structure.rule
-        own = take(self._own_effects(), self.entry_cell)
+        own = take(self.own_effects(), self.entry_cell)
         first_order = own.add_(self.fixed_effect).mul_(gates.value)
         # What a term gains from this parent when its other parents are all off, and all on.
         jumps = {}

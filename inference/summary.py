@@ -40,9 +40,10 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int, epsilon: float) -
     structure, batch = sampler.structure, sampler.batch
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=users.device))
     sampler.warm_up(max(sweeps * 3 // 4, 4))
+    shared = cell_effects(batch, sampler.values, sampler.cell_user.columns) - sampler.own_effects()
     for _ in range(sweeps):
         sampler.sweep()
-        for name, value in _observe(sampler, epsilon).items():
+        for name, value in _observe(sampler, shared + sampler.own_effects(), epsilon).items():
             sums[name] = sums[name] + value / sweeps
     mean = {name: total.mean(1) for name, total in sums.items()}
     for name in mean.keys() & {"probability", "matters", "coin2", "coin3"}:
@@ -70,10 +71,9 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int, epsilon: float) -
     return Summary(tables, mean.get("membership"), (int((gaps > 0.5).sum()), gaps.numel()))
 
 
-def _observe(sampler: UserSampler, epsilon: float) -> Values:
+def _observe(sampler: UserSampler, effect: Tensor, epsilon: float) -> Values:
     """One sweep's terms. Conditional probabilities stand in for draws wherever they can."""
     structure, batch, values = sampler.structure, sampler.batch, sampler.values
-    effect = cell_effects(batch, values, sampler.cell_user.columns)
     on = sampler.probability("gate") if structure.selects else torch.ones_like(effect)
     seen = {"probability": on, "gate": values.get("gate", on), "plain effect": effect}
     seen |= {"effect": on * effect, "matters": on * (effect.abs() > epsilon)}

@@ -20,6 +20,7 @@ from bpfis.inference.guide import Guide
 from bpfis.model.batch import make_batch
 from bpfis.model.design import Observations
 from bpfis.model.hyper import Hyper
+from bpfis.model.likelihoods import row_noise
 from bpfis.model.priors import RATE_STRENGTH
 from bpfis.model.scores import row_scores
 from bpfis.model.story import Model
@@ -86,12 +87,14 @@ class Joint:
         spaces = {space: keys[space] for space in self.structure.spaces}
         guide = Guide(Model(self.structure, design, hyper), spaces, tables)
         score = row_scores(self.structure, self.batch, guide.mean(keys))
-        return guide, score + hyper.log_noise.exp() * tensor(random.normal(size=len(score)))
+        log_noise = row_noise(self.batch, guide.mean(keys), hyper.log_noise)
+        return guide, score + log_noise.exp() * tensor(random.normal(size=len(score)))
 
     def statistics(self, guide, response):
         hyper, keys = guide.model.hyper, self.batch.keys
         values = guide.mean(keys)
-        error = (response - row_scores(self.structure, self.batch, values)) / hyper.log_noise.exp()
+        log_noise = row_noise(self.batch, values, hyper.log_noise)
+        error = (response - row_scores(self.structure, self.batch, values)) / log_noise.exp()
         found = {"error": error.square().mean().log(), "mean error": error.mean().square()}
         found |= {"noise": hyper.log_noise, "offset": hyper.offset**2}
         found["share"] = hyper.group_share.square().sum()
@@ -131,6 +134,7 @@ class Joint:
 CASES = {
     "weak, with triples": {"learn": "overall", "order": 3},
     "none, a rate for each feature": {"learn": "feature", "heredity": RULES["none"]},
+    "weak, with each user's own noise": {"learn": "overall", "user_noise": True},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
 

@@ -1,0 +1,87 @@
+"""What lies beyond the paper's model, each against a closed form or planted truth."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.sparse import random_array
+
+import bpfis
+from bpfis.analysis import metrics
+from bpfis.inference import cold_items
+from bpfis.inference.history import History
+from bpfis.model.design import Observations
+from bpfis.model.matrix import Sparse
+
+QUICK = {"k": 4, "progress": False, "device": "cpu"}
+pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+
+
+def sparse(dense):
+    row, column = dense.nonzero().unbind(1)
+    return Sparse.from_entries(row, column, dense[row, column], dense.shape)
+
+
+def test_history_weights_are_each_item_s_ridge_regression_on_the_others():
+    chosen = np.random.default_rng(0).random((40, 9)) < 0.4
+    user, item = map(torch.tensor, chosen.nonzero())
+    nothing = Sparse.empty(len(user), 0, user.device)
+    weights = History.fit(Observations(user, item, nothing, nothing), 5.0).weights.dense.numpy()
+    for target in range(9):
+        others = np.delete(chosen, target, 1).astype(float)
+        ridge = np.linalg.solve(others.T @ others + 5 * np.eye(8), others.T @ chosen[:, target])
+        np.testing.assert_allclose(weights[target], np.insert(ridge, target, 0), atol=1e-5)
+
+
+def test_the_cold_items_regression_is_the_ridge_solution():
+    x = torch.tensor(random_array((50, 7), density=0.4, random_state=0).toarray()).float()
+    target = torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
+    weight = (torch.arange(50) < 40).float()[:, None]
+    found = cold_items._ridge([sparse(x[:, :3]), sparse(x[:, 3:])], target, weight)
+    gram = x[:40].T @ x[:40] + cold_items.RIDGE * torch.eye(7)
+    torch.testing.assert_close(found, x @ torch.linalg.solve(gram, x[:40].T @ target[:40]))
+
+
+@pytest.mark.parametrize("how", ["fit", "fold_in", "gibbs"])
+def test_intervals_follow_each_user_s_own_noise(how):
+    sizes = {"users": 60, "rows": 60, "items": 80, "features": 4, "per_item": 1}
+    planted = bpfis.plant(**sizes, noise_spread=0.6, weight_scale=0.3)
+    late = planted.ratings["user"] >= (30 if how == "fold_in" else 60)
+    settings = {"refine": "gibbs", "sweeps": 30} if how == "gibbs" else {}
+    model = bpfis.Recommender(**QUICK, **settings).fit(planted.ratings[~late], planted.items)
+    if late.any():
+        model.fold_in(planted.ratings[late])
+    sd = model.predict(pd.DataFrame({"user": range(30, 60), "item": 0}))["sd"]
+    assert np.corrcoef(np.log(sd), planted.sites["user_noise"][30:])[0, 1] > 0.9
+
+
+def test_planted_groups_and_their_rates_are_recovered():
+    sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3}
+    planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong")
+    model = bpfis.Recommender(**QUICK, groups=2, heredity="strong")
+    model.fit(planted.ratings, planted.items)
+    found = model.membership()["probability"].to_numpy().reshape(120, 2).argmax(1)
+    truth = planted.sites["group"].flatten().numpy()
+    assert metrics.adjusted_rand_index(found, truth) > 0.8
+    rates = model.rates()["rate"].to_numpy().reshape(2, 20)
+    rates = rates if (found == truth).mean() > 0.5 else rates[::-1]
+    assert np.corrcoef(rates.ravel(), planted.sites["group_rate"].ravel())[0, 1] > 0.6
+
+
+def test_planted_triples_are_found_and_explained():
+    sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3}
+    planted = bpfis.plant(**sizes, order=3, heredity="strong")
+    model = bpfis.Recommender(**QUICK, order=3, heredity="strong")
+    model.fit(planted.ratings, planted.items)
+    table = model.inclusion(range(30), order=3).merge(planted.truth(3))
+    assert metrics.auc(table["probability"], table["selected"]) > 0.9
+    fullest = planted.items["features"].str.len().idxmax()
+    assert "triple" in set(model.explain(0, fullest)["kind"])
+
+
+def test_a_learned_rate_finds_the_planted_one():
+    sizes = {"users": 150, "rows": 100, "items": 300, "features": 10, "per_item": 2}
+    planted = bpfis.plant(**sizes, pi1=0.2, heredity="strong")
+    model = bpfis.Recommender(**QUICK, learn_rates="overall", heredity="strong")
+    rates = model.fit(planted.ratings, planted.items).rates()
+    assert rates["rate"].mean() == pytest.approx(0.2, abs=0.08)
