@@ -187,7 +187,7 @@ def _finish(sheet: Sheet, right: float, bottom: float, side: float, implicit: bo
     key.say("+.32", 0.06, ink.INK)
     key.say("effect when selected")
     key.say("41/60" if implicit else "41", 0.06, ink.INK)
-    key.say("rows chosen / expected without it" if implicit else "the user's rows that have it")
+    key.say("rows chosen / expected on average" if implicit else "the user's rows that have it")
     if _key_lines(sheet.width) > 1:
         key.new_line()
     key.ax.add_patch(key.box(**DIAGONAL))

@@ -23,7 +23,7 @@ from bpfis.data.errors import DataError
 MAX_PAIRS = 300_000
 MAX_TRIPLES = 80_000
 MAX_PRIOR_PAIRS = 900_000
-MAX_TERMS = 25
+MAX_TERMS = 14  # for each recommendation
 
 # A feature's reach counts the users with this much evidence on it, and needs this many of them
 # (or half of all users): what matters to one user in one does not matter to everyone.
@@ -193,6 +193,8 @@ def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
     if keys.has_duplicates:
         raise DataError("the recommendations give a user the same item twice")
     explained = keys.get_indexer(pd.MultiIndex.from_frame(terms[["user", "item"]]))
+    size = terms["contribution"].abs().groupby(explained)
+    largest = size.rank(method="first", ascending=False).to_numpy() <= MAX_TERMS
     return {
         "recommendations": pack.table(
             ranked[["rank", "score"]].assign(title=titles.to_numpy()), owner, len(pack.users)
@@ -201,8 +203,8 @@ def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
             terms[["term", "kind", "probability", "contribution"]],
             explained,
             len(ranked),
-            limit=MAX_TERMS * len(ranked),
-            priority=terms["contribution"].abs().to_numpy(float),
+            limit=int((largest & (explained >= 0)).sum()),
+            priority=largest.astype(float),
         ),
     }
 

@@ -111,7 +111,7 @@ def enumeration(seed: int) -> Figures:
     features = torch.cat([one.selected for one in exact])
     pairs = torch.cat([one.set_selected[2] for one in exact])
     figures = {}
-    for sweeps in (12, 100):
+    for sweeps in (12, 100, 300):
         tables = summary.by_gibbs(posterior, torch.arange(len(exact)), sweeps, 0.0).tables
         figures[f"{sweeps} sweeps"] = {
             "feature error": float((tables[1]["probability"] - features).abs().mean()),

@@ -1,7 +1,7 @@
 """From a fit, to ArviZ, to a prior and an interaction module of your own.
 
-The data is planted, so it needs no download and the right answer is known: two features that a
-user has selected interact only when that user's coin says so, and never otherwise.
+The data is planted, so it needs no download and the right answer is known: a pair counts for a
+user as soon as either of its features does.
 """
 
 import arviz as az
@@ -10,12 +10,10 @@ import torch
 import bpfis
 from bpfis.data.splits import random_split
 
-optional_pairs = bpfis.Heredity(none="off", some="off", all="coin")
-planted = bpfis.plant(
-    users=150, items=300, features=8, per_item=3, pair_scale=1.5, heredity=optional_pairs
-)
+either = bpfis.Heredity(none="off", some="on", all="on")
+planted = bpfis.plant(users=150, items=300, features=8, per_item=3, pair_scale=1.5, heredity=either)
 split = random_split(planted.ratings, seed=0)
-settings = {"k": 4, "progress": False}
+settings = {"k": 4, "epochs": 40, "progress": False}
 
 # 1. Fit with the paper's prior, and see what matters to one user.
 model = bpfis.Recommender(heredity="weak", **settings).fit(split.train, planted.items)
@@ -27,7 +25,7 @@ print(az.summary(chains, var_names=["effect"]))
 
 # 3. Set a prior of your own against it on held-out rows.
 found = bpfis.compare(
-    split.train, split.held_out, planted.items, heredity=["weak", optional_pairs], **settings
+    split.train, split.held_out, planted.items, heredity=["weak", either], **settings
 )
 print(found.table[["prior", "log_density", "difference", "standard_error"]].to_string(index=False))
 print(found.verdict)

@@ -6,6 +6,7 @@ point would make the inclusion probabilities overconfident.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from bpfis.inference import noise
 from bpfis.inference.regression import Grams, factor, unwhiten, whiten
@@ -14,7 +15,7 @@ from bpfis.model.likelihoods import expected, log_density
 from bpfis.model.matrix import Sparse, take
 
 ACCEPTANCE = 0.6
-NOISE_STEPS = 2
+LOGISTIC_WIDTH = 0.6  # about a standard Normal's
 
 
 class UserVectors:
@@ -46,7 +47,10 @@ class UserVectors:
     def draw_noise(
         self, own: Tensor, score: Tensor, shared: Tensor, loc: Tensor, scale: Tensor
     ) -> Tensor:
-        """A few Metropolis steps on the log of each user's own noise: (users, chains)."""
+        """A Metropolis step on the log of each user's own noise: (users, chains).
+
+        The proposal is a heavy-tailed fit to the conditional, wherever the chain now is.
+        """
         assert self.batch.response is not None
         squares = (self.of_row.T @ (self.batch.response[:, None] - score).square()) / (
             2 * shared
@@ -56,21 +60,22 @@ class UserVectors:
         def density(value: Tensor) -> Tensor:
             return -rows * value - (squares * (-2 * value).exp() + ((value - loc) / scale) ** 2) / 2
 
-        # Newton's step from each point, with the curvature expected at the mode.
-        curvature = 2 * rows + scale**-2
+        # Newton's method, from where it would end if the prior were conjugate.
+        prior = scale**-2 / 2
+        mode = ((squares + prior * (2 * loc).exp()) / (rows + prior)).log() / 2
+        for _ in range(3):
+            scaled = squares * (-2 * mode).exp()
+            curvature = 2 * scaled + scale**-2
+            mode = mode + (scaled - rows - (mode - loc) / scale**2) / curvature
+        width = LOGISTIC_WIDTH * curvature.rsqrt()
 
-        def centre(value: Tensor) -> Tensor:
-            slope = squares * (-2 * value).exp() - rows - (value - loc) / scale**2
-            return value + (slope / curvature).clamp(-0.5, 0.5)
+        def importance(value: Tensor) -> Tensor:
+            standard = (value - mode) / width
+            return density(value) - logsigmoid(standard) - logsigmoid(-standard)
 
-        for _ in range(NOISE_STEPS):
-            shake = noise.normal(own, self.generator)
-            new = centre(own) + shake * curvature.rsqrt()
-            ratio = (
-                density(new) - density(own) + (shake**2 - curvature * (own - centre(new)) ** 2) / 2
-            )
-            own = torch.where(noise.uniform(own, self.generator).log() < ratio, new, own)
-        return own
+        new = mode + width * noise.logistic(own, self.generator)
+        accepted = noise.uniform(own, self.generator).log() < importance(new) - importance(own)
+        return torch.where(accepted, new, own)
 
     def draw(
         self, vectors: Tensor, score: Tensor, design: Tensor, warming: bool

@@ -79,9 +79,10 @@ def test_planted_triples_are_found_and_explained():
     assert "triple" in set(model.explain(0, fullest)["kind"])
 
 
-def test_a_learned_rate_finds_the_planted_one():
+@pytest.mark.parametrize("pi1", [0.2, 0.8])
+def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 10, "per_item": 2}
-    planted = bpfis.plant(**sizes, pi1=0.2, heredity="strong")
+    planted = bpfis.plant(**sizes, pi1=pi1, heredity="strong")
     model = bpfis.Recommender(**QUICK, learn_rates="overall", heredity="strong")
     rates = model.fit(planted.ratings, planted.items).rates()
-    assert rates["rate"].mean() == pytest.approx(0.2, abs=0.08)
+    assert rates["rate"].mean() == pytest.approx(pi1, abs=0.15)

@@ -120,7 +120,7 @@ def test_without_evidence_the_posterior_is_the_prior():
 
 def test_a_fit_recovers_planted_selections():
     problem = plant(30, 80, 80, 6, density=0.35, weight_scale=2.0, noise=0.5, binary=True)
-    trainer = trainer_for(problem, plan=Plan(80, 0.3))
+    trainer = trainer_for(problem, plan=Plan(200, 0.25))
     trainer.guide.initialise(0)
     list(trainer.epochs())
     gates = trainer.guide.mean(trainer.guide.keys)["gate"].view(30, 6)
