@@ -18,7 +18,7 @@ from bpfis.model.hyper import logit
 
 CHAINS = 16
 # Warm-up and kept sweeps. A Normal likelihood draws the user's vector exactly, and needs few.
-SWEEPS = {"normal": (3, 4), "bernoulli": (8, 12), "softmax": (8, 12)}
+SWEEPS = {"normal": (3, 3), "bernoulli": (8, 12), "softmax": (8, 12)}
 
 
 def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:

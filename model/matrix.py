@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
 
 def starts_of(lengths: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def starts_of(lengths: Tensor) -> Tensor:
 
 def take(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`. Torch copies rows of one number ten times faster when they lie flat."""
-    if table.ndim > 1 and table.numel() == len(table):
+    if table.ndim > 1 and table.numel() == table.shape[0]:
         return table.reshape(-1).index_select(0, index).view(-1, *table.shape[1:])
     return table.index_select(0, index)
 
@@ -68,11 +68,11 @@ class Sparse:
         )
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
+        return self.starts.shape[0] - 1
 
     @property
     def entries(self) -> int:
-        return len(self.columns)
+        return self.columns.shape[0]
 
     @property
     def lengths(self) -> Tensor:
@@ -160,9 +160,11 @@ class Sparse:
 
     def __matmul__(self, table: Tensor) -> Tensor:
         """table: (width, ...) -> (rows, ...)"""
-        shape = (len(self), *table.shape[1:])
         if not self.entries or not table.numel():
-            return table.new_zeros(shape)
+            return table.new_zeros(len(self), *table.shape[1:])
+        if table.ndim == 2 and not torch.is_grad_enabled():  # a sweep makes thousands of these
+            return _bag(self, table)
+        shape = (len(self), *table.shape[1:])
         flat = table.reshape(len(table), -1)
         if flat.requires_grad or (self.values is not None and self.values.requires_grad):
             return _Product.apply(flat, self.values, self).view(shape)
@@ -173,14 +175,11 @@ def _bag(matrix: Sparse, table: Tensor) -> Tensor:
     if matrix.picks:
         return take(table, matrix.columns)
     weights = None if matrix.values is None else matrix.values.detach().to(table.dtype)
-    return embedding_bag(
-        matrix.columns,
-        table.detach().contiguous(),
-        matrix.starts,
-        mode="sum",
-        per_sample_weights=weights,
-        include_last_offset=True,
-    )
+    # The operator itself, in mode 0 (sum): its Python wrapper's checks outweigh a small product.
+    table = table.detach().contiguous()
+    return torch.embedding_bag(
+        table, matrix.columns, matrix.starts, False, 0, False, weights, True
+    )[0]
 
 
 class _Product(torch.autograd.Function):

@@ -33,15 +33,19 @@ class Model:
         A row's shares add up to 1 over an epoch, so its KL counts once.
         """
         values = self.constants()
-        for name, site in self.structure.sites.items():
-            keys = batch.keys[site.space]
+        for space in self.structure.spaces:
+            keys = batch.keys[space]
+            sites = {
+                name: site for name, site in self.structure.sites.items() if site.space == space
+            }
             if not len(keys):
-                values[name] = keys.new_zeros((0, site.width) if site.width else (0,)).float()
+                for name, (_, width) in sites.items():
+                    values[name] = keys.new_zeros((0, width) if width else (0,)).float()
                 continue
-            plate = pyro.plate(f"{name}s", len(keys), device=str(keys.device))
+            plate = pyro.plate(f"{space}s", len(keys), device=str(keys.device))
             # Pyro refuses a plain scale of 0, which is the share of a prior counted elsewhere.
-            with plate, poutine.scale(scale=torch.as_tensor(shares[site.space])):
-                values[name] = pyro.sample(name, self.prior(name, keys))
+            with plate, poutine.scale(scale=torch.as_tensor(shares[space])):
+                values |= {name: pyro.sample(name, self.prior(name, keys)) for name in sites}
         if isinstance(batch, Choices):
             score = grid_scores(self.structure, batch, values)
         else:
