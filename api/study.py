@@ -149,11 +149,14 @@ def _tables(plan: Study, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]
         if "fm" not in ablated or len(ablated) == 1:
             continue
         few, many = runs["fm"][0]["train_rows"].quantile([0.25, 0.75], interpolation="nearest")
+        few = min(few, many - 1)  # on Last.fm nearly everyone has the same number
         parts = {"all users": (0, float("inf")), f"up to {few} rows": (0, few)}
         for label, (low, high) in (parts | {f"{many} rows or more": (many, float("inf"))}).items():
             within = {
                 s: [f[f["train_rows"].between(low, high)] for f in fs] for s, fs in ablated.items()
             }
+            if any(frame.empty for frame in within["fm"]):
+                continue
             summary = summarize(within, "fm")
             ablations.append(summary.assign(dataset=name, users=label))
             yield f"{name}, {label}: each against fm", as_table(summary)
@@ -171,8 +174,13 @@ def _draw(plan: Study, names: list[str]) -> None:
         for seed, ranks in zip(plan.seeds, plan.results(name, system, k), strict=False)
     ]
     if sizes:
-        write_csv(pd.DataFrame(sizes), plan.out / "embedding_sizes.csv")
-        figure = plots.embedding_sizes(pd.DataFrame(sizes), "arhr@10")
+        table = pd.DataFrame(sizes)
+        write_csv(table, plan.out / "embedding_sizes.csv")
+        # Seeds differ by more than sizes do, so a study that is part done draws only the seeds
+        # that every point has.
+        points = table.groupby(["dataset", "seed"])["k"].transform("size")
+        whole = points == points.groupby(table["dataset"]).transform("max")
+        figure = plots.embedding_sizes(table[whole], "arhr@10")
         save_figure(figure, plan.out / "embedding_sizes.png")
     for name in names:
         curves = {}
