@@ -87,9 +87,8 @@ def _add_settings(
             how = how | {"choices": [choice for choice in CHOICES[name] if choice is not None]}
         if (default := getattr(Settings, name)) is not None:
             text += f" (default: {default})"
-        group.add_argument(
-            f"--{name.replace('_', '-')}", **{"help": text} | how | special.get(name, {})
-        )
+        how = {"help": text, **how, **special.get(name, {})}
+        group.add_argument(f"--{name.replace('_', '-')}", **how)
     command.add_argument("--quiet", action="store_true", help="show no progress")
 
 
