@@ -21,7 +21,7 @@ from bpfis.fitted import Fit, plan_for, training_rows
 from bpfis.inference.blocks import Blocks
 from bpfis.inference.cold_items import with_cold_items
 from bpfis.inference.conjugate import Rates
-from bpfis.inference.errors import FitError
+from bpfis.inference.errors import Diverged, FitError
 from bpfis.inference.guide import Guide
 from bpfis.inference.history import History
 from bpfis.inference.noise import generator_for
@@ -56,6 +56,10 @@ class Job:
     def say(self, message: str) -> None:
         if self.progress and self.team.rank == 0:
             print(message, file=sys.stderr)
+
+    def discard_checkpoint(self) -> None:
+        if self.checkpoint and self.team.rank == 0:
+            self.checkpoint.path.unlink(missing_ok=True)
 
     def bar(self, name: str, total: int, done: int) -> tqdm:
         quiet = not self.progress or self.team.rank > 0
@@ -222,7 +226,7 @@ def _refine(
                 job.checkpoint.offer("gibbs", state)
             bar.update()
     if not all(bool(tensor.isfinite().all()) for tensor in members[-1].state().values()):
-        raise FitError("the Gibbs sampler diverged; fit without refine='gibbs'")
+        raise Diverged("the Gibbs sampler diverged; fit without refine='gibbs'")
     return members
 
 

@@ -18,7 +18,7 @@ def names(fit: Fit) -> list[str]:
         return ["no segment", *segments] if settings.share_selections else segments
     count = fit.posterior.members[0].model.hyper.groups
     count = count if design.owner is None else int(design.owner.max()) + 1
-    return [f"group {number + 1}" for number in range(count)] if count > 1 else ["everyone"]
+    return [str(number + 1) for number in range(count)] if count > 1 else ["everyone"]
 
 
 def membership(fit: Fit, selections: Selections, users: Tensor) -> pd.DataFrame:

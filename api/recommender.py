@@ -20,6 +20,7 @@ from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.data.features import Tables
 from bpfis.fitted import Fit
+from bpfis.inference.errors import Diverged
 from bpfis.inference.team import Team
 from bpfis.isolation import isolated
 from bpfis.model.interactions import Interaction
@@ -155,9 +156,12 @@ class Recommender:
             if checkpoint is not None:
                 identity = preparation.identity(settings, job)
                 job = replace(job, checkpoint=Checkpoint(checkpoint, identity, team, device))
-            self._set(fitting.fit(settings, job))
-        if checkpoint is not None and team.rank == 0:
-            Path(checkpoint).unlink(missing_ok=True)
+            try:
+                self._set(fitting.fit(settings, job))
+            except Diverged:
+                job.discard_checkpoint()  # it would stand in the way of other settings
+                raise
+        job.discard_checkpoint()
         return self
 
     def _set(self, fit: Fit) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from bpfis.inference import conjugate
 from bpfis.inference.blocks import Blocks, Place
 from bpfis.inference.elbo import elbo
-from bpfis.inference.errors import FitError
+from bpfis.inference.errors import Diverged
 from bpfis.inference.guide import Guide
 from bpfis.inference.noise import generator_for
 from bpfis.inference.optimizer import RowAdam
@@ -201,7 +201,7 @@ class Trainer:
 
     def _check(self, healthy: bool) -> None:
         if not healthy:
-            raise FitError(
+            raise Diverged(
                 f"the fit diverged in epoch {min(len(self.history) + 1, self.plan.epochs)}: "
                 f"try a learning rate below {self.plan.learning_rate:g}"
             )

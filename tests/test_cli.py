@@ -103,6 +103,7 @@ def test_other_forms_of_a_table_give_the_same_model(run, folder, tmp_path, form)
         (["fit", "ratings.csv", "--out", "new", "--device", "tpu"], "device is 'tpu'"),
         (["fit", "ratings.csv", "--out", "ratings.csv/new"], "ratings.csv"),
         (["fit", "ratings.csv", "--out", "new", "--learning-rate", "1e9", *QUICK], "diverged"),
+        (["fit", "ratings.csv", "--out", "new", "--learning-rate", "9", *QUICK], "diverged"),
         (["predict", "ratings.csv", "ratings.csv"], "not a whole bpfis model"),
         (["recommend", "model", "-k", "0"], "k is 0"),
         (["recommend", "model", "--context", "rain"], "COLUMN=VALUE"),
@@ -119,7 +120,7 @@ def test_other_forms_of_a_table_give_the_same_model(run, folder, tmp_path, form)
 )
 def test_a_mistake_gets_one_line(run, folder, arguments, message):
     assert message in run(*arguments, fails=True)
-    assert not (folder / "new").exists()
+    assert not list(folder.glob("new*"))
 
 
 def test_a_bad_rating_is_named_by_file_and_line(run, tmp_path):
