@@ -3,8 +3,6 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -21,7 +19,7 @@ from bpfis.fitted import Fit, plan_for, training_rows
 from bpfis.inference.blocks import Blocks
 from bpfis.inference.cold_items import with_cold_items
 from bpfis.inference.conjugate import Rates
-from bpfis.inference.errors import Diverged, FitError
+from bpfis.inference.errors import Diverged
 from bpfis.inference.guide import Guide
 from bpfis.inference.history import History
 from bpfis.inference.noise import generator_for
@@ -65,17 +63,6 @@ class Job:
         quiet = not self.progress or self.team.rank > 0
         interval = 0.2 if sys.stderr.isatty() else 10.0
         return tqdm(desc=name, total=total, initial=done, disable=quiet, mininterval=interval)
-
-
-@contextmanager
-def memory_advice() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise FitError(
-            "the GPU ran out of memory: lower batch_size, k or max_gated, choose pairs='pooled' "
-            "or strong heredity, or use device='cpu'"
-        ) from error
 
 
 def prepare(settings: Settings, job: Job) -> tuple[Settings, Layout, Observations, Trainer]:

@@ -5,7 +5,18 @@ from contextlib import contextmanager
 
 import torch
 
-from bpfis.fitting import memory_advice
+from bpfis.inference.errors import FitError
+
+
+@contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise FitError(
+            "the GPU ran out of memory: lower batch_size, k or max_gated, choose pairs='pooled' "
+            "or strong heredity, or use device='cpu'"
+        ) from error
 
 
 @contextmanager
@@ -19,7 +30,7 @@ def isolated() -> Iterator[None]:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
-            memory_advice(),
+            _memory_advice(),
         ):
             yield
     finally:

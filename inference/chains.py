@@ -11,6 +11,7 @@ from bpfis.inference.posterior import Posterior
 from bpfis.model.batch import make_batch
 from bpfis.model.choices import Proposal, choice_sets
 from bpfis.model.design import Observations
+from bpfis.model.structure import OWNED_SPACES
 
 # A sampler needs a fixed target, so each user's alternatives are drawn once and frozen. Rows
 # with context are each a choice set of their own, and get fewer.
@@ -43,14 +44,11 @@ def start_chains(
     batch = make_batch(posterior.design, rows, structure.orders, users if every_cell else None)
     values, hypers = posterior.draws(batch.keys, draws)
     if len(set(draws)) < len(draws):
-        own = {space: keys for space, keys in batch.keys.items() if space in _OWN}
+        own = {space: batch.keys[space] for space in ("user", *OWNED_SPACES) if space in batch.keys}
         starts = list(range(len(draws))) if len(posterior.members) == 1 else draws
         values |= replace(posterior, seed=posterior.seed + 1).draws(own, starts)[0]
     generator = generator_for(users.device, posterior.seed, int(users[0]), len(draws))
     return UserSampler(posterior.members[0].model, batch, values, hypers, generator)
-
-
-_OWN = ("user", "cell", "term2", "term3")
 
 
 def user_chunks(posterior: Posterior, budget: float) -> Tensor:

@@ -13,6 +13,7 @@ from bpfis.model.batch import Batch, make_batch
 from bpfis.model.likelihoods import expected
 from bpfis.model.matrix import Sparse, take
 from bpfis.model.scores import Values, cell_effects, row_scores, term_gates, term_weights
+from bpfis.model.structure import OWNED_SPACES
 
 # Two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
@@ -103,7 +104,7 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     rows = evidence_rows(posterior, users)
     batch = make_batch(replace(design, owner=None), rows, structure.orders, users)
     size, keys = max(design.features, 1), dict(batch.keys)
-    for order, space in _SPACES.items():
+    for order, space in enumerate(OWNED_SPACES, 1):
         if space in keys:
             user, within = keys[space] // size**order, keys[space] % size**order
             keys[space] = design.owners(user) * size**order + within
@@ -131,9 +132,6 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     return Summary(tables, average([hyper.members(design, users) for hyper in hypers]))
 
 
-_SPACES = {1: "cell", 2: "term2", 3: "term3"}
-
-
 def _term_columns(on: Tensor, weight: Tensor, coin: Tensor | None, epsilon: float) -> Columns:
     return {
         "probability": on,
@@ -151,7 +149,10 @@ def _add_counts(tables: dict[int, Columns], batch: Batch, expected_choices: Tens
     for order, table in tables.items():
         entries = batch.cells if order == 1 else batch.terms[order].entries
         pattern = Sparse(entries.starts, entries.columns, None, entries.width).T
-        table["key"], table["rows"] = keys[_SPACES[order]], (pattern @ counted).round().long()
+        table["key"], table["rows"] = (
+            keys[OWNED_SPACES[order - 1]],
+            (pattern @ counted).round().long(),
+        )
         if expected_choices is not None:
             table["expected"] = pattern @ expected_choices
 
