@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bpfis import assembly
-from bpfis.analysis.labels import Labels
+from bpfis.analysis.tables.labels import Labels
 from bpfis.data.encoding import Encoding, Rows, repeats
 from bpfis.data.errors import DataError
 from bpfis.inference import fold_in
@@ -75,7 +75,7 @@ class Fit:
         others = old.rows
         if len(again):
             new = old.rows.take(again).then(new)
-            kept = repeats(self.layout.rows(encoding, new), encoding.likelihood)
+            kept = repeats(self.layout.rows(encoding, new), encoding.feedback)
             new = new.take(self.codes(np.flatnonzero(kept))).by_user()
             others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
         every = others.then(new).by_user()

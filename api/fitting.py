@@ -12,7 +12,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bpfis import assembly
-from bpfis.checkpoint import Checkpoint
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitted import Fit, plan_for, training_rows
@@ -32,6 +31,7 @@ from bpfis.layout import Layout
 from bpfis.model.design import Design, Observations
 from bpfis.model.interactions import Interaction
 from bpfis.settings import Settings
+from bpfis.storage.checkpoint import Checkpoint
 
 _log = logging.getLogger("bpfis")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bpfis import assembly
-from bpfis.analysis.selections import Selections
+from bpfis.analysis.tables.selections import Selections
 from bpfis.fitted import Fit
 
 

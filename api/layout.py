@@ -33,7 +33,7 @@ class Layout:
         gate. Under the softmax the context's terms cancel in the same way.
         """
         side = encoding.features["side"].to_numpy()
-        eligible = (side == "item") | ((side == "context") & (encoding.likelihood != "softmax"))
+        eligible = (side == "item") | ((side == "context") & (encoding.feedback != "choices"))
         of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
         support = np.bincount(rows.item, minlength=len(encoding.items)) @ of_items
         support = support + np.bincount(of_rows.indices, minlength=len(side))
@@ -131,7 +131,7 @@ class Layout:
 
 
 def _units(encoding: Encoding, rows: Rows) -> tuple[float, float]:
-    if encoding.likelihood != "normal" or rows.response is None:
+    if encoding.feedback != "ratings" or rows.response is None:
         return 0.0, 1.0
     centre, spread = float(rows.response.mean()), float(rows.response.std())
     # Ratings that are all equal have no scale of their own.

@@ -10,7 +10,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from bpfis.analysis.selections import NAMES
+from bpfis.analysis.tables.selections import NAMES
 from bpfis.model.literal import Story, literal_model
 from bpfis.model.priors import Heredity
 from bpfis.settings import Settings

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from bpfis import fitting
-from bpfis.checkpoint import fingerprint
 from bpfis.inference.team import Team
 from bpfis.inference.validation import Validation
 from bpfis.settings import Settings
+from bpfis.storage.checkpoint import fingerprint
 
 GROUP_COUNTS = (1, 2, 4, 8)
 

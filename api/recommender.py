@@ -12,10 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis import assembly, fitting, groups, preparation, serving, storage
-from bpfis.analysis import explanation
-from bpfis.analysis.selections import Selections, discoveries
-from bpfis.checkpoint import Checkpoint
+from bpfis import assembly, fitting, groups, preparation, serving
+from bpfis.analysis.tables import explanation
+from bpfis.analysis.tables.selections import Selections, discoveries
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.data.features import Tables
@@ -25,7 +24,10 @@ from bpfis.inference.team import Team
 from bpfis.isolation import isolated
 from bpfis.model.interactions import Interaction
 from bpfis.settings import Settings
+from bpfis.storage import models as storage
+from bpfis.storage.checkpoint import Checkpoint
 
+FEEDBACK = {"normal": "ratings", "bernoulli": "clicks", "softmax": "choices"}
 SWEEPS = 12
 # By default an effect is negligible below this many standard deviations of the ratings, or this
 # much log-odds for clicks and choices.
@@ -142,10 +144,10 @@ class Recommender:
             user_features,
             **roles,
             context=context,
-            likelihood=asked.likelihood,
+            feedback=FEEDBACK.get(asked.likelihood, "auto"),
             kinds=kinds,
         )
-        settings = asked.resolved(encoding.likelihood)
+        settings = asked.resolved({v: k for k, v in FEEDBACK.items()}[encoding.feedback])
         team = preparation.team_for(settings) if distributed else Team()
         held_out = None if validation is None else encoding.held_out(validation)
         job = fitting.Job(encoding, rows, held_out, device, self._interaction, self._progress, team)
@@ -292,7 +294,7 @@ class Recommender:
 
     def to_arviz(self, users: Any, *, chains: int = 4, draws: int = 250) -> Any:
         """Gibbs chains for some users, as `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x)."""
-        from bpfis.analysis.inference_data import inference_data
+        from bpfis.analysis.tables.inference_data import inference_data
 
         fit = self._fit
         with isolated():

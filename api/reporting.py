@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from bpfis import serving
-from bpfis.analysis import explanation
 from bpfis.analysis.report import ReportData
-from bpfis.analysis.selections import TOLERATED_DISPUTES
+from bpfis.analysis.tables import explanation
+from bpfis.analysis.tables.selections import TOLERATED_DISPUTES
 from bpfis.inference import summary
 from bpfis.inference.chains import user_chunks
 from bpfis.recommender import Recommender
@@ -60,7 +60,7 @@ def report_data(model: Recommender, users: Any = None) -> ReportData:
         explanations=pd.concat([ids, terms], axis=1),
         total_users=len(model.users),
         held=held,
-        history=model.curves,
+        curves=model.curves,
         group_rates=model.rates() if grouped else None,
         membership=model.membership(users) if grouped else None,
     )

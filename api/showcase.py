@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from bpfis.analysis import plots
-from bpfis.analysis.choose import choose_features, choose_users
+from bpfis.analysis.tables.choose import choose_features, choose_users
 from bpfis.recommender import Recommender
 from bpfis.reporting import sample_of_users
 

@@ -20,8 +20,8 @@ import torch
 import bpfis
 from bpfis import serving
 from bpfis.analysis import metrics
-from bpfis.analysis.labels import Labels
-from bpfis.analysis.selections import Selections, discoveries
+from bpfis.analysis.tables.labels import Labels
+from bpfis.analysis.tables.selections import Selections, discoveries
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.splits import random_split

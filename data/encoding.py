@@ -35,9 +35,9 @@ from bpfis.data.features import (
 from bpfis.data.fields import Field
 from bpfis.data.rows import Rows, repeats
 
-__all__ = ["LIKELIHOODS", "Encoding", "Rows", "repeats"]
+__all__ = ["FEEDBACK", "Encoding", "Rows", "repeats"]
 
-LIKELIHOODS = ("normal", "bernoulli", "softmax")
+FEEDBACK = ("ratings", "clicks", "choices")
 MAX_RESPONSE = 1e100  # the variance of anything much larger overflows
 _MATRICES = ("item_features", "user_features")
 
@@ -53,7 +53,7 @@ class Encoding:
     item_features: csr_array  # (items, features) float32, with sorted indices
     user_features: csr_array  # (users, features)
     titles: pd.Series | None  # display text by item code; None for an item that has none
-    likelihood: str
+    feedback: str  # what a row is: one of FEEDBACK
     columns: pd.DataFrame  # how each column was read: table, column, kind, features, note
     roles: dict[str, str]  # what the ratings call the user, the item and the response
 
@@ -68,7 +68,7 @@ class Encoding:
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users)} users, {len(self.items)} items, {len(self.features)} features"
-        return f"<Encoding: {sizes}, {self.likelihood}>"
+        return f"<Encoding: {sizes}, {self.feedback}>"
 
     @classmethod
     def fit(
@@ -81,18 +81,18 @@ class Encoding:
         item: str | None = None,
         response: str | None = None,
         context: Sequence[str] | None = None,
-        likelihood: str = "auto",
+        feedback: str = "auto",
         kinds: Mapping[str, str] | None = None,
     ) -> tuple[Self, Rows]:
         """Learn how to read the tables, and encode the ratings. docs/input.md has the rules."""
-        if likelihood not in ("auto", *LIKELIHOODS):
-            choices = ", ".join(LIKELIHOODS)
-            raise DataError(f"likelihood is {likelihood!r}; choose auto or one of {choices}")
+        if feedback not in ("auto", *FEEDBACK):
+            choices = ", ".join(FEEDBACK)
+            raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
         frame = prepared(ratings, "ratings")
         roles = _find_roles(frame, user, item, response, context)
         if not len(frame):
             raise DataError(f"{source_of(frame)}: the table has no rows")
-        likelihood, values = _responses(frame, roles.get("response"), likelihood)
+        feedback, values = _responses(frame, roles.get("response"), feedback)
         users, items = read_ids(frame, roles["user"]), read_ids(frame, roles["item"])
         item_tables = feature_tables(item_features, "item", roles["item"])
         user_tables = feature_tables(user_features, "user", roles["user"])
@@ -100,7 +100,7 @@ class Encoding:
 
         item_fields, item_readings = judge_tables(item_tables, items, chosen)
         user_fields, user_readings = judge_tables(user_tables, users, chosen)
-        row_fields, row_readings = _judge_context(frame, roles, context, likelihood, chosen)
+        row_fields, row_readings = _judge_context(frame, roles, context, feedback, chosen)
         fields = (*item_fields, *user_fields, *row_fields)
         user_ids = Ids.of([]).extended([users, *(table.ids for table in user_tables)])
         item_ids = Ids.of([]).extended([items, *(table.ids for table in item_tables)])
@@ -110,10 +110,10 @@ class Encoding:
         user_matrix = matrices.updated(None, user_tables, user_ids)
         rows = Rows(user_ids.codes(users), item_ids.codes(items), values, matrices.context(frame))
         del users, items, values  # so that dropping repeats does not hold two copies
-        rows = rows.where(repeats(rows, likelihood))
+        rows = rows.where(repeats(rows, feedback))
         matrices.warn()
 
-        readings = _role_readings(frame, roles, likelihood, len(frame) - len(rows))
+        readings = _role_readings(frame, roles, feedback, len(frame) - len(rows))
         encoding = cls(
             user_ids=user_ids,
             item_ids=item_ids,
@@ -122,7 +122,7 @@ class Encoding:
             item_features=item_matrix,
             user_features=user_matrix,
             titles=_titles(None, item_tables, item_ids, fields),
-            likelihood=likelihood,
+            feedback=feedback,
             columns=pd.DataFrame(readings + row_readings + item_readings + user_readings),
             roles={role: str(column) for role, column in roles.items()},
         )
@@ -141,9 +141,9 @@ class Encoding:
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
         rows, frame = self.pairs(frame), prepared(frame, "held-out rows")
-        if self.likelihood == "softmax":
+        if self.feedback == "choices":
             return rows
-        _, response = _responses(frame, self.column(frame, "response"), self.likelihood)
+        _, response = _responses(frame, self.column(frame, "response"), self.feedback)
         return replace(rows, response=response)
 
     def add(
@@ -155,7 +155,7 @@ class Encoding:
         replaces what it had from the fitted table with those columns.
         """
         matrices = Matrices(self.fields)
-        values = None if self.likelihood == "softmax" else np.empty(0)
+        values = None if self.feedback == "choices" else np.empty(0)
         users = items = IdColumn(np.empty(0, np.int64), [], [])
         context = None
         if rows is not None:
@@ -163,7 +163,7 @@ class Encoding:
             users = read_ids(frame, self.column(frame, "user"))
             items = read_ids(frame, self.column(frame, "item"))
             if values is not None:
-                _, values = _responses(frame, self.column(frame, "response"), self.likelihood)
+                _, values = _responses(frame, self.column(frame, "response"), self.feedback)
             context = matrices.context(frame)
         item_tables = feature_tables(item_features, "item", self.roles["item"])
         user_tables = feature_tables(user_features, "user", self.roles["user"])
@@ -185,7 +185,7 @@ class Encoding:
             context = csr_array((0, matrices.width), dtype=np.float32)
         encoded = Rows(user_ids.codes(users), item_ids.codes(items), values, context)
         matrices.warn()
-        return grown, encoded.where(repeats(encoded, self.likelihood))
+        return grown, encoded.where(repeats(encoded, self.feedback))
 
     def context_row(self, values: Mapping[str, object]) -> csr_array:
         """(1, features): the context in which to score, by column."""
@@ -215,7 +215,7 @@ class Encoding:
             "fields": [asdict(field) | {"values": list(field.values)} for field in self.fields],
             "names": self.features["name"].tolist(),
             "titles": None if self.titles is None else self.titles.tolist(),
-            "likelihood": self.likelihood,
+            "feedback": self.feedback,
             "columns": self.columns.to_dict("list"),
             "roles": dict(self.roles),
         }
@@ -242,7 +242,7 @@ class Encoding:
             fields=fields,
             features=features,
             titles=None if meta["titles"] is None else pd.Series(meta["titles"], dtype=object),
-            likelihood=meta["likelihood"],
+            feedback=meta["feedback"],
             columns=pd.DataFrame(meta["columns"])[list(Reading._fields)],
             roles=dict(meta["roles"]),
             **matrices,
@@ -282,24 +282,24 @@ def _find_roles(
     return roles
 
 
-def _responses(frame: pd.DataFrame, column: Any, likelihood: str) -> tuple[str, np.ndarray | None]:
-    if likelihood == "softmax" or (column is None and likelihood == "auto"):
-        return "softmax", None
+def _responses(frame: pd.DataFrame, column: Any, feedback: str) -> tuple[str, np.ndarray | None]:
+    if feedback == "choices" or (column is None and feedback == "auto"):
+        return "choices", None
     if column is None:
-        raise no_column(frame, "response column", f"; {likelihood} needs one, named with response=")
+        raise no_column(frame, "response column", f"; {feedback} need one, named with response=")
     values = numbers(frame, column)
     if max(values.max(initial=0), -values.min(initial=0)) > MAX_RESPONSE:
         raise refuse(frame, column, abs(values) > MAX_RESPONSE, "is {}, which is too large")
     other = (values != 0) & (values != 1)
-    if likelihood == "auto":
-        likelihood = "normal" if other.any() or values.min() == values.max() else "bernoulli"
-    if likelihood == "bernoulli" and other.any():
+    if feedback == "auto":
+        feedback = "ratings" if other.any() or values.min() == values.max() else "clicks"
+    if feedback == "clicks" and other.any():
         raise refuse(frame, column, other, "is {}, but a click is 0 or 1")
-    return likelihood, values
+    return feedback, values
 
 
 def _role_readings(
-    frame: pd.DataFrame, roles: dict[str, Any], likelihood: str, dropped: int
+    frame: pd.DataFrame, roles: dict[str, Any], feedback: str, dropped: int
 ) -> list[Reading]:
     source = source_of(frame)
     note = f"repeated rows dropped, keeping the last: {dropped:,}" if dropped else ""
@@ -308,9 +308,12 @@ def _role_readings(
         Reading(source, str(roles["item"]), "item id", 0, note),
     ]
     if "response" in roles:
-        kind, note = "response", f"{likelihood} likelihood"
-        if likelihood == "softmax":
-            kind, note = "ignored", "softmax has no response: every row counts as a choice"
+        kind, note = "response", feedback
+        if feedback == "choices":
+            kind, note = (
+                "ignored",
+                "implicit feedback has no response: each row is a choice",
+            )
         readings.append(Reading(source, str(roles["response"]), kind, 0, note))
     return readings
 
@@ -319,11 +322,11 @@ def _judge_context(
     frame: pd.DataFrame,
     roles: dict[str, Any],
     context: Sequence[str] | None,
-    likelihood: str,
+    feedback: str,
     kinds: dict[str, str],
 ) -> tuple[list[Field], list[Reading]]:
     others = [column for column in frame.columns if column not in roles.values()]
-    wanted = others if context is None and likelihood != "softmax" else []
+    wanted = others if context is None and feedback != "choices" else []
     for name in [context] if isinstance(context, str) else context or ():
         column = match_column(frame, [name])
         if column is None:

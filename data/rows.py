@@ -30,13 +30,13 @@ class Rows:
         return type(self)(user, self.item[keep], response, context)
 
 
-def repeats(rows: Rows, likelihood: str) -> np.ndarray:
+def repeats(rows: Rows, feedback: str) -> np.ndarray:
     """A mask of the rows to keep: the last of those with the same user, item and context.
 
     Clicks are all kept, because each is a trial of its own.
     """
     keep = np.ones(len(rows), bool)
-    if likelihood == "bernoulli" or len(rows) < 2:
+    if feedback == "clicks" or len(rows) < 2:
         return keep
     # Most tables have no repeats, and a plain sort shows that in the least time and memory.
     pair = _pair_keys(rows)

@@ -1,0 +1,264 @@
+"""Users side by side, each a heatmap of features and their pairs."""
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from bpfis.analysis.plots import sheet as ink
+from bpfis.analysis.plots.sheet import Cells, Sheet, fitted, shorten, slanted, width_of
+from bpfis.analysis.tables.choose import as_matrix, resolve
+from bpfis.data.errors import DataError
+
+MAX_USERS, MAX_FEATURES = 6, 12
+CUTOFFS = (1, 5, 10)
+CELL, GAP, TITLE = 0.32, 0.16, 0.24
+LINE, TICK, FILM = 0.19, 0.22, 2.3
+MIN_WIDTH = 4.6
+# Amber stands out from both ends of the blue scale.
+DIAGONAL: dict[str, Any] = {"fill": False, "edgecolor": "#e69f00", "linewidth": 1.2}
+
+
+def case_study(
+    inclusion: pd.DataFrame,
+    pairs: pd.DataFrame,
+    users: Iterable[Any],
+    features: Iterable[Any],
+    items: pd.DataFrame | None = None,
+) -> Figure:
+    """A features × features heatmap for each user; the diagonal is the feature itself.
+
+    `items` (title, features, user, rank) adds a table of which features each item has, and
+    whether it reaches each user's top 1, 5 and 10. `items.attrs["among"]` says among what.
+    """
+    users, features = _checked(inclusion, users, features)
+    labels = [shorten(feature) for feature in features]
+    side = CELL * len(features)
+    below, overhang = slanted(labels, CELL)
+    left = ink.MARGIN + max(width_of(labels) + 0.05, overhang)
+    columns = len(users) if len(users) <= 3 else -(-len(users) // 2)
+    lines = -(-len(users) // columns)
+    right = left + columns * (side + GAP) - GAP
+    bottom = ink.MARGIN + lines * (TITLE + side + below)
+
+    table = None if items is None or items.empty else _ItemTable(items, users, features)
+    width = max(right + ink.BAR_WIDTH, MIN_WIDTH, table.width if table else 0)
+    top_of_table = bottom + _key_lines(width) * ink.KEY_HEIGHT
+    sheet = Sheet(width, top_of_table + (table.height(width) if table else 0) + ink.MARGIN)
+    shift = (width - right - ink.BAR_WIDTH) / 2
+    for i, user in enumerate(users):
+        line, column = divmod(i, columns)
+        x = shift + left + column * (side + GAP)
+        y = ink.MARGIN + TITLE + line * (TITLE + side + below)
+        cells = _user_cells(inclusion, pairs, user, features)
+        _title(_panel(sheet, (x, y), cells, () if column else labels, labels), user, side)
+    _finish(sheet, shift + right, bottom, side, "expected" in inclusion)
+    if table:
+        table.draw(sheet, top_of_table)
+    return sheet.figure
+
+
+def prior_comparison(
+    fits: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]],
+    users: Iterable[Any],
+    features: Iterable[Any],
+) -> Figure:
+    """The case study's heatmaps, a row for each prior's (inclusion, pairs), on one scale."""
+    if not fits:
+        raise DataError("there are no fits to compare")
+    for inclusion, _ in fits.values():
+        users, features = _checked(inclusion, users, features)
+    users, features = list(users), list(features)
+    labels = [shorten(feature) for feature in features]
+    side = CELL * len(features)
+    below, overhang = slanted(labels, CELL)
+    left = ink.MARGIN + 0.26 + max(width_of(labels) + 0.05, overhang)
+    right = left + len(users) * (side + GAP) - GAP
+    bottom = ink.MARGIN + TITLE + len(fits) * (side + GAP) - GAP + below
+    width = max(right + ink.BAR_WIDTH, MIN_WIDTH)
+    sheet = Sheet(width, bottom + _key_lines(width) * ink.KEY_HEIGHT + ink.MARGIN)
+    for line, (prior, (inclusion, pairs)) in enumerate(fits.items()):
+        y = ink.MARGIN + TITLE + line * (side + GAP)
+        name = fitted(prior, side + GAP / 2, 9, "bold")
+        style = {"rotation": 90, "ha": "center", "fontsize": 9, "weight": "bold"}
+        sheet.text(ink.MARGIN + 0.06, y + side / 2, name, **style)
+        for column, user in enumerate(users):
+            ax = _panel(
+                sheet,
+                (left + column * (side + GAP), y),
+                _user_cells(inclusion, pairs, user, features),
+                () if column else labels,
+                labels if line == len(fits) - 1 else (),
+            )
+            if line == 0:
+                _title(ax, user, side)
+    _finish(sheet, right, bottom, side, "expected" in inclusion)
+    return sheet.figure
+
+
+def _checked(
+    inclusion: pd.DataFrame, users: Iterable[Any], features: Iterable[Any]
+) -> tuple[list[Any], list[Any]]:
+    users = resolve(users, inclusion["user"], "user")
+    features = resolve(features, inclusion["feature"], "feature")
+    if not 1 <= len(users) <= MAX_USERS:
+        raise DataError(f"the figure takes 1 to {MAX_USERS} users, not {len(users)}")
+    if not 1 <= len(features) <= MAX_FEATURES:
+        raise DataError(f"the figure takes 1 to {MAX_FEATURES} features, not {len(features)}")
+    return users, features
+
+
+def _user_cells(
+    inclusion: pd.DataFrame, pairs: pd.DataFrame, user: Any, features: list[Any]
+) -> Cells:
+    own, paired = inclusion[inclusion["user"] == user], pairs[pairs["user"] == user]
+
+    def square(column: str) -> np.ndarray:
+        values = paired.get(column, np.full(len(paired), np.nan))
+        half = as_matrix(paired, values, feature_a=features, feature_b=features)
+        matrix = np.fmax(half, half.T)
+        if column in own:
+            np.fill_diagonal(matrix, as_matrix(own, own[column], user=[user], feature=features))
+        return matrix
+
+    return Cells(*map(square, ("probability", "effect", "rows", "expected")))
+
+
+def _panel(
+    sheet: Sheet,
+    corner: tuple[float, float],
+    cells: Cells,
+    down: Sequence[str],
+    across: Sequence[str],
+) -> Axes:
+    shown = cells.shown
+    ax = sheet.heatmap(corner, (CELL, CELL), shown, down, across)
+    for i, j in np.argwhere(~np.isnan(shown)):
+        style: dict[str, Any] = {"color": ink.ink_on(shown[i, j]), "ha": "center", "va": "center"}
+        rows = _count(cells.rows[i, j])
+        if not np.isnan(cells.expected[i, j]):
+            rows += f"/{_count(cells.expected[i, j])}"
+        ax.text(j, i - 0.14, _signed(cells.effect[i, j]), fontsize=6.5, **style)
+        ax.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, alpha=0.85, **style)
+    for i in range(len(shown)):
+        ax.add_patch(Rectangle((i - 0.5, i - 0.5), 1, 1, zorder=3, clip_on=False, **DIAGONAL))
+    return ax
+
+
+def _signed(effect: float) -> str:
+    """Four characters at most for everyday sizes: +.32, −1.4, +27."""
+    size = round(abs(effect), 2)
+    if size == 0:
+        return ".00"
+    digits = f"{size:.2f}"[1:] if size < 1 else f"{size:.1f}" if size < 9.95 else _count(size)
+    return ("+" if effect > 0 else "−") + digits
+
+
+def _count(value: float) -> str:
+    if value < 999.5:
+        return f"{value:.0f}"
+    return f"{value / 1e3:.{int(value < 9950)}f}k" if value < 999_500 else f"{value / 1e6:.0f}M"
+
+
+def _user_name(user: Any, width: float, size: float) -> str:
+    """Where room is short, the word "User" goes before any of the id does."""
+    name = f"User {user}"
+    return name if fitted(name, width, size, "bold") == name else fitted(user, width, size, "bold")
+
+
+def _title(ax: Axes, user: Any, width: float) -> None:
+    title = _user_name(user, width + GAP / 2, 9)
+    ax.set_title(title, fontsize=9, weight="bold", color=ink.INK, pad=5, **ink.LITERAL)
+
+
+def _key_lines(width: float) -> int:
+    return 2 if width < 7.2 else 1
+
+
+def _finish(sheet: Sheet, right: float, bottom: float, side: float, implicit: bool) -> None:
+    label = "Probability of being selected" if side > 1.7 else "P(selected)"
+    sheet.colour_bar(right, ink.MARGIN + TITLE, side, label)
+    key = sheet.key(bottom, _key_lines(sheet.width))
+    key.say("+.32", 0.06, ink.INK)
+    key.say("effect when selected")
+    key.say("41/60" if implicit else "41", 0.06, ink.INK)
+    key.say("rows chosen / expected on average" if implicit else "the user's rows that have it")
+    if _key_lines(sheet.width) > 1:
+        key.new_line()
+    key.ax.add_patch(key.box(**DIAGONAL))
+    key.say("a feature; the rest are pairs")
+    key.no_evidence()
+
+
+class _ItemTable:
+    """Items down the side; across, a tick for each feature and three for each user."""
+
+    def __init__(self, items: pd.DataFrame, users: list[Any], features: list[Any]) -> None:
+        self.users, self.features = users, features
+        self.labels = [shorten(feature) for feature in features]
+        first = items.drop_duplicates("title")
+        self.titles, self.has = first["title"].tolist(), first["features"].tolist()
+        self.ranks = as_matrix(items, items["rank"], title=self.titles, user=users)
+        among = str(items.attrs.get("among", "")).removeprefix("among ").rstrip(".")
+        self.note = f"Ranked among {among}." if among else ""
+        if np.isnan(self.ranks).any():
+            self.note = f"{self.note} Blank: not one of that user's candidates.".strip()
+        self.head = max(width_of(self.labels) + 0.2, 0.6)
+        self.ticks = len(features) + len(users) * (len(CUTOFFS) + 1)
+        self.width = 2 * ink.MARGIN + FILM + self.ticks * TICK
+
+    def _notes(self, width: float) -> list[str]:
+        return textwrap.wrap(self.note, int(width * 15), max_lines=3, placeholder="…")
+
+    def height(self, width: float) -> float:
+        return self.head + LINE * (len(self.titles) + len(self._notes(width))) + 0.1
+
+    def draw(self, sheet: Sheet, top: float) -> None:
+        width, height = sheet.width - 2 * ink.MARGIN, self.height(sheet.width)
+        ax = sheet.axes(ink.MARGIN, top, width, height, "items")
+        ax.set(xlim=(0, width), ylim=(height, 0))
+        ax.set_axis_off()
+
+        def write(x: float, y: float, text: str, **style: Any) -> None:
+            base = {"fontsize": ink.FONT, "color": ink.INK, "va": "center", "ha": "center"}
+            ax.text(x, y, text, **{**base, **ink.LITERAL, **style})
+
+        film = max(FILM, min(width - self.ticks * TICK, 3.0))
+        step = (width - film) / self.ticks
+        ys = self.head + LINE * (np.arange(len(self.titles)) + 0.5)
+        end = self.head + LINE * len(ys)
+        for y, title in zip(ys, self.titles, strict=True):
+            write(0.04, y, fitted(title, film - 0.1), ha="left")
+        for y in ys[1::2]:
+            ax.axhspan(y - LINE / 2, y + LINE / 2, color="#f1f3f6", linewidth=0)
+        ax.hlines([self.head, end], 0, width, ink.INK, linewidth=0.7)
+
+        def column(place: float, ticked: Iterable[bool | None]) -> float:
+            x = film + (place + 0.5) * step
+            for y, tick in zip(ys, ticked, strict=True):
+                if tick is not None:
+                    write(x, y, "✓" if tick else "·", color=ink.INK if tick else ink.MUTED)
+            return x
+
+        for j, (feature, label) in enumerate(zip(self.features, self.labels, strict=True)):
+            x = column(j, [feature in has for has in self.has])
+            write(x, self.head - 0.05, label, rotation=90, va="bottom")
+        for i, user in enumerate(self.users):
+            start = len(self.features) + i * (len(CUTOFFS) + 1) + 1
+            xs = [
+                column(start + j, [None if np.isnan(r) else r <= n for r in self.ranks[:, i]])
+                for j, n in enumerate(CUTOFFS)
+            ]
+            for x, n in zip(xs, CUTOFFS, strict=True):
+                write(x, self.head - 0.1, str(n))
+            name = _user_name(user, 3.3 * step, ink.FONT)
+            write(xs[1], self.head - 0.43, name, weight="bold")
+            write(xs[1], self.head - 0.27, "in the top", color=ink.MUTED, fontsize=ink.FONT - 1)
+            ax.vlines(xs[0] - step, self.head, end, ink.RULE, linewidth=0.6)
+        for i, note in enumerate(self._notes(sheet.width)):
+            write(0.04, end + 0.14 + i * LINE, note, ha="left", color=ink.MUTED, fontsize=7)

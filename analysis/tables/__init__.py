@@ -1,0 +1,1 @@
+"""A posterior as labelled tables: selections, explanations and ArviZ's groups."""

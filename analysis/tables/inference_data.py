@@ -1,0 +1,191 @@
+"""Some users' posterior in ArviZ's container: `InferenceData` in 0.23, a `DataTree` in 1.x."""
+
+import os
+import warnings
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from bpfis.analysis.tables.labels import Labels
+from bpfis.analysis.tables.traces import MAX_PAIRS, OBSERVED, PRIOR_WIDTH, Tracer
+from bpfis.data.atomic import replacing
+from bpfis.data.errors import DataError
+from bpfis.inference.chains import alternatives
+from bpfis.inference.gibbs import can_sample
+from bpfis.inference.posterior import Posterior
+
+MAX_NUMBERS = 100_000_000  # four bytes each
+MAX_CHAINS, MIN_DRAWS = 32, 4
+TOLERATED_R_HAT = 1.1
+
+DIMS = {
+    "selected": ("user", "feature"),
+    "effect": ("user", "feature"),
+    "pair_selected": ("user", "pair"),
+    "user_bias": ("user",),
+    "user_log_likelihood": ("user",),
+}
+IN_UNITS = ("effect", "user_bias")
+CONDITIONED = (
+    "One draw of the shared weights (items, features, priors and noise), the same in every chain. "
+    "They were fitted on all rows, these included, so LOO leaves a row out of the user's own "
+    "posterior only, and is optimistic about new data."
+)
+UNCONDITIONED = (
+    "The Gibbs sampler does not cover this model, so these are independent draws from the "
+    "variational guide, as one chain. R-hat and effective sample sizes say nothing about them."
+)
+CHOICES = (
+    "Each row is one choice, among the user's own items and a fixed sample of the others; the "
+    "history's weights are left out. What is observed is the log of the item's number of choices."
+)
+
+
+def inference_data(
+    posterior: Posterior, labels: Labels, users: Tensor, chains: int, draws: int
+) -> Any:
+    """`users` are sorted codes. The prior is of their own variables, given the shared weights."""
+    for name, value, low in (("chains", chains, 1), ("draws", draws, MIN_DRAWS)):
+        if not isinstance(value, Integral) or value < low:
+            raise ValueError(f"{name} is {value!r}; it must be a whole number, {low} or more")
+    if chains > MAX_CHAINS:
+        raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
+    gibbs = can_sample(posterior.members[0].model)
+    _check_size(posterior, users, chains if gibbs else 1, draws)
+    with torch.inference_mode():
+        tracer = Tracer(posterior, users)
+        sampled = tracer.by_gibbs(chains, draws) if gibbs else tracer.by_guide(draws)
+        prior = tracer.from_prior(draws)
+    groups = _groups(tracer, labels, sampled, prior)
+    attrs = {
+        "inference_library": "bpfis",
+        "sampler": "gibbs" if gibbs else "guide",
+        "conditioned_on": CONDITIONED if gibbs else UNCONDITIONED,
+        "likelihood": tracer.likelihood,
+    } | ({"choices": CHOICES} if tracer.likelihood == "softmax" else {})
+    for group in groups.values():
+        group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
+    if complaint := disagreement(groups["posterior"]) if gibbs else UNCONDITIONED:
+        warnings.warn(complaint, stacklevel=3)
+    return _container(groups, attrs)
+
+
+def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
+    """Write atomically a file that `arviz.from_netcdf` opens in either version."""
+    with replacing(path) as scratch:
+        data.to_netcdf(str(scratch), engine="h5netcdf")
+
+
+def disagreement(posterior: xr.Dataset) -> str | None:
+    """A complaint in plain words, if some quantity's R-hat is too high."""
+    if posterior.sizes["chain"] < 2:
+        return None
+    means = posterior.mean("draw")
+    # A quantity that never moves has nothing to disagree about.
+    r_hat = (1 + means.var("chain", ddof=1) / (posterior.var("draw").mean("chain") + 1e-8)) ** 0.5
+    name = max(r_hat, key=lambda name: float(r_hat[name].max()))
+    if r_hat[name].max() <= TOLERATED_R_HAT:
+        return None
+    worst = means[name].isel(r_hat[name].argmax(...))
+    where = ", ".join(f"{dim} {worst[dim].item()}" for dim in r_hat[name].dims)
+    count = sum(int((part > TOLERATED_R_HAT).sum()) for part in r_hat.values())
+    return (
+        f"The chains disagree on {count} of {sum(part.size for part in r_hat.values())} "
+        f"quantities, so do not rely on those. The worst is {name} for {where}: one chain's mean "
+        f"is {float(worst.min()):.2f} and another's {float(worst.max()):.2f}. Ask for more draws."
+    )
+
+
+def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) -> None:
+    rows = int(posterior.row_index(users)[0].sum())
+    if not rows:
+        raise DataError("these users have no rows, so there is no posterior to sample")
+    each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
+    scored = rows
+    if posterior.structure.likelihood == "softmax":
+        scored += alternatives(posterior) * (rows if posterior.rows.side.entries else len(users))
+    # What is kept, the prior's chain included; or, with few draws, what one sweep holds.
+    sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.structure.k + 1)
+    numbers = max((chains + 1) * draws * each, sweep)
+    if numbers > MAX_NUMBERS:
+        raise DataError(
+            f"{len(users):,} users with {rows:,} rows make {numbers:,} numbers, more than the "
+            f"{MAX_NUMBERS:,} that one export holds; ask for fewer users, chains or draws"
+        )
+
+
+def _groups(
+    tracer: Tracer, labels: Labels, sampled: dict[str, np.ndarray], prior: dict[str, np.ndarray]
+) -> dict[str, xr.Dataset]:
+    features, observed = labels.features, OBSERVED[tracer.likelihood]
+    first, second = tracer.pairs.cpu().numpy()
+    coords = {
+        "user": _ids(labels.users, tracer.users),
+        "feature": features.astype(str),
+        "pair": (features[first] + " × " + features[second]).astype(str),
+        "row": np.arange(len(tracer.points)),
+    }
+
+    def dataset(arrays: dict[str, np.ndarray]) -> xr.Dataset:
+        variables = {}
+        for name, array in arrays.items():
+            dims = DIMS.get(name, ("row",))
+            shape = (*array.shape[:2], *(len(coords[dim]) for dim in dims))
+            variables[name] = (("chain", "draw", *dims), array.reshape(shape))
+        return labelled(xr.Dataset(variables))
+
+    def labelled(data: xr.Dataset) -> xr.Dataset:
+        return data.assign_coords(
+            {dim: coords.get(str(dim), np.arange(size)) for dim, size in data.sizes.items()}
+        )
+
+    def response(values: np.ndarray) -> np.ndarray:
+        rated = observed == "rating"
+        return values.astype(float) * labels.spread + labels.centre if rated else values
+
+    def own(trace: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        scaled = {n: trace[n].astype(float) * labels.spread for n in IN_UNITS if n in trace}
+        return {name: scaled.get(name, trace[name]) for name in DIMS if name in trace}
+
+    rows = tracer.rows.take(tracer.points)
+    ids = {"row_user": _ids(labels.users, rows.user), "row_item": _ids(labels.items, rows.item)}
+    groups = {
+        "posterior": dataset(own(sampled)),
+        "prior": dataset(own(prior)),
+        "constant_data": labelled(xr.Dataset({name: ("row", ids[name]) for name in ids})),
+    }
+    if tracer.observed is None:
+        return groups
+    seen = response(tracer.observed.cpu().numpy())
+    groups["observed_data"] = labelled(xr.Dataset({observed: ("row", seen)}))
+    groups["posterior_predictive"] = dataset({observed: response(sampled["predicted"])})
+    groups["prior_predictive"] = dataset({observed: response(prior["predicted"])})
+    density = dataset({observed: sampled["density"] - np.float32(np.log(labels.spread))})
+    # One number that depends on all of a user's variables is the best check of their mixing.
+    of_user = (rows.user[:, None] == tracer.users).float().cpu().numpy()
+    totals = dataset({"user_log_likelihood": density[observed].to_numpy() @ of_user})
+    return groups | {"posterior": groups["posterior"].assign(totals), "log_likelihood": density}
+
+
+def _ids(ids: pd.Index, codes: Tensor) -> np.ndarray:
+    """NetCDF holds integers and text, but not a mixture."""
+    chosen = ids[codes.cpu().numpy()]
+    if pd.api.types.is_integer_dtype(chosen):
+        return np.array(chosen.tolist())
+    return np.array([str(one) for one in chosen], dtype=str)
+
+
+def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
+    with warnings.catch_warnings():
+        # ArviZ 0.23 announces its successor on import.
+        warnings.simplefilter("ignore", FutureWarning)
+        import arviz
+
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(attrs=attrs, **groups)  # type: ignore[arg-type]
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

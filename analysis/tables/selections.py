@@ -1,0 +1,158 @@
+"""Users' selections as tables. The sampler runs for a user when they are first asked for."""
+
+import warnings
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bpfis.analysis.tables.labels import Labels
+from bpfis.data.errors import DataError
+from bpfis.inference import summary
+from bpfis.inference.chains import user_chunks
+from bpfis.inference.gibbs import can_sample
+from bpfis.inference.posterior import Posterior
+from bpfis.model.design import set_keys, set_members
+from bpfis.model.scores import set_weights
+
+MAX_CELLS = 50_000_000
+NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
+COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
+# Two chains disagree on a selection when their probabilities are over 0.5 apart.
+TOLERATED_DISPUTES = 0.02
+
+
+@dataclass(eq=False)
+class Selections:
+    """Users are sampled in fixed chunks, so an answer does not depend on who else is asked for."""
+
+    posterior: Posterior
+    labels: Labels
+    source: str  # "gibbs", or "guide"
+    sweeps: int
+    epsilon: float  # in the response's units
+    _summaries: dict[int, summary.Summary] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not can_sample(self.posterior.members[0].model):
+            self.source = "guide"
+        self._firsts = user_chunks(self.posterior, summary.CHUNK)
+
+    def _of(self, users: Tensor) -> list[tuple[Tensor, summary.Summary]]:
+        """The chunks that hold `users`: each one's users and summary."""
+        edges = [*self._firsts.tolist(), self.posterior.design.users]
+        found, fresh = [], False
+        for chunk in (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist():
+            members = torch.arange(edges[chunk], edges[chunk + 1], device=users.device)
+            if chunk not in self._summaries:
+                fresh, epsilon = True, self.epsilon / self.labels.spread
+                with torch.inference_mode():
+                    self._summaries[chunk] = (
+                        summary.by_gibbs(self.posterior, members, self.sweeps, epsilon)
+                        if self.source == "gibbs"
+                        else summary.by_guide(self.posterior, members, epsilon)
+                    )
+            found.append((members, self._summaries[chunk]))
+        if fresh and self.disputed > TOLERATED_DISPUTES:
+            warnings.warn(
+                f"The sampler's chains disagree on {self.disputed:.0%} of selections, so these "
+                f"probabilities are rough. Ask for more than {self.sweeps} sweeps.",
+                stacklevel=4,
+            )
+        return found
+
+    @property
+    def disputed(self) -> float:
+        """The share of selections sampled so far on which two chains disagree."""
+        counts = [part.disputed for part in self._summaries.values()]
+        return sum(count for count, _ in counts) / max(sum(total for _, total in counts), 1)
+
+    def columns(self, users: Tensor, order: int) -> dict[str, Tensor]:
+        """The summaries' rows for `users`, sorted by key."""
+        size = max(self.posterior.design.features, 1)
+        parts = []
+        for _, part in self._of(users):
+            table = part.tables[order]
+            wanted = torch.isin(table["key"] // size**order, users)
+            parts.append({name: column[wanted] for name, column in table.items()})
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def table(self, users: Tensor, order: int, features: Tensor | None = None) -> pd.DataFrame:
+        """Every feature; or the sets in each user's rows; or every set among `features`."""
+        size = max(self.posterior.design.features, 1)
+        each = size if features is None else len(features) ** order
+        if len(users) * each > MAX_CELLS:
+            raise DataError(
+                f"{len(users):,} users by {each:,} features is more than the {MAX_CELLS:,} cells "
+                "that one table holds; ask for fewer users at a time"
+            )
+        columns = self.columns(users, order)
+        if features is not None and order > 1:
+            columns = self._among(columns, users, features, order)
+        elif features is not None or order > 1:
+            if features is not None:
+                wanted = torch.isin(columns["key"] % size, features)
+            else:
+                wanted = columns["rows"] + columns.get("expected", 0) >= 0.5
+            columns = {name: column[wanted] for name, column in columns.items()}
+        keys = columns.pop("key")
+        frame = pd.DataFrame({"user": self.labels.users[(keys // size**order).cpu().numpy()]})
+        for name, member in zip(NAMES[order], set_members(keys, size, order), strict=True):
+            frame[name] = self.labels.features[member.cpu().numpy()]
+        for name in (name for name in COLUMNS if name in columns):
+            column = columns[name].cpu().numpy()
+            frame[name] = column if name == "rows" else column.astype(float)
+        frame["effect"] *= self.labels.spread
+        frame.attrs = {"source": self.source, "epsilon": self.epsilon}
+        return frame
+
+    def _among(
+        self, found: dict[str, Tensor], users: Tensor, features: Tensor, order: int
+    ) -> dict[str, Tensor]:
+        """Every set among `features`. One that no row holds follows its parents and the prior."""
+        posterior, size = self.posterior, self.posterior.design.features
+        users, features = users.unique(), features.unique()
+        local = torch.tensor(list(combinations(range(len(features)), order)), dtype=torch.long)
+        local = local.to(users.device).view(-1, order).T
+        sets = set_keys(list(features[local]), size)
+        keys = (users[:, None] * size**order + sets).flatten()
+        gates = self.columns(users, 1)["probability"].view(len(users), size)
+        rule, model = posterior.structure.rule, posterior.members[0].model
+        coin = model.hyper.rate(model.design, f"coin{order}", keys).expand(len(keys))
+        on = rule.select([gates[:, member].flatten() for member in features[local]], coin)
+        shared = {"feature": features} | ({"pair": sets} if order == 2 else {})
+        weight = set_weights(posterior.draws(shared, list(range(16)))[0], local)
+        large = (weight.abs() > self.epsilon / self.labels.spread).float().mean(1)
+        columns = {name: found[name].new_zeros(len(keys)) for name in found}
+        columns |= {"key": keys, "probability": on, "effect": weight.mean(1).repeat(len(users))}
+        columns["coin"] = coin.clone() if rule.has_coin else torch.full_like(on, torch.nan)
+        columns["matters"] = on * large.repeat(len(users))
+        held = torch.isin(found["key"], keys)
+        place = torch.searchsorted(keys, found["key"][held])
+        return {name: columns[name].index_copy(0, place, found[name][held]) for name in columns}
+
+    def membership(self, users: Tensor) -> np.ndarray:
+        """(users, groups), for sorted users."""
+        parts = [
+            part.membership[torch.isin(members, users)]
+            for members, part in self._of(users)
+            if part.membership is not None
+        ]
+        return torch.cat(parts).double().cpu().numpy()
+
+
+def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """The largest set of rows whose expected share of false claims is at most `fdr`.
+
+    Rows are taken in order of `matters`; those with no evidence are never claimed. The column
+    `fdr` is the rate at which each row would first be included.
+    """
+    if not 0 < fdr < 1:
+        raise ValueError(f"fdr is {fdr!r}; it must be above 0 and below 1")
+    evidence = table["rows"] + table.get("expected", 0)
+    ranked = table[evidence >= 0.5].sort_values("matters", ascending=False, kind="stable")
+    rate = (1 - ranked["matters"]).cumsum() / np.arange(1, len(ranked) + 1)
+    return ranked.assign(fdr=rate)[rate <= fdr].reset_index(drop=True)

@@ -1,0 +1,262 @@
+"""The main job: fit a data set, judge the fit on held-out rows, and draw users' selections."""
+
+import json
+import time
+from argparse import Namespace
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from bpfis import showcase
+from bpfis.analysis import metrics, plots
+from bpfis.analysis.baselines import popularity, tuned_biases
+from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
+from bpfis.analysis.report import ReportData, write_report
+from bpfis.analysis.tables.inference_data import write_netcdf
+from bpfis.cli.flags import chosen_settings
+from bpfis.data import datasets
+from bpfis.data.atomic import replacing
+from bpfis.data.columns import key_of
+from bpfis.data.errors import DataError
+from bpfis.data.splits import Split, leave_one_out, random_split
+from bpfis.data.tables import write_csv
+from bpfis.planted import Planted, plant
+from bpfis.prior_comparison import Comparison, accuracy, compare
+from bpfis.recommender import Recommender
+from bpfis.reporting import report_data, sample_of_users
+from bpfis.settings import Settings
+
+MOST_USERS, MOST_FEATURES = 6, 12
+# What only some runs write, and so what --overwrite must not leave behind from another.
+OCCASIONAL = (
+    "comparison.csv",
+    "priors.png",
+    "groups.png",
+    "groups.csv",
+    "triples.csv",
+    "reliability.png",
+    "case_study.png",
+    "inclusion.png",
+)
+
+
+def run(options: Namespace) -> None:
+    settings = chosen_settings(options)
+    priors = list(dict.fromkeys(settings.pop("heredity", ["weak"])))
+    seed = Settings(**settings).seed
+    if options.match_density and len(priors) == 1:
+        raise ValueError("--match-density needs several priors, as in --heredity strong weak")
+    out = _folder(options)
+    data, planted = _data(options, seed)
+    rated = "rating" in data.interactions
+    split = (random_split if rated else leave_one_out)(data.interactions, seed)
+    items, users = data.features(split.held_out)
+    _check_names(options, data, items)
+
+    settings["progress"] = not options.quiet
+    shared: dict[str, Any] = {"validation": split.validation, "context": []}
+    comparison = None
+    if len(priors) > 1:
+        shared_settings = shared | settings | {"match_density": options.match_density}
+        comparison = compare(
+            split.train, split.test, items, users, heredity=priors, **shared_settings
+        )
+        model = comparison.models[priors[0]]
+    else:
+        model = Recommender(heredity=priors[0], **settings).fit(split.train, items, users, **shared)
+
+    results = {"test": accuracy(model, split.train, split.test, split.validation)}
+    results["baseline"] = _baseline(split, items, rated)
+    if (dense := _everything_selected(settings, model)) is not None:
+        dense.fit(split.train, items, users, **shared)
+        results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
+
+    out.mkdir(parents=True, exist_ok=True)
+    for name in OCCASIONAL if options.overwrite else ():
+        (out / name).unlink(missing_ok=True)
+    model.save(out / "model.bpfis")
+    record = {
+        "bpfis": version("bpfis"),
+        "data": {"name": data.name, "edition": data.edition}
+        | {part: len(getattr(split, part)) for part in ("train", "validation", "test")},
+        "settings": model.settings,
+        **results,
+    }
+    if comparison:
+        table = json.loads(comparison.table.to_json(orient="records"))
+        record["comparison"] = {"verdict": comparison.verdict, "priors": table}
+    with replacing(out / "metrics.json") as scratch:
+        scratch.write_text(json.dumps(record, indent=2) + "\n")
+    lines = _accuracy_lines(results, model, rated)
+    shown = _write(out, options, model, data, comparison, planted, lines)
+    print(f"{data.name}: {data.edition}")
+    print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
+    print(*_user_lines(model, shown), sep="\n")
+    if comparison:
+        print(comparison.table.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
+        print(f"Priors: {comparison.verdict}")
+    print(f"Wrote {out}: open report.html or case_study.png")
+
+
+def _folder(options: Namespace) -> Path:
+    if options.out is None:
+        stem = f"{options.dataset}-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 1000))
+        return next(path for name in names if not (path := Path("runs", name)).exists())
+    out = Path(options.out)
+    for path in (out, *out.parents):
+        if path.exists() and not path.is_dir():
+            raise DataError(f"{path} is a file; --out names a folder")
+    if out.exists() and any(out.iterdir()) and not options.overwrite:
+        raise DataError(f"{out} is not empty; name another --out, or pass --overwrite")
+    return out
+
+
+def _data(options: Namespace, seed: int) -> tuple[datasets.Dataset, Planted | None]:
+    if options.dataset == "synthetic":
+        if options.implicit:
+            raise ValueError("the synthetic data set has ratings; leave out --implicit")
+        planted = plant(users=200, items=500, features=16, per_item=4, seed=seed)
+        edition = f"planted under weak heredity, seed {seed}"
+        return datasets.Dataset("synthetic", edition, planted.ratings, planted.items), planted
+    data = datasets.load(options.dataset, options.data_dir, options.mirror)
+    return data.implicit() if options.implicit or options.likelihood == "softmax" else data, None
+
+
+def _check_names(options: Namespace, data: datasets.Dataset, items: pd.DataFrame) -> None:
+    """Catch a mistyped --users or --features before the fit."""
+    cells = items.drop(columns=["item", "title"], errors="ignore")
+    values = {str(value) for column in cells for value in cells[column].explode().dropna().unique()}
+    known = {"users": set(map(key_of, data.interactions["user"].unique())), "features": values}
+    for flag, most in (("users", MOST_USERS), ("features", MOST_FEATURES)):
+        names = getattr(options, flag) or []
+        if len(names) > most:
+            raise ValueError(f"--{flag} takes at most {most} names")
+        for name in names:
+            if name not in known[flag] and name.partition("=")[2] not in known[flag]:
+                raise DataError(f"--{flag}: {data.name} has no {flag[:-1]} {name!r}")
+
+
+def _baseline(split: Split, items: pd.DataFrame, rated: bool) -> dict[str, float]:
+    if not rated:
+        return ranking_metrics(rank_held_out(popularity(split.train), split, items["item"]))
+    predicted = tuned_biases(split.train, split.validation).predict(split.test)
+    return {"rmse": metrics.rmse(predicted, split.test["rating"])}
+
+
+def _everything_selected(settings: dict[str, Any], model: Recommender) -> Recommender | None:
+    name = {"bp-fm": "fm", "fis": "fm", "bp-nfm": "nfm"}.get(model.settings["model"])
+    if name is None or model.settings["preset"]:
+        return None
+    of_selection = ("groups", "segments", "share_selections", "learn_rates")
+    kept = {key: value for key, value in settings.items() if key not in of_selection}
+    kept.update(model=name, progress=False)
+    return Recommender(**kept)
+
+
+def _accuracy_lines(
+    results: dict[str, dict[str, float]], model: Recommender, rated: bool
+) -> dict[str, str]:
+    labels = {
+        "test": model.settings["model"],
+        "everything_selected": "everything selected",
+        "baseline": "biases only" if rated else "popularity",
+    }
+    names = {"rmse": "test RMSE", "hr@10": "HR@10 among 100", "full_ndcg@10": "full NDCG@10"}
+    return {
+        label: ", ".join(f"{names[m]} {v:.4f}" for m, v in results[key].items() if m in names)
+        for key, label in labels.items()
+        if key in results
+    }
+
+
+def _user_lines(model: Recommender, users: list[Any]) -> list[str]:
+    lines = ["What matters (probability, effect, rows), at a false-discovery rate of 10%:"]
+    for user in users:
+        found = model.discoveries(user).head(4)
+        cells = [
+            f"{r.feature} ({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
+            for r in found.itertuples()
+        ]
+        lines.append(f"  user {user}: {'; '.join(cells) or 'nothing clearly'}")
+    return lines if users else []
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format="png")
+
+
+def _write(
+    out: Path,
+    options: Namespace,
+    model: Recommender,
+    data: datasets.Dataset,
+    comparison: Comparison | None,
+    planted: Planted | None,
+    lines: dict[str, str],
+) -> list[Any]:
+    """Write the tables, the figures and the report, and return the users who were drawn."""
+    held = None
+    if options.users:
+        held = [*sample_of_users(model), *options.users]
+    report = report_data(model, held)
+    report = replace(
+        report, title=f"{report.title}: {data.edition}", summary={**report.summary, **lines}
+    )
+    tables = {"inclusion": report.inclusion, "pairs": report.pairs, "triples": report.triples}
+    tables |= {
+        "recommendations": report.recommendations,
+        "curves": model.curves,
+        "groups": report.membership,
+    }
+    figures = {"training": plots.training_curves(model.curves)}
+    users: list[Any] = []
+    if len(report.inclusion):
+        users, features = showcase.choose(model, options.users, options.features)
+        figures["case_study"] = showcase.case_study(model, users, features)
+        figures["inclusion"] = plots.inclusion_heatmap(report.inclusion)
+    if report.group_rates is not None:
+        figures["groups"] = plots.group_heatmaps(report.group_rates, report.membership)
+    if planted and users:
+        figures["reliability"] = plots.reliability_diagram(_against_truth(report, planted))
+    if comparison and users:
+        tables["comparison"] = comparison.table
+        fits = {
+            name: showcase.tables(one, users, features) for name, one in comparison.models.items()
+        }
+        figures["priors"] = plots.prior_comparison(fits, users, features)
+        figures["training"] = plots.training_curves(
+            {n: m.curves for n, m in comparison.models.items()}
+        )
+        report = _with_priors(report, comparison)
+    for name, table in tables.items():
+        if table is not None:
+            write_csv(table.round(4), out / f"{name}.csv")
+    for name, figure in figures.items():
+        save_figure(figure, out / f"{name}.png")
+    write_report(report, out / "report.html")
+    write_netcdf(model.to_arviz(users or model.users[:3], draws=100), out / "posterior.nc")
+    return users
+
+
+def _against_truth(report: ReportData, planted: Planted) -> dict[str, tuple[Any, Any]]:
+    curves = {}
+    for order, (label, table) in enumerate(
+        {"features": report.inclusion, "pairs": report.pairs}.items(), 1
+    ):
+        joined = table[table["rows"] > 0].merge(planted.truth(order))
+        if len(joined):
+            curves[label] = joined["probability"].to_numpy(), joined["selected"].to_numpy()
+    return curves
+
+
+def _with_priors(report: ReportData, comparison: Comparison) -> ReportData:
+    held = report.inclusion["user"].unique()
+    priors = {n: (m.inclusion(held), m.pair_inclusion(held)) for n, m in comparison.models.items()}
+    summary = {**report.summary, "Priors": comparison.verdict}
+    return replace(report, summary=summary, priors=priors, comparison=comparison.table.round(4))

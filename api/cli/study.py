@@ -1,0 +1,192 @@
+"""The paper's study: every system on implicit feedback, under leave-one-out.
+
+Each fit's ranks are kept in a file of their own, so a study resumes, and its tables and figures
+are drawn from whatever has been run.
+"""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bpfis import showcase
+from bpfis.analysis import plots
+from bpfis.analysis.baselines import popularity
+from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.cli.flags import chosen_settings
+from bpfis.cli.run import save_figure
+from bpfis.data import datasets
+from bpfis.data.atomic import replacing
+from bpfis.data.errors import DataError
+from bpfis.data.splits import leave_one_out
+from bpfis.data.tables import write_csv
+from bpfis.recommender import Recommender
+from bpfis.settings import MODELS, Settings
+
+_log = logging.getLogger("bpfis")
+
+# The history's weights would hide the differences between systems, so only one has them.
+SYSTEMS: dict[str, dict[str, Any] | None] = {
+    "popularity": None,
+    **{name: {"model": name, "history": False} for name in reversed(MODELS)},
+    "bp-fm-strong": {"heredity": "strong", "history": False},
+    "bp-fm-history": {},
+    "bp-fm-paper": {"preset": "paper"},
+    "bp-nfm-paper": {"preset": "paper", "model": "bp-nfm"},
+}
+SIZED = ("fm", "bp-fm", "nfm", "bp-nfm")
+ABLATED = ("fm", "fis", "bp-fm", "bp-fm-strong", "nfm", "bp-nfm")
+QUICK_USERS, QUICK_ITEMS = 40, 150
+
+
+@dataclass(frozen=True)
+class Study:
+    out: Path
+    seeds: list[int]
+    sizes: list[int]
+    max_users: int | None
+    settings: dict[str, Any]
+
+    def path(self, dataset: str, system: str, k: int, seed: int) -> Path:
+        return self.out / "fits" / f"{dataset}-{system}-k{k}-seed{seed}.parquet"
+
+    def results(self, dataset: str, system: str, k: int) -> list[pd.DataFrame]:
+        """Up to the first seed that is missing, since systems are paired seed by seed."""
+        frames = []
+        for seed in self.seeds:
+            if not self.path(dataset, system, k, seed).exists():
+                break
+            frames.append(pd.read_parquet(self.path(dataset, system, k, seed)))
+        return frames
+
+
+def study(options: Namespace) -> None:
+    systems, quick = options.systems or list(SYSTEMS), options.quick
+    for name in (name for name in systems if name not in SYSTEMS):
+        raise ValueError(f"no system is named {name!r}; choose from {', '.join(SYSTEMS)}")
+    plan = Study(
+        Path(options.out or ("runs/study-quick" if quick else "runs/study")),
+        options.seeds or ([0] if quick else [0, 1, 2]),
+        options.sizes or ([4, 8] if quick else [64, 128, 256]),
+        options.max_users,
+        ({"epochs": 3, "min_support": 20} if quick else {}) | chosen_settings(options),
+    )
+    for k in plan.sizes:
+        Settings(k=k, seed=min(plan.seeds), **plan.settings)
+    _claim(
+        plan, {"quick": quick, "max_users": plan.max_users, "epochs": plan.settings.get("epochs")}
+    )
+    for name in options.datasets:
+        data = datasets.load(name, options.data_dir, options.mirror).implicit()
+        for seed in plan.seeds:
+            _run_seed(plan, _small(data) if quick else data, systems, seed)
+    for name, table in _tables(plan, options.datasets):
+        print(f"{name}\n{table.to_string()}\n")
+    _draw(plan, options.datasets)
+    print(f"Wrote {plan.out}")
+
+
+def _claim(plan: Study, protocol: dict[str, Any]) -> None:
+    """Results under different protocols must not end up in one table."""
+    path = plan.out / "study.json"
+    if not path.exists():
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(protocol))
+    elif path.read_text() != json.dumps(protocol):
+        raise DataError(f"{plan.out} holds a study with {path.read_text()}; name another --out")
+
+
+def _small(data: datasets.Dataset) -> datasets.Dataset:
+    rows = data.interactions
+    rows = rows[rows["user"].isin(rows["user"].unique()[:QUICK_USERS])]
+    kept = rows["item"].value_counts().index[:QUICK_ITEMS]
+    return replace(
+        data,
+        interactions=rows[rows["item"].isin(kept)],
+        items=data.items[data.items["item"].isin(kept)],
+        users=None,
+    )
+
+
+def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int) -> None:
+    split = leave_one_out(data.interactions, seed)
+    items, users = data.features(split.held_out)
+    for k in plan.sizes:
+        for system in (s for s in systems if k == plan.sizes[0] or s in SIZED):
+            path, settings = plan.path(data.name, system, k, seed), SYSTEMS[system]
+            if path.exists():
+                continue
+            _log.info("%s: %s, k = %d, seed %d", data.name, system, k, seed)
+            scorer, curves = popularity(split.train), None
+            if settings is not None:
+                model = Recommender(progress=False, k=k, seed=seed, **plan.settings | settings)
+                model.fit(split.train, items, users, validation=split.validation)
+                scorer, curves = model.scores, model.curves
+            if (system, k, seed) == ("bp-fm", plan.sizes[0], plan.seeds[0]):
+                figure = showcase.case_study(model, *showcase.choose(model))
+                save_figure(figure, plan.out / f"case_study-{data.name}.png")
+            ranks = rank_held_out(scorer, split, items["item"], seed=seed, max_users=plan.max_users)
+            if curves is not None:
+                ranks.attrs = {"curves": curves.to_dict("list"), "about": curves.attrs}
+            with replacing(path) as scratch:
+                ranks.to_parquet(scratch, index=False)
+
+
+def _tables(plan: Study, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Write results.csv and ablation.csv, and yield their parts for reading."""
+    results, ablations = [], []
+    for name in names:
+        runs = {s: frames for s in SYSTEMS if (frames := plan.results(name, s, plan.sizes[0]))}
+        summary = summarize(runs)
+        results.append(summary.assign(dataset=name))
+        yield name, as_table(summary)
+        ablated = {system: runs[system] for system in ABLATED if system in runs}
+        if "fm" not in ablated or len(ablated) == 1:
+            continue
+        few, many = runs["fm"][0]["train_rows"].quantile([0.25, 0.75], interpolation="nearest")
+        few = min(few, many - 1)  # on Last.fm nearly everyone has the same number
+        parts = {"all users": (0, float("inf")), f"up to {few} rows": (0, few)}
+        for label, (low, high) in (parts | {f"{many} rows or more": (many, float("inf"))}).items():
+            within = {
+                s: [f[f["train_rows"].between(low, high)] for f in fs] for s, fs in ablated.items()
+            }
+            if any(frame.empty for frame in within["fm"]):
+                continue
+            summary = summarize(within, "fm")
+            ablations.append(summary.assign(dataset=name, users=label))
+            yield f"{name}, {label}: each against fm", as_table(summary)
+    for file, frames in (("results.csv", results), ("ablation.csv", ablations)):
+        if frames:
+            write_csv(pd.concat(frames), plan.out / file)
+
+
+def _draw(plan: Study, names: list[str]) -> None:
+    sizes = [
+        {"dataset": name, "system": system, "k": k, "seed": seed} | ranking_metrics(ranks)
+        for name in names
+        for system in SIZED
+        for k in plan.sizes
+        for seed, ranks in zip(plan.seeds, plan.results(name, system, k), strict=False)
+    ]
+    if sizes:
+        table = pd.DataFrame(sizes)
+        write_csv(table, plan.out / "embedding_sizes.csv")
+        # Seeds differ by more than sizes do, so a study that is part done draws only the seeds
+        # that every point has.
+        points = table.groupby(["dataset", "seed"])["k"].transform("size")
+        whole = points == points.groupby(table["dataset"]).transform("max")
+        figure = plots.embedding_sizes(table[whole], "arhr@10")
+        save_figure(figure, plan.out / "embedding_sizes.png")
+    for name in names:
+        curves = {}
+        for system in SIZED:
+            for ranks in plan.results(name, system, plan.sizes[0])[:1]:
+                curves[system] = pd.DataFrame(ranks.attrs["curves"])
+                curves[system].attrs = ranks.attrs["about"]
+        if curves:
+            save_figure(plots.training_curves(curves), plan.out / f"training-{name}.png")

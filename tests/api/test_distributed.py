@@ -1,0 +1,127 @@
+"""Two real processes, joined by gloo on the loopback interface. Run as a script, this is one."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import bpfis
+from bpfis import fitting
+from bpfis.data.encoding import Encoding
+from bpfis.data.splits import random_split
+from bpfis.inference.noise import generator_for
+from bpfis.inference.team import Team
+from bpfis.settings import Settings
+
+CPU = torch.device("cpu")
+SETTINGS = {"k": 4, "min_support": 5, "batch_size": 1000}
+KINDS = ["ratings", "choices"]
+
+
+def planted():
+    return bpfis.plant(users=80, rows=50, items=100, features=6, per_item=2)
+
+
+def gradients(kind, team):
+    """Each table's gradient from blocks 0 and 1, by key, at parameters that depend only on keys."""
+    data = planted()
+    ratings = data.ratings if kind == "ratings" else data.ratings[["user", "item"]]
+    encoding, rows = Encoding.fit(ratings, data.items)
+    settings = Settings(**SETTINGS).resolved("normal" if kind == "ratings" else "softmax")
+    trainer = fitting.prepare(settings, fitting.Job(encoding, rows, None, CPU, team=team))[-1]
+    guide, found = trainer.guide, {}
+    for name, site in guide.sites.items():
+        table = guide.tables[name]
+        table.copy_(guide.keys[site.space].sin().view(-1, *[1] * (table.ndim - 1)) / 3)
+    for block, number in enumerate(trainer.blocks.numbers[: 2 // team.size]):
+        generator = generator_for(CPU, number)
+        _, own = trainer.gradients(*trainer.blocks.get(block, generator), 0.5, 1.0, generator)
+        for name, (gradient, place) in trainer.shared(own).items():
+            keys = [0] if place is None else place.of(guide.keys[guide.sites[name].space]).tolist()
+            for key, row in zip(keys, [gradient] if place is None else gradient, strict=True):
+                found[name, key] = found.get((name, key), 0) + row
+    return found
+
+
+def start(arguments, folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    return [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | shared | {"RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+
+
+def finish(workers):
+    try:
+        errors = [worker.communicate(timeout=200)[1] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0], errors
+    return errors
+
+
+def test_two_workers_find_the_gradient_of_one(tmp_path):
+    finish(start([Path(__file__).resolve()], tmp_path))
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    for kind in KINDS:
+        alone = gradients(kind, Team())
+        assert not {key for key in first[kind] if key[0] == "user"} & second[kind].keys()
+        for together in (first[kind] | second[kind], second[kind] | first[kind]):
+            torch.testing.assert_close(together, alone, rtol=1e-4, atol=1e-3)
+
+
+def test_a_fit_survives_a_killed_worker_and_matches_one_process(tmp_path):
+    data = planted()
+    split = random_split(data.ratings, 0)
+    split.train.to_csv(tmp_path / "train.csv", index=False)
+    split.validation.to_csv(tmp_path / "validation.csv", index=False)
+    data.items.to_parquet(tmp_path / "items.parquet")
+    flags = [word for n, v in SETTINGS.items() for word in (f"--{n.replace('_', '-')}", v)]
+    command = ["-m", "bpfis", "fit", "train.csv", "--items", "items.parquet", "--out", "model"]
+    command += ["--validation", "validation.csv", "--epochs", 50, "--device", "cpu", *flags]
+    command += ["--groups", 2, "--learn-rates", "overall"]
+
+    survivor, victim = start(command, tmp_path)
+    while not (tmp_path / "model.checkpoint").exists() and victim.poll() is None:
+        time.sleep(0.01)
+    victim.kill()
+    victim.communicate()
+    error = survivor.communicate(timeout=200)[1]
+    assert survivor.returncode == 1 and "Traceback" not in error
+    assert "lost contact with another worker" in error
+    assert "Resuming after epoch" in finish(start(command, tmp_path))[0]
+
+    def error_of(model):
+        return ((model.predict(split.test)["mean"] - split.test["rating"]) ** 2).mean() ** 0.5
+
+    alone = bpfis.Recommender(
+        progress=False, epochs=50, groups=2, learn_rates="overall", **SETTINGS
+    )
+    alone.fit(split.train, data.items, validation=split.validation)
+    together = bpfis.load(tmp_path / "model")
+    assert error_of(together) == pytest.approx(error_of(alone), rel=0.04)
+    assert error_of(together) < 0.8 * split.test["rating"].std()
+    assert together.inclusion()["user"].nunique() == 80
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    torch.save({kind: gradients(kind, Team(rank, 2)) for kind in KINDS}, f"{rank}.pt")
+    torch.distributed.destroy_process_group()

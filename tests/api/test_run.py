@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import xarray
+
+from bpfis.cli import main
+from bpfis.cli.study import SYSTEMS
+
+SCRIPT = Path(__file__).parents[2] / "run_svi.py"
+QUICK = ["--k", "4", "--epochs", "25", "--quiet"]
+
+
+def test_the_main_command_beats_biases_on_movielens(real_data, tmp_path):
+    environment = os.environ | {"BPFIS_DATA": str(real_data)}
+    command = [sys.executable, SCRIPT, "--dataset", "movielens", "--quiet"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (out,) = (tmp_path / "runs").iterdir()
+    record = json.loads((out / "metrics.json").read_text())
+    assert record["data"]["edition"] == "ml-latest-small (2018)"
+    assert record["test"]["rmse"] < record["baseline"]["rmse"] - 0.035
+    assert f"{record['test']['rmse']:.4f}" in done.stdout
+    assert (out / "report.html").stat().st_size < 10e6
+    assert pd.read_csv(out / "inclusion.csv")["user"].nunique() == 610
+
+
+def test_comparing_priors_on_planted_data(tmp_path, capsys):
+    arguments = ["--heredity", "strong", "weak", "--match-density", "--out", str(tmp_path)]
+    shown = ["--users", "3", "5", "--features", "f01", "f02", "f07"]
+    (tmp_path / "groups.png").write_text("from an earlier run")
+    assert main(["run", "--dataset", "synthetic", "--overwrite", *arguments, *shown, *QUICK]) == 0
+    assert "user 5:" in capsys.readouterr().out
+    table = pd.read_csv(tmp_path / "comparison.csv", index_col="prior")
+    # Weak heredity with pi2 = 0.5 turns on a share pi1 of the pairs; strong, pi1 squared.
+    assert table["pi1"].to_dict() == pytest.approx({"strong": 0.5, "weak": 0.25})
+    assert table.loc["weak", "pi2_low"] < table.loc["weak", "pi2_high"]
+    assert table["difference"].max() == 0 > table["difference"].min()
+    figures = {path.stem for path in tmp_path.glob("*.png")}
+    assert figures == {"case_study", "inclusion", "priors", "reliability", "training"}
+    with xarray.open_dataset(tmp_path / "posterior.nc", group="posterior") as posterior:
+        assert [str(user) for user in posterior["user"].values] == ["3", "5"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "file"),
+    [
+        (["--groups", "2", "--order", "3", "--max-gated", "6"], "groups.png"),
+        (["--model", "linear"], "case_study.png"),
+    ],
+)
+def test_other_models_run_to_the_end(tmp_path, flags, file):
+    arguments = ["--dataset", "synthetic", "--out", str(tmp_path), *QUICK, "--epochs", "4"]
+    assert main(["run", *arguments, *flags]) == 0
+    assert (tmp_path / file).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_quick_study_covers_every_system_and_resumes(real_data, tmp_path, capsys):
+    command = ["study", "--quick", "--datasets", "movielens", "--out", str(tmp_path)]
+    assert main([*command, "--systems", "fm"]) == 0
+    first = {path: path.stat().st_mtime_ns for path in (tmp_path / "fits").iterdir()}
+    assert main(command) == 0
+    assert first == {path: path.stat().st_mtime_ns for path in first}
+    results = pd.read_csv(tmp_path / "results.csv")
+    assert set(results["system"]) == set(SYSTEMS)
+    assert results["mean"].between(0, 1).all()
+    assert pd.read_csv(tmp_path / "ablation.csv")["users"].nunique() == 3
+    figures = {path.stem for path in tmp_path.glob("*.png")}
+    assert figures == {"case_study-movielens", "embedding_sizes", "training-movielens"}
+    assert main([*command, "--epochs", "9"]) == 1
+    assert "holds a study with" in capsys.readouterr().err

@@ -1,0 +1,60 @@
+"""Files that earlier releases wrote must open whole. Never regenerate them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import PerPair
+
+import bpfis
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("name", ["v1-ratings", "v1-gibbs", "v1-implicit"])
+def test_a_stored_model_gives_the_predictions_stored_with_it(name):
+    model = bpfis.load(FIXTURES / f"{name}.bpfis")
+    stored = pd.read_csv(FIXTURES / f"{name}.csv", dtype={"user": str})
+    predicted = model.predict(stored)
+    for column in ("mean", "sd"):
+        np.testing.assert_allclose(predicted[column], stored[column], rtol=1e-3, atol=1e-4)
+    terms = model.explain("u0", 0)
+    assert terms["contribution"].sum() == pytest.approx(model.scores("u0", 0).item(), abs=1e-4)
+    model.fold_in(stored.assign(user="new", rating=stored["mean"]))
+    assert model.recommend("new", k=1)["known_user"].all()
+
+
+ANSWERS = json.loads((FIXTURES / "v1-answers.json").read_text())
+PAIRS = pd.DataFrame(
+    {
+        "user": ["u0", "u3", "u8", "stranger"],
+        "item": [0, 5, 9, 2],
+        "day": ["weekend", "weekday"] * 2,
+    }
+)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", ANSWERS)
+def test_every_system_gives_the_answers_that_version_1_gave(name, saved_again, tmp_path):
+    """User u8 was folded in before each of these was saved."""
+    parts = {"interaction": PerPair()} if name == "own-module" else {}
+    model = bpfis.load(FIXTURES / f"v1-{name}.bpfis", **parts)
+    if saved_again:
+        model.save(tmp_path / "model")
+        model = bpfis.load(tmp_path / "model", **parts)
+    predicted, inclusion = model.predict(PAIRS), model.inclusion("u8", source="guide")
+    found = {
+        "mean": predicted["mean"],
+        "sd": predicted["sd"],
+        "scores": model.scores(["u0", "u8", "stranger"], range(0, 14, 2)),
+        "selected": inclusion["probability"],
+        "effect": inclusion["effect"],
+        "rates": model.rates()["rate"],
+    }
+    for answer, values in found.items():
+        np.testing.assert_allclose(values, ANSWERS[name][answer], 1e-4, 1e-4, err_msg=answer)
+    terms = model.explain("u8", 9).set_index("term")["contribution"].to_dict()
+    assert terms == pytest.approx(ANSWERS[name]["terms"], abs=1e-4)
