@@ -11,18 +11,21 @@ if TYPE_CHECKING:
     from bpfis.analysis.evaluation import evaluate
     from bpfis.data.errors import DataError
     from bpfis.inference.errors import FitError
-    from bpfis.model.interactions import Interaction
-    from bpfis.model.priors import Heredity
+    from bpfis.model.heredity import Heredity
+    from bpfis.model.likelihoods.likelihood import Likelihood
+    from bpfis.model.slabs import Slab
+    from bpfis.model.terms.networks import Interaction
     from bpfis.planted import plant
-    from bpfis.prior_comparison import compare
-    from bpfis.recommender import Recommender, load
+    from bpfis.recommender import Recommender, compare, load
 
 __all__ = [
     "DataError",
     "FitError",
     "Heredity",
     "Interaction",
+    "Likelihood",
     "Recommender",
+    "Slab",
     "compare",
     "evaluate",
     "load",
@@ -32,10 +35,12 @@ __all__ = [
 _HOMES = {
     "DataError": "data.errors",
     "FitError": "inference.errors",
-    "Heredity": "model.priors",
-    "Interaction": "model.interactions",
+    "Heredity": "model.heredity",
+    "Interaction": "model.terms.networks",
+    "Likelihood": "model.likelihoods.likelihood",
+    "Slab": "model.slabs",
     "Recommender": "recommender",
-    "compare": "prior_comparison",
+    "compare": "recommender",
     "evaluate": "analysis.evaluation",
     "load": "recommender",
     "plant": "planted",

@@ -11,8 +11,10 @@ from pyro import poutine
 from torch import Tensor
 
 from bpfis.analysis.tables.selections import NAMES
+from bpfis.isolation import isolated
+from bpfis.model.heredity import Heredity
 from bpfis.model.literal import Story, literal_model
-from bpfis.model.priors import Heredity
+from bpfis.model.rng import seeded
 from bpfis.settings import Settings
 
 MAX_CELLS = 200_000_000
@@ -66,8 +68,7 @@ def plant(
     x = random.random((items, features)) < per_item / features
     user = np.arange(users).repeat(rows)
     item = np.concatenate([random.choice(items, rows, replace=False) for _ in range(users)])
-    with torch.random.fork_rng(devices=[]), poutine.block():
-        torch.default_generator.manual_seed(seed)
+    with isolated(), seeded(seed), poutine.block():
         arguments = (torch.tensor(user), torch.tensor(item), torch.tensor(x[item]).float())
         trace = poutine.trace(literal_model).get_trace(told, *arguments)
     sites: dict[str, Any] = {
@@ -76,8 +77,10 @@ def plant(
         if site["type"] == "sample"
     }
     names = np.array(feature_names(features))
+    ratings, response = pd.DataFrame({"user": user, "item": item}), sites["rating"].double().numpy()
     return Planted(
-        pd.DataFrame({"user": user, "item": item, "rating": sites["rating"].double().numpy()}),
+        # Under the softmax a user's items were those on offer, and the rows are those chosen.
+        ratings[response.sum(0) > 0] if response.ndim > 1 else ratings.assign(rating=response),
         pd.DataFrame({"item": range(items), "features": [names[row].tolist() for row in x]}),
         told,
         sites,

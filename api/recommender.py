@@ -3,35 +3,29 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from bpfis import assembly, fitting, groups, preparation, serving
-from bpfis.analysis.tables import explanation
-from bpfis.analysis.tables.selections import Selections, discoveries
-from bpfis.data.encoding import Encoding
-from bpfis.data.errors import DataError
+from bpfis.analysis.report import write_report
+from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.features import Tables
-from bpfis.fitted import Fit
-from bpfis.inference.errors import Diverged
-from bpfis.inference.team import Team
+from bpfis.fitting import assembly, folding
+from bpfis.fitting.fit import Fit, listed
+from bpfis.fitting.tables import discard, fit_tables
 from bpfis.isolation import isolated
-from bpfis.model.interactions import Interaction
+from bpfis.model.heredity import Heredity
+from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.slabs import Slab
+from bpfis.model.terms.networks import Interaction
+from bpfis.serving import groups, lists, predictions, selections
+from bpfis.serving.comparison import Comparison, compare_fits
+from bpfis.serving.programs import Programs
+from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
-from bpfis.storage import models as storage
-from bpfis.storage.checkpoint import Checkpoint
-
-FEEDBACK = {"normal": "ratings", "bernoulli": "clicks", "softmax": "choices"}
-SWEEPS = 12
-# By default an effect is negligible below this many standard deviations of the ratings, or this
-# much log-odds for clicks and choices.
-NEGLIGIBLE = 0.1
+from bpfis.storage import models
 
 
 class Recommender:
@@ -44,35 +38,19 @@ class Recommender:
     def __init__(
         self, *, interaction: Interaction | None = None, progress: bool = True, **settings: Any
     ) -> None:
-        for name in settings.keys() - {part.name for part in fields(Settings)}:
-            raise TypeError(f"Recommender has no setting {name!r}")
-        self._asked = asked = Settings(**settings)
-        if interaction is not None:
-            if not isinstance(interaction, Interaction):
-                raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
-            plain = asked.model in ("bp-fm", "fis", "fm") and asked.slab == "embedding"
-            if (
-                not plain
-                or asked.preset
-                or asked.refine
-                or (asked.order == 3 and not interaction.pools)
-            ):
-                raise ValueError(
-                    "interaction needs the model bp-fm, fis or fm with the embedding slab, no "
-                    "preset and no refine; one with its own pair() also needs order=2"
-                )
+        self._asked = _settings(settings, interaction)
         self._interaction, self._progress = interaction, progress
         self._fitted: Fit | None = None
-        self._selections: dict[tuple, Selections] = {}
 
     def __repr__(self) -> str:
-        asked = (
-            (part.name, getattr(self._asked, part.name), part.default) for part in fields(Settings)
-        )
-        changed = ", ".join(
-            f"{name}={value!r}" for name, value, default in asked if value != default
-        )
+        changed = ", ".join(f"{name}={value!r}" for name, value in self._asked.changed().items())
         return f"Recommender({changed})"
+
+    @classmethod
+    def _of(cls, fit: Fit, progress: bool = True) -> Self:
+        model = cls(interaction=fit.interaction, progress=progress, **fit.asked.changed())
+        model._fitted = fit
+        return model
 
     @property
     def _fit(self) -> Fit:
@@ -94,7 +72,7 @@ class Recommender:
     def features(self) -> pd.DataFrame:
         """Every feature: its name, column and side, and whether it is gated."""
         features = self._fit.encoding.features
-        gated = np.isin(np.arange(len(features)), self._fit.layout.gated)
+        gated = np.isin(np.arange(len(features)), self._fit.tensorizer.gated)
         table = {"feature": features["name"], "column": features["field"], "side": features["side"]}
         return pd.DataFrame(table | {"gated": gated})
 
@@ -125,6 +103,7 @@ class Recommender:
         kinds: Mapping[str, str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        **reading: Any,
     ) -> Self:
         """Fit to ratings, clicks or (with no response column) implicit feedback.
 
@@ -132,43 +111,27 @@ class Recommender:
         progress is kept in that file until the fit ends, and the same call resumes from it. With
         `distributed`, the processes of the default `torch.distributed` group share the work.
         """
-        asked, device = self._asked, assembly.choose_device(self._asked.device)
-        if asked.segments:
-            if user_features is None:
-                raise DataError(f"segments={asked.segments!r} names a column of user_features")
-            kinds = {asked.segments: "categorical", **(kinds or {})}
-        roles = {"user": user, "item": item, "response": response}
-        encoding, rows = Encoding.fit(
+        self._fitted = fit_tables(
+            self._asked,
             ratings,
             item_features,
             user_features,
-            **roles,
+            interaction=self._interaction,
+            progress=self._progress,
+            checkpoint=checkpoint,
+            distributed=distributed,
+            validation=validation,
+            user=user,
+            item=item,
+            response=response,
             context=context,
-            feedback=FEEDBACK.get(asked.likelihood, "auto"),
             kinds=kinds,
+            **reading,
         )
-        settings = asked.resolved({v: k for k, v in FEEDBACK.items()}[encoding.feedback])
-        team = preparation.team_for(settings) if distributed else Team()
-        held_out = None if validation is None else encoding.held_out(validation)
-        job = fitting.Job(encoding, rows, held_out, device, self._interaction, self._progress, team)
-        job.say(encoding.columns.to_string(index=False))
-        with isolated():
-            if settings.groups == "auto":
-                settings = replace(settings, groups=preparation.best_groups(settings, job))
-            if checkpoint is not None:
-                identity = preparation.identity(settings, job)
-                job = replace(job, checkpoint=Checkpoint(checkpoint, identity, team, device))
-            try:
-                self._set(fitting.fit(settings, job))
-            except Diverged:
-                job.discard_checkpoint()  # it would stand in the way of other settings
-                raise
-        job.discard_checkpoint()
+        discard(checkpoint)
         return self
 
-    def _set(self, fit: Fit) -> None:
-        self._fitted, self._selections = fit, {}
-
+    @isolated()
     def fold_in(
         self,
         rows: pd.DataFrame | None = None,
@@ -179,21 +142,19 @@ class Recommender:
 
         Only the posterior of the users in `rows` changes. If the call fails, nothing does.
         """
-        encoding, encoded = self._fit.encoding.add(rows, item_features, user_features)
-        new_features = item_features is not None or user_features is not None
-        with isolated():
-            self._set(self._fit.with_rows(encoding, encoded, new_features))
+        self._fitted = folding.with_rows(self._fit, rows, item_features, user_features)
         return self
 
+    @isolated()
     def predict(self, pairs: pd.DataFrame, *, level: float = 0.9) -> pd.DataFrame:
         """For each row of `pairs`: mean, sd, and the interval lower to upper.
 
         They are of the rating, of a click's probability, or of an implicit score. `known_user`
         and `known_item` are False where the answer rests on features and the population alone.
         """
-        with isolated():
-            return serving.predict(self._fit, pairs, level)
+        return predictions.predict(self._fit, pairs, level)
 
+    @isolated()
     def recommend(
         self,
         users: Any = None,
@@ -212,37 +173,28 @@ class Recommender:
         item that comes first in `items`. `thompson` ranks by one draw of the posterior instead of
         its mean: a new draw for each call, unless `seed` is given.
         """
-        asked = self.users if users is None else serving.listed(users)
+        asked = self.users if users is None else listed(users)
         draw = int(np.random.default_rng(seed).integers(2**31)) if thompson else None
-        with isolated():
-            return serving.recommend(
-                self._fit, asked, k, candidates, exclude, include_seen, context, draw
-            )
+        return lists.recommend(
+            self._fit, asked, k, candidates, exclude, include_seen, context, draw
+        )
 
+    @isolated()
     def scores(
         self, users: Any, items: Any = None, *, context: Mapping[str, Any] | None = None
     ) -> np.ndarray:
         """A (users, items) array of the scores that `recommend` ranks by."""
-        asked = self.items if items is None else serving.listed(items)
-        with isolated():
-            return serving.scores(self._fit, serving.listed(users), asked, context)
+        asked = self.items if items is None else listed(items)
+        return predictions.scores(self._fit, listed(users), asked, context)
 
+    @isolated()
     def explain(
         self, user: Any, item: Any, *, context: Mapping[str, Any] | None = None
     ) -> pd.DataFrame:
         """The terms of one score: term, kind, probability, contribution. They add up to it."""
-        encoding = self._fit.encoding
-        user_code, item_code = encoding.user_codes(user), encoding.item_codes(item)
-        if len(user_code) != 1 or len(item_code) != 1:
-            raise DataError("explain takes one user and one item")
-        if item_code[0] < 0:
-            raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
-        with isolated():
-            rows = serving.in_context(self._fit, user_code, item_code, context)
-            frame = explanation.explain(self._sampled(), rows).drop(columns="row")
-        frame.attrs["known_user"] = bool(serving.has_rows(self._fit, "user", rows.user)[0])
-        return frame
+        return selections.explain(self._fit, user, item, context)
 
+    @isolated()
     def inclusion(
         self,
         users: Any = None,
@@ -250,7 +202,7 @@ class Recommender:
         order: int = 1,
         features: Iterable[str] | None = None,
         source: str = "gibbs",
-        sweeps: int = SWEEPS,
+        sweeps: int | None = None,
         epsilon: float | None = None,
     ) -> pd.DataFrame:
         """For features (order 1), pairs (2) or triples (3): probability, effect, rows, matters.
@@ -259,20 +211,8 @@ class Recommender:
         triples are those in the user's rows, or all those among `features`. `source="guide"`
         gives the variational guide's own probabilities.
         """
-        fit = self._fit
-        if order not in (1, *fit.posterior.structure.orders):
-            raise ValueError(
-                f"order is {order!r}, and this model goes up to {fit.posterior.structure.order}"
-            )
-        wanted = None
-        if features is not None:
-            names = serving.listed(features)
-            codes = pd.Index(fit.labels.features).get_indexer(names)
-            for name in names[codes < 0]:
-                raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
-            wanted = fit.codes(codes)
-        with isolated():
-            return self._sampled(source, sweeps, epsilon).table(self._known(users), order, wanted)
+        sampling = {"source": source, "sweeps": sweeps, "epsilon": epsilon}
+        return selections.inclusion(self._fit, users, order, features, **sampling)
 
     def pair_inclusion(self, users: Any = None, **options: Any) -> pd.DataFrame:
         """`inclusion` for pairs."""
@@ -282,71 +222,85 @@ class Recommender:
         """The rows of `inclusion` that matter, at a Bayesian false-discovery rate of `fdr`."""
         return discoveries(self.inclusion(users, **options), fdr)
 
+    @isolated()
     def membership(self, users: Any = None) -> pd.DataFrame:
         """user, group, probability: for a model with groups or segments."""
-        with isolated():
-            return groups.membership(self._fit, self._sampled(), self._known(users))
+        return groups.membership(self._fit, self._fit.known(users))
 
+    @isolated()
     def rates(self) -> pd.DataFrame:
         """group, feature, rate, users: each selection's prior probability, given or learned."""
-        with isolated():
-            return groups.rates(self._fit)
+        return groups.rates(self._fit)
 
+    @isolated()
     def to_arviz(self, users: Any, *, chains: int = 4, draws: int = 250) -> Any:
         """Gibbs chains for some users, as `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x)."""
         from bpfis.analysis.tables.inference_data import inference_data
 
         fit = self._fit
-        with isolated():
-            return inference_data(fit.posterior, fit.labels, self._known(users), chains, draws)
+        return inference_data(fit.posterior, fit.labels, fit.known(users), chains, draws)
 
+    @isolated()
+    def to_pyro(self, rows: pd.DataFrame | None = None) -> Programs:
+        """The fit's Pyro `.model` and `.guide`, over some rows or (None) those it was fitted on."""
+        return Programs(self._fit, rows)
+
+    @isolated()
     def report(self, path: str | os.PathLike[str], users: Any = None) -> None:
         """Write one HTML file in which to explore the fit."""
-        from bpfis.analysis.report import write_report
-        from bpfis.reporting import report_data
+        write_report(report_data(self._fit, users), Path(path))
 
-        with isolated():
-            write_report(report_data(self, users), Path(path))
-
+    @isolated()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, which `bpfis.load` opens on any device."""
-        storage.save(self._fit, self._asked, self._interaction, path)
-
-    def _sampled(
-        self, source: str = "gibbs", sweeps: int = SWEEPS, epsilon: float | None = None
-    ) -> Selections:
-        if source not in ("gibbs", "guide"):
-            raise ValueError(f"source is {source!r}; it must be gibbs or guide")
-        if not isinstance(sweeps, Integral) or sweeps < 1 or not (epsilon is None or epsilon >= 0):
-            raise ValueError("sweeps must be a whole number, 1 or more, and epsilon 0 or more")
-        fit = self._fit
-        key = (source, sweeps, NEGLIGIBLE * fit.layout.spread if epsilon is None else epsilon)
-        if key not in self._selections:
-            self._selections[key] = Selections(fit.posterior, fit.labels, *key)
-        return self._selections[key]
-
-    def _known(self, users: Any) -> Tensor:
-        """The sorted codes of users who must be known."""
-        if users is None:
-            return torch.arange(len(self.users), device=self._fit.device)
-        asked = serving.listed(users)
-        codes = self._fit.encoding.user_codes(asked)
-        if not len(asked):
-            raise DataError("the list of users is empty")
-        for user in asked[codes < 0].tolist():
-            raise DataError(f"the model does not know the user {user!r}; add them with fold_in")
-        return self._fit.codes(codes).unique()
+        models.save(self._fit, path)
 
 
+@isolated()
+def _settings(given: dict[str, Any], interaction: Interaction | None) -> Settings:
+    for name in given.keys() - {part.name for part in fields(Settings)}:
+        raise TypeError(f"Recommender has no setting {name!r}")
+    asked = Settings(**given)
+    assembly.check(asked, interaction)
+    return asked
+
+
+@isolated()
 def load(
-    path: str | os.PathLike[str], *, device: str = "auto", interaction: Interaction | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    interaction: Interaction | None = None,
+    likelihood: Likelihood | None = None,
+    slab: Slab | None = None,
 ) -> Recommender:
-    """Open a saved model. One fitted with a module of your own needs a new one as `interaction`."""
-    model = Recommender(interaction=interaction)
-    with isolated():
-        fit, asked, model._interaction = storage.load(
-            path, assembly.choose_device(device), interaction
-        )
-    model._asked = replace(asked, device=device)
-    model._set(fit)
-    return model
+    """Open a saved model. One that was fitted with a part of your own needs that part again."""
+    parts = {"interaction": interaction, "likelihood": likelihood, "slab": slab}
+    return Recommender._of(models.load(path, device, **parts))
+
+
+@isolated()
+def compare(
+    train: pd.DataFrame,
+    test: pd.DataFrame,
+    item_features: Tables = None,
+    user_features: Tables = None,
+    *,
+    heredity: Sequence[str | Heredity] = ("strong", "weak", "none"),
+    validation: pd.DataFrame | None = None,
+    context: Sequence[str] | None = None,
+    match_density: bool = False,
+    interaction: Interaction | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Comparison:
+    """Fit each prior to `train`, and compare their log predictive densities on `test`.
+
+    With `match_density`, the rates of the others are set so that each prior expects as many
+    pairs to be on as the first does. Other keywords are settings of `Recommender`.
+    """
+    asked, tables = _settings(settings, interaction), (train, test, item_features, user_features)
+    options = {"validation": validation, "context": context, "interaction": interaction}
+    found = compare_fits(asked, heredity, match_density, *tables, progress=progress, **options)
+    fitted = {name: Recommender._of(fit, progress) for name, fit in found.models.items()}
+    return replace(found, models=fitted)

@@ -1,193 +1,211 @@
-"""What a user can set, checked once. It imports no torch, so that `--help` is quick."""
+"""What a user can set. Validation, the command line's flags and their help all come from here.
+
+It imports nothing heavy until a value is checked, so that `--help` is quick.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from bpfis.model.priors import HEREDITIES, Heredity
+from annotated_types import Ge, Gt, Le, Lt
 
-# Each system of the study, as changes to the default structure.
-MODELS: dict[str, dict[str, Any]] = {
-    "bp-fm": {},
-    "bp-nfm": {},
-    "fis": {},
-    "fm": {"selects": False},
-    "nfm": {"selects": False},
-    "afm": {"selects": False},
-    "sfm": {"selects": False, "slab": "group-lasso"},
-    "laplace-fm": {"selects": False, "slab": "laplace"},
-    "pfm": {"selects": False, "own_order": 2},
-    "poly2": {"selects": False, "k": 0, "independent_pairs": True, "own_order": 1},
-    "linear": {"selects": False, "k": 0, "order": 1},
-}
+from bpfis.model.heredity import HEREDITIES, Heredity
+from bpfis.model.names import LIKELIHOODS, SLABS, SYSTEMS
 
-CHOICES: dict[str, tuple[Any, ...]] = {
-    "model": tuple(MODELS),
-    "likelihood": ("auto", "normal", "bernoulli", "softmax"),
-    "order": (2, 3),
-    "learn_rates": (None, "overall", "feature"),
-    "slab": ("embedding", "independent"),
-    "pairs": ("auto", "exact", "pooled"),
-    "refine": (None, "gibbs"),
-    "preset": (None, "paper"),
-}
+if TYPE_CHECKING:
+    from bpfis.model.system import System
+
+    SystemName = LikelihoodName = SlabName = HeredityName = str
+else:
+    SystemName, SlabName = Literal[*SYSTEMS], Literal[*SLABS]
+    LikelihoodName, HeredityName = Literal["auto", *LIKELIHOODS], Literal[*HEREDITIES]
+
+
+class Own(NamedTuple):
+    """Marks an object of the user's own, which must be an instance of this public class."""
+
+    name: str
+
+
+Count = Annotated[int, Ge(1), "a whole number, 1 or more"]
+Natural = Annotated[int, Ge(0), "a whole number, 0 or more"]
+Sweeps = Annotated[int, Ge(5), "a whole number, 5 or more"]
+Positive = Annotated[float, Gt(0), Lt(math.inf), "a number above 0"]
+Rate = Annotated[float, Gt(0), Lt(1), "a probability above 0 and below 1"]
+Rates = Annotated[Mapping[Any, Rate], "a mapping from features to such probabilities"]
+Probability = Annotated[float, Ge(0), Le(1), "a probability"]
+Switch = Annotated[bool, "true or false"]
+Text = Annotated[str, "text"]
+OwnHeredity = Annotated[Heredity, "a bpfis.Heredity"]
+OwnLikelihood = Annotated[Any, Own("Likelihood"), "an instance of a bpfis.Likelihood"]
+OwnSlab = Annotated[Any, Own("Slab"), "an instance of a bpfis.Slab"]
+
+
+class Needs(NamedTuple):
+    """What a setting needs if it is to have any effect."""
+
+    text: str
+    met: Callable[["Settings", "System"], object]
+
+
+SELECTS = Needs("a model with selections", lambda _, system: system.selects)
+COINS = Needs("a heredity with coins", lambda s, system: system.selects and s.rule.has_coin)
+PAIRS = Needs("a model with pairs", lambda _, system: system.orders)
+EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.preset)
+NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
+RATINGS = Needs("the normal likelihood", lambda s, _: s.likelihood == "normal")
+GIBBS = Needs("refine to be gibbs", lambda s, _: s.refine)
+FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
+
+MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
+
+
+def setting(default: Any, group: str, help: str, *needs: Needs) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "needs": needs})
+
 
 # Chosen on validation data, and the same for every data set.
 _RATED = {"k": 16, "epochs": 60, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
 _CHOSEN = {"k": 64, "epochs": 20, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "normal": _RATED | {"history": False},
-    "bernoulli": _RATED | {"history": False},
-    "softmax": _CHOSEN | {"history": True},
+    "ratings": _RATED | {"likelihood": "normal", "history": False},
+    "clicks": _RATED | {"likelihood": "bernoulli", "history": False},
+    "choices": _CHOSEN | {"likelihood": "softmax", "history": True},
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None means the default for the likelihood. docs/reference.md describes each setting."""
+    """None means the default for the kind of feedback. docs/reference.md describes each setting."""
 
-    model: str = "bp-fm"
-    likelihood: str = "auto"
-    heredity: str | Heredity = "weak"
-    pi1: float | Mapping[str, float] = 0.5
-    pi2: float = 0.5
-    learn_rates: str | None = None
-    k: int | None = None
-    order: int = 2
-    groups: int | str | None = None
-    segments: str | None = None
-    share_selections: bool = False
-    population: bool = True
-    user_noise: bool = True
-    slab: str = "embedding"
-    pairs: str = "auto"
-    min_support: int = 100
-    max_gated: int | None = None
-    history: bool | None = None
-    preset: str | None = None
-    epochs: int | None = None
-    learning_rate: float | None = None
-    kl_weight: float | None = None
-    batch_size: int | None = None
-    refine: str | None = None
-    sweeps: int = 200
-    seed: int = 0
-    device: str = "auto"
+    model: SystemName = setting("bp-fm", MODEL, "the system to fit")
+    likelihood: LikelihoodName | OwnLikelihood = setting(
+        "auto", MODEL, "for ratings, clicks or implicit feedback"
+    )
+    slab: SlabName | OwnSlab = setting("embedding", MODEL, "what lies under the gates", FREE_SLAB)
+    k: Count | None = setting(None, MODEL, "embedding size", EMBEDDINGS)
+    order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
+    population: Switch = setting(
+        True, MODEL, "an ungated effect beside each gated one", SELECTS, NO_PRESET
+    )
+    user_noise: Switch = setting(True, MODEL, "a noise for each user", RATINGS, NO_PRESET)
+    history: Switch | None = setting(None, MODEL, "item-to-item weights, for implicit feedback")
+    preset: Literal["paper"] | None = setting(None, MODEL, "the paper's own slab and training")
+
+    heredity: HeredityName | OwnHeredity = setting("weak", SELECTION, "the pairs' prior", SELECTS)
+    pi1: Rate | Rates = setting(0.5, SELECTION, "prior probability of a feature's gate", SELECTS)
+    pi2: Probability = setting(0.5, SELECTION, "prior probability of a pair's coin", COINS)
+    learn_rates: Literal["overall", "feature"] | None = setting(
+        None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
+    )
+    pairs: Literal["auto", "exact", "pooled"] = setting(
+        "auto", SELECTION, "keep each pair's coin, or pool them (an approximation)", COINS
+    )
+    min_support: Natural = setting(100, SELECTION, "rows that a gate needs", NO_PRESET)
+    max_gated: Natural | None = setting(None, SELECTION, "the most features to gate", NO_PRESET)
+    groups: Count | Literal["auto"] | None = setting(
+        None, SELECTION, "a number of groups of users, or auto"
+    )
+    segments: Text | None = setting(None, SELECTION, "the user table's column of known groups")
+    share_selections: Switch = setting(False, SELECTION, "each group has one set of selections")
+
+    epochs: Count | None = setting(None, FITTING, "passes of SVI")
+    learning_rate: Positive | None = setting(None, FITTING, "first step, in priors' scales")
+    kl_weight: Positive | None = setting(None, FITTING, "below 1, tempers the weights' KL")
+    batch_size: Count | None = setting(None, FITTING, "rows in a step")
+    refine: Literal["gibbs"] | None = setting(None, FITTING, "full Bayes after SVI, for ratings")
+    sweeps: Sweeps = setting(200, FITTING, "sweeps of --refine gibbs", GIBBS)
+    seed: Natural = setting(0, FITTING, "repeats a CPU run exactly")
+    device: Any = setting("auto", FITTING, "auto, cpu, cuda or cuda:N")
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                _refuse(name, getattr(self, name), f"one of {', '.join(map(str, choices))}")
-        if not isinstance(self.heredity, Heredity) and self.heredity not in tuple(HEREDITIES):
-            _refuse("heredity", self.heredity, "strong, weak, none or a bpfis.Heredity")
-        self._check_numbers()
-        self._check_combinations()
-
-    def _check_numbers(self) -> None:
-        least = {"k": 1, "min_support": 0, "max_gated": 0, "epochs": 1, "batch_size": 1}
-        least |= {"sweeps": 5, "seed": 0} | ({} if self.groups == "auto" else {"groups": 1})
-        optional = {part.name for part in fields(self) if part.default is None}
-        for name, minimum in least.items():
-            value = getattr(self, name)
-            if value is None and name in optional:
-                continue
-            if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
-                _refuse(name, value, f"a whole number, {minimum} or more")
-            object.__setattr__(self, name, int(value))
-        for name in ("learning_rate", "kl_weight"):
-            if (value := getattr(self, name)) is not None:
-                if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-                    _refuse(name, value, "a number above 0")
-                object.__setattr__(self, name, float(value))
+        for part in fields(self):
+            object.__setattr__(self, part.name, _checked(part.name, getattr(self, part.name)))
         if isinstance(self.pi1, Mapping):
-            rates = {str(key): _rate(f"pi1[{key!r}]", rate) for key, rate in self.pi1.items()}
-            object.__setattr__(self, "pi1", rates)
-        else:
-            object.__setattr__(self, "pi1", _rate("pi1", self.pi1))
-        object.__setattr__(self, "pi2", _rate("pi2", self.pi2, closed=True))
-
-    def _check_combinations(self) -> None:
-        personal = self.model in ("bp-fm", "bp-nfm")
-        plain = self.model in ("bp-fm", "fm") and self.slab == "embedding" and not self.preset
-        clashes = {
-            "refine='gibbs' needs the model bp-fm or fm, with the embedding slab and personal "
-            "selections": self.refine and (not plain or self.share_selections),
-            "groups need personal selections: the model bp-fm or bp-nfm": (
-                self.groups or self.segments
-            )
-            and not personal,
-            "give groups or segments, not both": self.groups and self.segments,
-            "share_selections needs groups or segments": self.share_selections
-            and not (self.groups or self.segments),
-            "order=3 needs the embedding slab, and one of the models bp-fm, bp-nfm, fis, fm and "
-            "nfm": self.order == 3
-            and (
-                self.model not in ("bp-fm", "bp-nfm", "fis", "fm", "nfm")
-                or self.slab != "embedding"
-                or self.preset
-            ),
-            "slab='independent' needs the model bp-fm, fis or fm": self.slab == "independent"
-            and self.model not in ("bp-fm", "fis", "fm"),
-            "preset='paper' needs the model bp-fm or bp-nfm, with no groups, learned rates or "
-            "pooled pairs": self.preset
-            and (
-                not personal
-                or self.groups
-                or self.segments
-                or self.learn_rates
-                or self.pairs == "pooled"
-            ),
-            "a learned pi2 needs a prior mean strictly between 0 and 1": self.learn_rates
-            and self.pi2 in (0, 1),
-        }
-        for message, clash in clashes.items():
-            if clash:
-                raise ValueError(message)
+            object.__setattr__(self, "pi1", {str(name): rate for name, rate in self.pi1.items()})
+        if self.groups and self.segments:
+            raise ValueError("give groups or segments, not both")
+        if self.share_selections and not (self.groups or self.segments):
+            raise ValueError("share_selections needs groups or segments")
+        if self.learn_rates and self.pi2 in (0, 1):
+            raise ValueError("a learned pi2 needs a prior mean strictly between 0 and 1")
 
     @property
     def rule(self) -> Heredity:
         return self.heredity if isinstance(self.heredity, Heredity) else HEREDITIES[self.heredity]
 
-    def resolved(self, likelihood: str) -> "Settings":
-        """These settings with the likelihood's defaults filled in."""
-        if self.refine and likelihood != "normal":
-            raise ValueError("refine='gibbs' is for ratings; these are clicks or implicit feedback")
-        if self.history and (likelihood != "softmax" or self.preset):
+    def own(self, name: Literal["likelihood", "slab"]) -> Any:
+        """The part that a setting names or holds."""
+        from bpfis.model.names import part
+
+        value, names = getattr(self, name), {"likelihood": LIKELIHOODS, "slab": SLABS}[name]
+        return part(names, value)() if isinstance(value, str) else value
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        given = ((part.name, getattr(self, part.name), part.default) for part in fields(self))
+        return {name: value for name, value, default in given if value != default}
+
+    def idle(self, resolved: "Settings", system: "System") -> Iterator[str]:
+        """A sentence for each changed setting that has no effect on the system."""
+        needs = {part.name: part.metadata["needs"] for part in fields(self)}
+        for name in self.changed():
+            unmet = [need.text for need in needs[name] if not need.met(resolved, system)]
+            if unmet:
+                yield f"The setting {name} has no effect here: it needs {unmet[0]}."
+
+    def resolved(self, feedback: str) -> "Settings":
+        """These settings, with the defaults for ratings, clicks or choices filled in."""
+        if self.history and (feedback != "choices" or self.preset):
             raise ValueError("history=True is for implicit feedback, without a preset")
-        defaults = DEFAULTS[likelihood] | (
+        defaults = DEFAULTS[feedback] | (
             {"kl_weight": 1.0, "history": False} if self.preset else {}
         )
         if self.refine:
             defaults["epochs"] = 20  # SVI then only has to find the chain a start
-        missing: dict[str, Any] = {
-            name: value for name, value in defaults.items() if getattr(self, name) is None
-        }
-        return replace(self, likelihood=likelihood, **missing)
+        unset = {n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")}
+        return replace(self, **unset)
 
     def as_json(self) -> dict[str, Any]:
+        """A likelihood or a slab of the user's own is given as it prints."""
         plain = {part.name: getattr(self, part.name) for part in fields(self)}
+        plain |= {n: str(plain[n]) for n in ("likelihood", "slab", "device")}
         if isinstance(self.heredity, Heredity):
             plain["heredity"] = vars(self.heredity).copy()
         return plain
 
-    @classmethod
-    def from_json(cls, plain: Mapping[str, Any]) -> "Settings":
-        heredity = plain["heredity"]
-        return cls(
-            **{
-                **plain,
-                "heredity": Heredity(**heredity) if isinstance(heredity, dict) else heredity,
-            }
-        )
+
+def alternatives(name: str) -> tuple[Any, ...]:
+    """The types that a setting may have."""
+    hint = Settings.__dataclass_fields__[name].type
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
-def _rate(name: str, value: Any, closed: bool = False) -> float:
-    if not isinstance(value, Real) or not (0 < float(value) < 1 or (closed and value in (0, 1))):
-        _refuse(name, value, "a probability" if closed else "a probability above 0 and below 1")
-    return float(value)
+@cache
+def _validator(name: str) -> Callable[[Any], Any]:
+    from pydantic import InstanceOf, TypeAdapter
+
+    import bpfis
+
+    def concrete(hint: Any) -> Any:
+        own = [mark for mark in getattr(hint, "__metadata__", ()) if isinstance(mark, Own)]
+        return InstanceOf[getattr(bpfis, own[0].name)] if own else hint  # type: ignore[misc]
+
+    return TypeAdapter(Union[*map(concrete, alternatives(name))]).validate_python
 
 
-def _refuse(name: str, value: Any, wanted: str) -> None:
-    raise ValueError(f"{name} is {value!r}; it must be {wanted}")
+def _checked(name: str, value: Any) -> Any:
+    try:
+        return _validator(name)(value.item() if getattr(value, "ndim", None) == 0 else value)
+    except ValueError:
+        wanted = [
+            f"one of {', '.join(map(str, get_args(hint)))}"
+            if get_origin(hint) is Literal
+            else hint.__metadata__[-1]
+            for hint in alternatives(name)
+            if hint is not type(None)
+        ]
+        raise ValueError(f"{name} is {value!r}; it must be {', or '.join(wanted)}") from None

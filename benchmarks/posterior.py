@@ -18,7 +18,6 @@ import pandas as pd
 import torch
 
 import bpfis
-from bpfis import serving
 from bpfis.analysis import metrics
 from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.selections import Selections, discoveries
@@ -30,7 +29,8 @@ from bpfis.inference.exact import exact_posterior
 from bpfis.inference.known import known_posterior
 from bpfis.inference.posterior import Posterior
 from bpfis.planted import Planted, feature_names
-from bpfis.prior_comparison import judge
+from bpfis.serving import predictions as serving
+from bpfis.serving.comparison import judge
 
 Figures = dict[str, dict[str, float]]  # row: column: value
 REFINED: dict[str, Any] = {"refine": "gibbs", "sweeps": 100}

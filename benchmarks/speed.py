@@ -26,16 +26,16 @@ from long_tail import long_tailed
 from torch.distributions import kl_divergence
 
 import bpfis
-from bpfis import fitting
 from bpfis.analysis.evaluation import ranking_metrics
 from bpfis.analysis.metrics import rmse
 from bpfis.data.encoding import Encoding
 from bpfis.data.tables import read_table
-from bpfis.inference import svi
-from bpfis.inference.elbo import RelaxedSelection, Weights
-from bpfis.model.batch import Batch
+from bpfis.fitting import training as fitting
+from bpfis.inference.svi import trainer as svi
+from bpfis.inference.svi.elbo import RelaxedSelection, Weights
 from bpfis.model.likelihoods import log_density, row_noise
 from bpfis.model.scores import row_scores
+from bpfis.model.sparse.batch import Batch
 from bpfis.settings import Settings
 
 # The peers' settings are those that benchmarks/accuracy.py chose on validation data.

@@ -1,1 +1,1 @@
-"""Guides, SVI and Gibbs sampling. Tensors only."""
+"""Fitting the model, and answering from its posterior. Tensors only."""

@@ -1,1 +1,1 @@
-"""Priors, the generative story, interactions and likelihoods. Tensors only."""
+"""The generative model, and the parts that a system is built from. Tensors only."""

@@ -1,7 +1,8 @@
 """The generative story, with a sample site for every selection and weight.
 
 This is the specification. It generates planted data, can be fitted when small, and is what the
-sparse form and the samplers are tested against. It costs users × features² in memory.
+sparse model and the samplers are tested against, so it shares no scoring code with them. It costs
+users × features² in memory.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from bpfis.model.priors import RATE_STRENGTH, WEAK, Heredity
+from bpfis.model.heredity import WEAK, Heredity
+from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.literal_guide import LiteralGuide
+from bpfis.model.priors import RATE_STRENGTH
+from bpfis.model.selection import Selection
+
+__all__ = ["LiteralGuide", "Story", "literal_model"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,11 @@ class Story:
     id_scale: float = 0.3
     noise: float = 1.0
     noise_spread: float = 0.0  # of the log of each user's own noise
+    offset: float = 0.0
+    population_scale: float = 0.0  # of each feature's ungated effect; 0 leaves it out
+    side_scale: float = 0.2  # of the biases and embeddings of features that have no gate
+    likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax"
+    choices: int = 10  # that each user makes under the softmax, where they are not observed
 
     def embedding_scale(self, order: int = 2) -> float:
         """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
@@ -41,51 +53,81 @@ class Story:
 
 
 def literal_model(
-    story: Story, user: Tensor, item: Tensor, x: Tensor, rating: Tensor | None = None
+    story: Story,
+    user: Tensor,
+    item: Tensor,
+    x: Tensor,
+    rating: Tensor | None = None,
+    *,
+    user_side: Tensor | None = None,
+    item_side: Tensor | None = None,
 ) -> Tensor:
-    """Draw ratings and return their means. user, item, rating: (rows,); x: (rows, features)."""
+    """Draw responses and return their scores. user, item, rating: (rows,); x: (rows, features).
+
+    `user_side` and `item_side`, (rows, side features), hold the features that have no gate. Under
+    the softmax a user's rows are the items on offer, and `rating` counts the choices of each.
+    """
     users = pyro.plate("users", story.users, dim=-2)
     features = pyro.plate("features", x.shape[1], dim=-1)
     with features:
         weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
-        embedding = pyro.sample("embedding", _vector(story.embedding_scale(), story.k))
-    with pyro.plate("user_ids", story.users):
-        user_bias = pyro.sample("user_bias", dist.Normal(0.0, story.bias_scale))
-        user_embedding = pyro.sample("user_embedding", _vector(story.id_scale, story.k))[user]
-    with pyro.plate("item_ids", story.items):
-        item_bias = pyro.sample("item_bias", dist.Normal(0.0, story.bias_scale))
-        item_embedding = pyro.sample("item_embedding", _vector(story.id_scale, story.k))[item]
+        embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
+    user_bias, user_embedding = _ids(story, "user", story.users, user, user_side)
+    item_bias, item_embedding = _ids(story, "item", story.items, item, item_side)
     rate = _inclusion_rate(story, users, features)
     with users, features:
-        selected = pyro.sample("selected", dist.Bernoulli(rate))
+        selected = pyro.sample("selected", Selection(rate))
 
-    score = user_bias[user] + item_bias[item] + (user_embedding * item_embedding).sum(-1)
-    effect = weight + (user_embedding + item_embedding) @ embedding.T
-    score = score + (selected[user] * effect * x).sum(-1)
-    for order, name in [(2, "pair"), (3, "triple")][: story.order - 1]:
+    # Rows run down dimension -2 from here, and features or sets along -1.
+    score = story.offset + user_bias + item_bias + _sum(user_embedding * item_embedding)
+    effect = weight + (user_embedding + item_embedding) @ embedding.mT
+    score = score + _sum(selected[..., user, :] * effect * x)
+    for order, name in [(2, "pair"), (3, "triple")][: min(story.order, x.shape[1]) - 1]:
         parents = torch.combinations(torch.arange(x.shape[1]), order).T  # (order, sets)
         sets = pyro.plate(f"{name}s", parents.shape[1], dim=-1)
         with users, sets:
-            coin = pyro.sample(f"{name}_coin", dist.Bernoulli(story.pi2))
-        on = story.heredity.select([selected[:, parent] for parent in parents], coin)
-        pyro.deterministic(f"{name}_selected", on)
+            coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
+            on = story.heredity.select([selected[..., parent] for parent in parents], coin)
+            pyro.deterministic(f"{name}_selected", on, event_dim=0)
         set_weight = _set_weight(story, name, parents, embedding, sets, features)
-        score = score + (on[user] * set_weight * x[:, parents].prod(1)).sum(-1)
-    noise = _noise(story)[user]
-    with pyro.plate("rows", len(x)):
-        pyro.sample("rating", dist.Normal(score, noise), obs=rating)
+        score = score + _sum(on[..., user, :] * set_weight * x[:, parents].prod(1))
+    if story.population_scale:
+        with features:
+            population = pyro.sample("population", dist.Normal(0.0, story.population_scale))
+        score = score + _sum(population * x)
+
+    score = score[:, 0] if score.ndim == 2 else score.mT
+    if len(x):
+        _observe(story, score, user, rating)
     return score
+
+
+def _sum(terms: Tensor) -> Tensor:
+    return terms.sum(-1, keepdim=True)
 
 
 def _vector(scale: float, k: int) -> dist.TorchDistribution:
     return dist.Normal(0.0, scale).expand([k]).to_event(1)
 
 
-def _noise(story: Story) -> Tensor:
-    if not story.noise_spread:
-        return torch.full((story.users,), float(story.noise))
-    with pyro.plate("noisy_users", story.users):
-        return story.noise * pyro.sample("user_noise", dist.Normal(0.0, story.noise_spread)).exp()
+def _table(vectors: Tensor) -> Tensor:
+    """(..., keys, k): without the dimension that parallel draws leave for the users' plate."""
+    return vectors if vectors.ndim == 2 else vectors.squeeze(-3)
+
+
+def _ids(
+    story: Story, role: str, count: int, code: Tensor, side: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's bias and embedding: its id's, and the sum of its side features'."""
+    with pyro.plate(f"{role}_ids", count, dim=-1):
+        bias = pyro.sample(f"{role}_bias", dist.Normal(0.0, story.bias_scale))
+        embedding = pyro.sample(f"{role}_embedding", _vector(story.id_scale, story.k))
+    bias, embedding = _table(bias[..., None])[..., code, :], _table(embedding)[..., code, :]
+    if side is None:
+        return bias, embedding
+    with pyro.plate(f"{role}_sides", side.shape[1], dim=-1):
+        vectors = side @ _table(pyro.sample(f"{role}_side", _vector(story.side_scale, 1 + story.k)))
+    return bias + vectors[..., :1], embedding + vectors[..., 1:]
 
 
 def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Tensor | float:
@@ -96,7 +138,7 @@ def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Te
         rate = pyro.sample("group_rate", dist.Beta(on, off))
     with users:
         group = pyro.sample("group", dist.Categorical(torch.ones(story.groups)))
-    return rate[group.squeeze(-1)]
+    return (group == torch.arange(story.groups)).to(rate.dtype) @ rate
 
 
 def _set_weight(
@@ -112,5 +154,41 @@ def _set_weight(
             return pyro.sample(f"{name}_weight", dist.Normal(0.0, story.pair_scale))
     if name == "triple":
         with features:
-            embedding = pyro.sample("triple_embedding", _vector(story.embedding_scale(3), story.k))
-    return pyro.deterministic(f"{name}_weight", embedding[parents].prod(0).sum(-1))
+            prior = _vector(story.embedding_scale(3), story.k)
+            embedding = _table(pyro.sample("triple_embedding", prior))
+    weight = embedding[..., parents, :].prod(-3).sum(-1)
+    with sets:
+        weight = weight if weight.ndim == 1 else weight[..., None, :]
+        return pyro.deterministic(f"{name}_weight", weight, event_dim=0)
+
+
+def _observe(story: Story, score: Tensor, user: Tensor, rating: Tensor | None) -> None:
+    """score: (..., rows)"""
+    if story.likelihood == "softmax":
+        mine = user == user.unique()[:, None]  # (choosers, rows)
+        logits = torch.where(mine, score, -torch.inf)
+        counts = None if rating is None else mine * rating
+        most = story.choices if counts is None else int(counts.sum(1).max())
+        with pyro.plate("choosers", len(mine), dim=-1):
+            logits = logits if score.ndim == 1 else logits.unsqueeze(-3)
+            pyro.sample("rating", dist.Multinomial(most, logits=logits), obs=counts)
+        return
+    if isinstance(story.likelihood, Likelihood):
+        priors = story.likelihood.points.items()
+        points = {name: pyro.sample(name, dist.Normal(0.0, scale)) for name, scale in priors}
+        response = story.likelihood.distribution(score, **points)
+    elif story.likelihood == "bernoulli":
+        response = dist.Bernoulli(logits=score)
+    elif story.likelihood == "normal":
+        response = dist.Normal(score, story.noise * _own_noise(story, user))
+    else:
+        raise ValueError(f"the literal model has no likelihood {story.likelihood!r}")
+    with pyro.plate("rows", score.shape[-1], dim=-1):
+        pyro.sample("rating", response, obs=rating)
+
+
+def _own_noise(story: Story, user: Tensor) -> Tensor | float:
+    if not story.noise_spread:
+        return 1.0
+    with pyro.plate("noisy_users", story.users, dim=-1):
+        return pyro.sample("user_noise", dist.Normal(0.0, story.noise_spread)).exp()[..., user]

@@ -1,72 +1,142 @@
-"""Priors on selections, as values."""
+"""The priors of weights and selections, and the priors on those. SVI and Gibbs both use these.
 
-from __future__ import annotations
+Their parameters, the hyperparameters, are tensors by name. Like a site's values, each may have a
+dimension of chains after the first.
 
-from collections.abc import Sequence
+| name                     | shape                         |
+|--------------------------|-------------------------------|
+| SITE/loc, SITE/scale     | (fields, width)               |
+| gate/rate                | (features or 1, groups)       |
+| coin2/rate, coin3/rate   | (features² or 1,)             |
+| group_share, membership  | (1, groups), (users, groups)  |
+| offset, log_noise, …     | (1,)                          |
+"""
+
 from dataclasses import dataclass
-from functools import reduce
-from operator import mul
-from typing import TYPE_CHECKING, Literal
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
-Rule = Literal["off", "coin", "on"]
-
-
-@dataclass(frozen=True)
-class Heredity:
-    """What becomes of a pair (or a triple) when none, some or all of its features are on.
-
-    It is "off", "on", or left to a "coin" that the user keeps, which comes up with
-    probability `pi2`. Strong, weak and no heredity are three of these values; any other is a
-    prior of your own. For instance, `Heredity(none="off", some="off", all="coin")` lets two
-    selected features interact without making them.
-    """
-
-    none: Rule = "off"
-    some: Rule = "coin"
-    all: Rule = "on"
-
-    def __post_init__(self) -> None:
-        for rule in (self.none, self.some, self.all):
-            if rule not in ("off", "coin", "on"):
-                raise ValueError(f"a heredity rule is 'off', 'coin' or 'on', not {rule!r}")
-
-    @property
-    def has_coin(self) -> bool:
-        return "coin" in (self.none, self.some, self.all)
-
-    @property
-    def name(self) -> str:
-        named = [name for name, heredity in HEREDITIES.items() if heredity == self]
-        return named[0] if named else f"{self.none}-{self.some}-{self.all}"
-
-    def levels(self, coin: Tensor | float) -> tuple[Tensor | float, ...]:
-        """The selection when none, some and all of the parents are on."""
-        value = {"off": 0.0, "coin": coin, "on": 1.0}
-        return value[self.none], value[self.some], value[self.all]
-
-    def select(self, parents: Sequence[Tensor], coin: Tensor | float) -> Tensor:
-        """The selection of a pair or triple, from its parents' and its coin.
-
-        It is linear in each argument, so independent probabilities give the probability.
-        """
-        none, some, every = self.levels(coin)
-        all_on = reduce(mul, parents)
-        if self.none == self.some == "off":
-            return all_on if self.all == "on" else all_on * every
-        any_on = reduce(lambda first, second: first + second - first * second, parents)
-        if self.none == "off" and self.all == "on":
-            return all_on + some * (any_on - all_on)
-        return none + (some - none) * any_on + (every - some) * all_on
-
-
-STRONG = Heredity(none="off", some="off", all="on")
-WEAK = Heredity(none="off", some="coin", all="on")
-NO_HEREDITY = Heredity(none="coin", some="coin", all="coin")
-HEREDITIES = {"strong": STRONG, "weak": WEAK, "none": NO_HEREDITY}
+from bpfis.model.sparse.design import Design
+from bpfis.model.sparse.matrix import Sparse, like, take
+from bpfis.model.system import System
+from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.terms.term import Site
 
 # A learned rate has a Beta prior whose mean is the given pi, worth this many observations.
 # Around 0.5 that is the uniform distribution.
 RATE_STRENGTH = 2.0
+# For each field: precision ~ Gamma(SHAPE, RATE), mean ~ Normal(0, 1 / (MEAN_STRENGTH precision)).
+# That is worth two weights of scale 0.1, and keeps a field of one feature from fitting itself.
+SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.01, 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Priors:
+    design: Design
+    pi1: Tensor  # (1,) or (features,)
+    pi2: float
+    learn_rates: str | None = None  # "overall" or "feature"
+    groups: int = 1
+
+    def start(self, system: System) -> Values:
+        """The hyperparameters at which a fit begins, for a response of unit scale."""
+        design, zero = self.design, self.pi1.new_zeros(1)
+        hyper = {name: zero.clone() for name in ("offset", *system.points)}
+        for name, site in system.weights.items():
+            field = design.fields(site.space)
+            fields = int(field.max()) + 1 if field is not None and len(field) else 1
+            weight, embedding = system.likelihood.starting_scales.get(name, site.scales)
+            scale = zero.new_tensor([weight] * site.scalar + [embedding] * site.k).repeat(fields, 1)
+            hyper |= {f"{name}/loc": torch.zeros_like(scale), f"{name}/scale": scale}
+        hyper |= {f"{SELECTIONS[order]}/rate": zero + self.pi2 for order in system.orders}
+        grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
+        rate = self.pi1[:, None].expand(design.features if grouped else -1, self.groups).clone()
+        membership = share.repeat(design.users if grouped else 0, 1)
+        return hyper | {"gate/rate": rate, "group_share": share, "membership": membership}
+
+    def of_weights(self, site: Site, keys: Tensor, hyper: Values) -> tuple[Tensor, Tensor]:
+        """The mean and the scale of some rows of a table: (keys, ..., width)."""
+        loc, scale = hyper[f"{site.name}/loc"], hyper[f"{site.name}/scale"]
+        field = self.design.fields(site.space)
+        if field is None:
+            return loc.expand(len(keys), *loc.shape[1:]), scale.expand(len(keys), *loc.shape[1:])
+        field = take(field, keys)
+        return take(loc, field), take(scale, field)
+
+    def rate(self, name: str, keys: Tensor, hyper: Values) -> Tensor:
+        """The prior probability of some gates or coins: (keys, ...), or (1, ...) if shared."""
+        rate = hyper[f"{name}/rate"]
+        rate = rate if len(rate) == 1 else take(rate, keys % len(rate))
+        if name != "gate":
+            return rate
+        if self.groups == 1:
+            return rate[..., 0]
+        return (rate * self.membership(keys // self.design.features, hyper)).sum(-1)
+
+    def group_prior(self, users: Tensor, hyper: Values) -> Tensor:
+        """(users, ..., groups): the probability of each group, before seeing any rows."""
+        share = hyper["group_share"]
+        share = share.expand(len(users), *share.shape[1:])
+        if self.design.segment is None:
+            return share
+        segment = like(torch.where(users < 0, -1, self.design.segment[users]), share)
+        known = segment == torch.arange(self.groups, device=users.device)
+        return torch.where(segment < 0, share, known.float())
+
+    def membership(self, users: Tensor, hyper: Values) -> Tensor:
+        """`group_prior`, but for the users whose group has been fitted."""
+        prior, fitted = self.group_prior(users, hyper), hyper["membership"]
+        if not len(fitted):
+            return prior
+        known = (users >= 0) & (users < len(fitted))
+        return torch.where(like(known, prior), fitted[users * known], prior)
+
+    def slots(self, name: str) -> int:
+        """How many rates a site has when they are learned. A key's is number `key % slots`."""
+        features = max(self.design.features, 1)
+        if name == "gate":
+            by_feature = self.learn_rates == "feature" or len(self.pi1) > 1 or self.groups > 1
+            return features if by_feature else 1
+        return features**2 if self.learn_rates == "feature" and name == "coin2" else 1
+
+    def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        """The Beta posterior of each rate, when `on` of its `count` selections are on."""
+        mean = like(self.pi1, on) if name == "gate" else self.pi2
+        return on + RATE_STRENGTH * mean, count - on + RATE_STRENGTH * (1 - mean)
+
+    def field_sums(self, site: Site, keys: Tensor, table: Tensor, fields: int) -> Tensor:
+        """(fields, ...): the sum of a table's rows in each field."""
+        field = self.design.fields(site.space)
+        if field is None or fields == 1:
+            return table.sum(0, keepdim=True)
+        return Sparse.pick(take(field, keys), fields).T @ table
+
+
+def normal_gamma(
+    site: Site, count: Tensor, total: Tensor, squares: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The posterior of each field's mean and precision, from the moments of its weights.
+
+    Returns the mean's centre and strength, (..., width), and the shape and rate of the precisions,
+    (..., parts). One precision serves a whole embedding, since with one for each dimension
+    mean-field prunes most of them. `by_column` spreads the parts out again.
+    """
+    strength = count + MEAN_STRENGTH
+    spread = (squares - total.square() / strength).clamp_min(0)
+    sizes = [size for size in (int(site.scalar), site.k) if size]
+    count, spread = (
+        torch.stack([part.sum(-1) for part in x.split(sizes, -1)], -1) for x in (count, spread)
+    )
+    return total / strength, strength, SHAPE + count / 2, RATE + spread / 2
+
+
+def by_column(site: Site, parts: Tensor) -> Tensor:
+    """(..., parts) -> (..., width)"""
+    embedding = parts[..., -1:].expand(*parts.shape[:-1], site.k)
+    return torch.cat([parts[..., : int(site.scalar)], embedding], -1)
+
+
+def logit(rate: Tensor) -> Tensor:
+    """Finite even for a rate of 0 or 1."""
+    return rate.logit(eps=1e-7)

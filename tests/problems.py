@@ -3,16 +3,20 @@
 from dataclasses import dataclass, replace
 
 import torch
+from oracles.exact import exact_posterior
+from oracles.known import known_posterior, story_model
 from pyro import poutine
 from torch import Tensor
 
-from bpfis.inference.exact import exact_posterior
-from bpfis.inference.known import known_posterior, story_model
-from bpfis.model.batch import make_batch
-from bpfis.model.design import Design, Observations, set_keys
+from bpfis.model import systems
+from bpfis.model.heredity import HEREDITIES, WEAK, Heredity
+from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.literal import Story, literal_model
-from bpfis.model.matrix import Sparse
-from bpfis.model.priors import HEREDITIES, Heredity
+from bpfis.model.slabs import Slab
+from bpfis.model.sparse.batch import CELLS, SETS, make_batch
+from bpfis.model.sparse.design import Design, Observations, set_keys
+from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.system import System
 
 RULES = HEREDITIES | {"custom": Heredity(none="coin", some="on", all="off")}
 PREFIXES = {2: "pair", 3: "triple"}
@@ -55,13 +59,14 @@ class Problem:
         return self.item_x[self.item]
 
     def model(self):
+        """The sparse model, and its hyperparameters."""
         return story_model(self.story, self.item_x, self.likelihood)
 
     def rows(self, model):
         return Observations.of(model.design, self.user, self.item, self.response)
 
     def batch(self, model):
-        return make_batch(model.design, self.rows(model), model.structure.explicit_orders)
+        return make_batch(model.design, self.rows(model), model.system.listed_orders)
 
     def known(self):
         data = (self.user, self.item_x, self.item, self.response)
@@ -93,22 +98,25 @@ class Problem:
         def vectors(first, rest, space):
             return torch.column_stack([sites[first], sites[rest]])[keys[space]]
 
-        values = {
-            "offset": torch.zeros(()),
-            "user": vectors("user_bias", "user_embedding", "user"),
-            "item": vectors("item_bias", "item_embedding", "item"),
-            "feature": vectors("weight", "embedding", "feature"),
+        values = self.model()[1] | {
+            "user": vectors("user_bias", "user_embedding", "users"),
+            "item": vectors("item_bias", "item_embedding", "items"),
+            "feature": vectors("weight", "embedding", "features"),
             "side": torch.zeros(0, 1 + self.story.k),
-            "gate": sites["selected"].flatten()[keys["cell"]],
+            "gate": sites["selected"].flatten()[keys["cells"]],
         }
         if "triple_embedding" in sites:
-            values["triple"] = sites["triple_embedding"][keys["feature"]]
-        if self.story.independent_pairs:
-            values["pair_weight"] = sites["pair_weight"][set_place(keys["pair"], features, 2), None]
+            values["triple"] = sites["triple_embedding"][keys["features"]]
+        if "population" in sites:
+            values["population"] = sites["population"][keys["features"], None]
         for order, prefix in PREFIXES.items():
-            if (terms := keys.get(f"term{order}")) is not None:
-                place = terms // features**order, set_place(terms, features, order)
-                values[f"coin{order}"] = sites[f"{prefix}_coin"][place]
+            if (cells := keys.get(CELLS[order])) is None:
+                continue
+            place = cells // features**order, set_place(cells, features, order)
+            values[f"coin{order}"] = sites[f"{prefix}_coin"][place]
+            if self.story.independent_pairs:
+                sets = set_place(keys[SETS[order]], features, order)
+                values[f"{prefix}_weight"] = sites[f"{prefix}_weight"][sets, None]
         return values
 
 
@@ -170,13 +178,19 @@ def rich_design(users, items, generator, user_gated=False):
     )
 
 
-def random_values(structure, keys, generator):
+def system_of(recipe=systems.BP_FM, k=3, order=2, slab=None, heredity=WEAK, noise=False, **parts):
+    slab, k = recipe.slab or slab or Slab(), k * recipe.embeddings
+    terms = (*recipe.terms(k), *slab.terms(k, order if recipe.pairs else 1))
+    return System(terms, slab, Normal(noise), heredity if recipe.selections else None, **parts)
+
+
+def random_values(system, keys, generator, chains=()):
     """A value for every site, with soft selections."""
-    values = {"offset": torch.tensor(0.3)}
-    for name, (space, width) in structure.sites.items():
-        size = len(keys[space])
-        if width:
-            values[name] = 0.6 * torch.randn(size, width, generator=generator)
+    values = dict.fromkeys(("offset", "coin2/rate", "coin3/rate"), torch.full((1, *chains), 0.3))
+    for name, site in system.sites.items():
+        size = (len(keys[site.space]), *chains)
+        if site.width:
+            values[name] = 0.6 * torch.randn(*size, site.width, generator=generator)
         else:
             values[name] = torch.rand(size, generator=generator)
     return values

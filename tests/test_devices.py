@@ -14,11 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
-from bpfis.inference.blocks import Blocks
-from bpfis.inference.conjugate import Rates
-from bpfis.inference.guide import Guide
-from bpfis.inference.svi import Plan, Trainer
-from bpfis.inference.team import Team
+from bpfis.inference.svi.blocks import Blocks
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.trainer import Plan, Trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -157,11 +156,11 @@ def warm_trainer(rule, device="cpu"):
     problem = plant(heredity=RULES[rule], order=3)
     for name in ("item_x", "user", "item", "response"):
         setattr(problem, name, getattr(problem, name).to(device))
-    model = problem.model()
+    model, hyper = problem.model()
     blocks = Blocks(model, problem.rows(model), 8, Team())
-    guide = Guide(model, blocks.keys, {})
+    guide = Guide(model, hyper, blocks.keys, {})
     guide.initialise(0)
-    trainer = Trainer(guide, blocks, Plan(2, 0.1), Rates(torch.tensor([0.5], device=device), 0.5))
+    trainer = Trainer(guide, blocks, Plan(2, 0.1))
     trainer.step(0, 0.0)
     return trainer
 

@@ -1,10 +1,13 @@
 """One small planted world, told as ratings, as clicks and as implicit feedback."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
 
 import bpfis
@@ -55,6 +58,13 @@ def world(feedback="ratings"):
 
 
 def fit(feedback="ratings", **settings):
+    """Not every system has a use for the quick settings."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The setting (k|min_support) has no effect")
+        return _fit(feedback, settings)
+
+
+def _fit(feedback, settings):
     told = world(feedback)
     users = told.users if "segments" in settings else None
     return bpfis.Recommender(**QUICK | settings).fit(told.train, told.items, users)
@@ -76,3 +86,20 @@ class Pooled(bpfis.Interaction):
 class PerPair(Pooled):
     def pair(self, product):
         return product.tanh()
+
+
+class Counts(bpfis.Likelihood):
+    """Negative binomial, with a dispersion to learn."""
+
+    points: ClassVar = {"log_shape": 2.0}
+
+    def distribution(self, score, log_shape):
+        return dist.NegativeBinomial(log_shape.exp(), logits=score - log_shape)
+
+
+class Heavy(bpfis.Slab):
+    def __init__(self, df=4.0):
+        self.df = df
+
+    def distribution(self, loc, scale):
+        return dist.StudentT(self.df, loc, scale * (1 - 2 / self.df) ** 0.5)

@@ -12,11 +12,11 @@ import xarray as xr
 from torch import Tensor
 
 from bpfis.analysis.tables.labels import Labels
-from bpfis.analysis.tables.traces import MAX_PAIRS, OBSERVED, PRIOR_WIDTH, Tracer
+from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
-from bpfis.inference.chains import alternatives
-from bpfis.inference.gibbs import can_sample
+from bpfis.inference.mcmc.users import alternatives
+from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
 
 MAX_NUMBERS = 100_000_000  # four bytes each
@@ -55,7 +55,7 @@ def inference_data(
             raise ValueError(f"{name} is {value!r}; it must be a whole number, {low} or more")
     if chains > MAX_CHAINS:
         raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
-    gibbs = can_sample(posterior.members[0].model)
+    gibbs = posterior.model.samples_users
     _check_size(posterior, users, chains if gibbs else 1, draws)
     with torch.inference_mode():
         tracer = Tracer(posterior, users)
@@ -66,8 +66,8 @@ def inference_data(
         "inference_library": "bpfis",
         "sampler": "gibbs" if gibbs else "guide",
         "conditioned_on": CONDITIONED if gibbs else UNCONDITIONED,
-        "likelihood": tracer.likelihood,
-    } | ({"choices": CHOICES} if tracer.likelihood == "softmax" else {})
+        "likelihood": type(tracer.likelihood).__name__.lower(),
+    } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
     if complaint := disagreement(groups["posterior"]) if gibbs else UNCONDITIONED:
@@ -82,12 +82,14 @@ def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
 
 
 def disagreement(posterior: xr.Dataset) -> str | None:
-    """A complaint in plain words, if some quantity's R-hat is too high."""
+    """A complaint in plain words, if some quantity's rank-normalised R-hat is too high."""
     if posterior.sizes["chain"] < 2:
         return None
     means = posterior.mean("draw")
-    # A quantity that never moves has nothing to disagree about.
-    r_hat = (1 + means.var("chain", ddof=1) / (posterior.var("draw").mean("chain") + 1e-8)) ** 0.5
+    # It is infinite for chains that are stuck apart, and NaN for a quantity that never moves.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        r_hat = _arviz().rhat(posterior.astype(float)).fillna(1.0)
     name = max(r_hat, key=lambda name: float(r_hat[name].max()))
     if r_hat[name].max() <= TOLERATED_R_HAT:
         return None
@@ -102,15 +104,15 @@ def disagreement(posterior: xr.Dataset) -> str | None:
 
 
 def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) -> None:
-    rows = int(posterior.row_index(users)[0].sum())
+    rows = int(posterior.rows.index_of(users)[0].sum())
     if not rows:
         raise DataError("these users have no rows, so there is no posterior to sample")
     each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
     scored = rows
-    if posterior.structure.likelihood == "softmax":
+    if posterior.system.likelihood.chooses:
         scored += alternatives(posterior) * (rows if posterior.rows.side.entries else len(users))
     # What is kept, the prior's chain included; or, with few draws, what one sweep holds.
-    sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.structure.k + 1)
+    sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.system.k + 1)
     numbers = max((chains + 1) * draws * each, sweep)
     if numbers > MAX_NUMBERS:
         raise DataError(
@@ -122,7 +124,8 @@ def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) ->
 def _groups(
     tracer: Tracer, labels: Labels, sampled: dict[str, np.ndarray], prior: dict[str, np.ndarray]
 ) -> dict[str, xr.Dataset]:
-    features, observed = labels.features, OBSERVED[tracer.likelihood]
+    features, likelihood = labels.features, tracer.likelihood
+    observed = "log_popularity" if likelihood.chooses else likelihood.observed
     first, second = tracer.pairs.cpu().numpy()
     coords = {
         "user": _ids(labels.users, tracer.users),
@@ -145,7 +148,7 @@ def _groups(
         )
 
     def response(values: np.ndarray) -> np.ndarray:
-        rated = observed == "rating"
+        rated = likelihood.standardised
         return values.astype(float) * labels.spread + labels.centre if rated else values
 
     def own(trace: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -159,6 +162,9 @@ def _groups(
         "prior": dataset(own(prior)),
         "constant_data": labelled(xr.Dataset({name: ("row", ids[name]) for name in ids})),
     }
+    if rates := under("acceptance", sampled):
+        stats = {f"{n}_acceptance": (("chain", "draw"), rate[..., 0]) for n, rate in rates.items()}
+        groups["sample_stats"] = labelled(xr.Dataset(stats))
     if tracer.observed is None:
         return groups
     seen = response(tracer.observed.cpu().numpy())
@@ -180,12 +186,15 @@ def _ids(ids: pd.Index, codes: Tensor) -> np.ndarray:
     return np.array([str(one) for one in chosen], dtype=str)
 
 
-def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
+def _arviz() -> Any:
     with warnings.catch_warnings():
         # ArviZ 0.23 announces its successor on import.
         warnings.simplefilter("ignore", FutureWarning)
         import arviz
+    return arviz
 
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(attrs=attrs, **groups)  # type: ignore[arg-type]
+
+def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
+    if _arviz().__version__.startswith("0."):
+        return _arviz().InferenceData(attrs=attrs, **groups)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

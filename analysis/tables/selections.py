@@ -1,8 +1,7 @@
 """Users' selections as tables. The sampler runs for a user when they are first asked for."""
 
 import warnings
-from dataclasses import dataclass, field
-from itertools import combinations
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -12,11 +11,14 @@ from torch import Tensor
 from bpfis.analysis.tables.labels import Labels
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
-from bpfis.inference.chains import user_chunks
-from bpfis.inference.gibbs import can_sample
+from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.posterior import Posterior
-from bpfis.model.design import set_keys, set_members
-from bpfis.model.scores import set_weights
+from bpfis.model.heredity import STRONG
+from bpfis.model.sparse.batch import CELLS, make_batch
+from bpfis.model.sparse.design import Observations, set_members
+from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.terms.parts import mean_effects
+from bpfis.model.terms.scoring import SELECTIONS
 
 MAX_CELLS = 50_000_000
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
@@ -32,21 +34,21 @@ class Selections:
     posterior: Posterior
     labels: Labels
     source: str  # "gibbs", or "guide"
-    sweeps: int
+    sweeps: int | None
     epsilon: float  # in the response's units
     _summaries: dict[int, summary.Summary] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not can_sample(self.posterior.members[0].model):
+        if not self.posterior.model.samples_users:
             self.source = "guide"
         self._firsts = user_chunks(self.posterior, summary.CHUNK)
+        self.edges = [*self._firsts.tolist(), self.posterior.design.users]
 
     def _of(self, users: Tensor) -> list[tuple[Tensor, summary.Summary]]:
         """The chunks that hold `users`: each one's users and summary."""
-        edges = [*self._firsts.tolist(), self.posterior.design.users]
         found, fresh = [], False
         for chunk in (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist():
-            members = torch.arange(edges[chunk], edges[chunk + 1], device=users.device)
+            members = torch.arange(self.edges[chunk], self.edges[chunk + 1], device=users.device)
             if chunk not in self._summaries:
                 fresh, epsilon = True, self.epsilon / self.labels.spread
                 with torch.inference_mode():
@@ -59,7 +61,7 @@ class Selections:
         if fresh and self.disputed > TOLERATED_DISPUTES:
             warnings.warn(
                 f"The sampler's chains disagree on {self.disputed:.0%} of selections, so these "
-                f"probabilities are rough. Ask for more than {self.sweeps} sweeps.",
+                f"probabilities are rough. Ask for more than {self.sweeps or summary.SWEEPS[-1]} sweeps.",
                 stacklevel=4,
             )
         return found
@@ -115,21 +117,23 @@ class Selections:
         """Every set among `features`. One that no row holds follows its parents and the prior."""
         posterior, size = self.posterior, self.posterior.design.features
         users, features = users.unique(), features.unique()
-        local = torch.tensor(list(combinations(range(len(features)), order)), dtype=torch.long)
-        local = local.to(users.device).view(-1, order).T
-        sets = set_keys(list(features[local]), size)
-        keys = (users[:, None] * size**order + sets).flatten()
-        gates = self.columns(users, 1)["probability"].view(len(users), size)
-        rule, model = posterior.structure.rule, posterior.members[0].model
-        coin = model.hyper.rate(model.design, f"coin{order}", keys).expand(len(keys))
-        on = rule.select([gates[:, member].flatten() for member in features[local]], coin)
-        shared = {"feature": features} | ({"pair": sets} if order == 2 else {})
-        weight = set_weights(posterior.draws(shared, list(range(16)))[0], local)
+        # One row for each user, holding all these features, has a cell for every set among them.
+        row = torch.arange(len(users), device=users.device).repeat_interleave(len(features))
+        holding = Sparse.from_entries(row, features.repeat(len(users)), None, (len(users), size))
+        bare = Sparse.empty(posterior.design.users, size, users.device)
+        design = replace(posterior.design, owner=None, user_gated=bare)
+        rows = replace(Observations.of(design, users, torch.full_like(users, -1)), gated=holding)
+        batch = make_batch(design, rows, range(order, order + 1))
+        keys, rule = batch.keys[CELLS[order]], posterior.system.heredity
+        draws = posterior.draws(summary.owned_keys(posterior.design, batch.keys), list(range(16)))
+        weight = mean_effects(posterior.system.terms, posterior.system.scope(batch, draws), order)
+        gates = self.columns(users, 1)["probability"].view(len(users), size)[:, features].flatten()
+        coin = posterior.model.priors.rate(SELECTIONS[order], keys, draws).mean(1).expand(len(keys))
+        on = (rule or STRONG).select(list(gates[batch.parents(order)]), coin)
         large = (weight.abs() > self.epsilon / self.labels.spread).float().mean(1)
-        columns = {name: found[name].new_zeros(len(keys)) for name in found}
-        columns |= {"key": keys, "probability": on, "effect": weight.mean(1).repeat(len(users))}
-        columns["coin"] = coin.clone() if rule.has_coin else torch.full_like(on, torch.nan)
-        columns["matters"] = on * large.repeat(len(users))
+        columns = {name: found[name].new_zeros(len(keys)) for name in found} | {"key": keys}
+        tossed = coin if rule and rule.has_coin else None
+        columns |= summary.set_columns(on, weight.mean(1), large, tossed)
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])
         return {name: columns[name].index_copy(0, place, found[name][held]) for name in columns}

@@ -15,12 +15,15 @@ import torch
 
 from bpfis.analysis import evaluation
 from bpfis.analysis.baselines import popularity
-from bpfis.assembly import choose_device
-from bpfis.cli.flags import chosen_settings
+from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.errors import DataError
 from bpfis.data.tables import read_table, write_csv
+from bpfis.fitting import assembly
+from bpfis.fitting.tables import discard, fit_tables
 from bpfis.recommender import Recommender, load
+from bpfis.settings import Settings
+from bpfis.storage import models
 
 USERS_AT_A_TIME = 10_000
 
@@ -46,7 +49,7 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield False
         return
-    on_gpu = choose_device(settings.get("device", "auto")).type == "cuda"
+    on_gpu = assembly.choose_device(settings.get("device", "auto")).type == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     torch.distributed.init_process_group(
@@ -60,10 +63,12 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
 
 def fit(options: Namespace) -> None:
     out, settings = Path(options.out), chosen_settings(options)
-    model = Recommender(progress=not options.quiet, **settings)
+    asked, checkpoint = Settings(**settings), out.with_name(f"{out.name}.checkpoint")
+    assembly.check(asked, None)
     _writable(out, options.overwrite)
     with _workers(settings) as distributed:
-        model.fit(
+        fitted = fit_tables(
+            asked,
             read_table(options.ratings),
             _tables(options.items),
             _tables(options.users),
@@ -73,12 +78,14 @@ def fit(options: Namespace) -> None:
             response=options.response_column,
             context=options.context,
             kinds=dict(options.kinds or ()),
-            checkpoint=out.with_name(f"{out.name}.checkpoint"),
+            progress=not options.quiet,
+            checkpoint=checkpoint,
             distributed=distributed,
         )
         if distributed and torch.distributed.get_rank():
             return
-    model.save(out)
+    models.save(fitted, out)
+    discard(checkpoint)  # only now, so that a failed save loses nothing
     if not options.quiet:
         print(f"Saved {out}", file=sys.stderr)
 

@@ -3,8 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from bpfis.model.priors import HEREDITIES
-from bpfis.settings import CHOICES, MODELS, Settings
+from bpfis.cli.setting_flags import NAMES, add_settings
 
 DATASETS = (
     "movielens",
@@ -16,11 +15,6 @@ DATASETS = (
     "movielens-25m",
 )
 PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
-SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-
-
-def groups(text: str) -> int | str:
-    return text if text == "auto" else int(text)
 
 
 def assignment(text: str) -> tuple[str, str]:
@@ -28,38 +22,6 @@ def assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form COLUMN=VALUE")
     return name, value
-
-
-# setting: (help, how to parse it)
-SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "model": ("the system to fit", {}),
-    "likelihood": ("for ratings, clicks or implicit feedback", {}),
-    "heredity": ("the prior on pairs", {"choices": tuple(HEREDITIES)}),
-    "pi1": ("prior probability that a feature is on", {"type": float}),
-    "pi2": ("prior probability of a pair's coin", {"type": float}),
-    "learn_rates": ("learn pi1 and pi2 under Beta priors", {}),
-    "k": ("embedding size", {"type": int}),
-    "order": ("3 adds triples of features", {"type": int}),
-    "groups": ("a number of groups of users, or auto", {"type": groups}),
-    "segments": ("a column of the user table that holds known groups", {"metavar": "COLUMN"}),
-    "share_selections": ("each group has one set of selections", SWITCH),
-    "population": ("an ungated effect beside each gated one", SWITCH),
-    "user_noise": ("each user's ratings have a noise of their own", SWITCH),
-    "slab": ("the prior on pair weights", {}),
-    "pairs": ("keep each pair's coin, or pool them (an approximation)", {}),
-    "min_support": ("rows that a feature needs to be gated", {"type": int}),
-    "max_gated": ("the most features to gate", {"type": int}),
-    "history": ("item-to-item weights, for implicit feedback", SWITCH),
-    "preset": ("the paper's own slab, guide and training", {}),
-    "epochs": ("passes of SVI", {"type": int}),
-    "learning_rate": ("first step size, in units of the priors' scales", {"type": float}),
-    "kl_weight": ("below 1, tempers the weights' KL", {"type": float}),
-    "batch_size": ("rows in a step", {"type": int}),
-    "refine": ("full Bayes after SVI, for ratings", {}),
-    "sweeps": ("sweeps of --refine gibbs", {"type": int}),
-    "seed": ("repeats a CPU run exactly", {"type": int}),
-    "device": ("auto, cpu or cuda", {}),
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,25 +33,9 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
-def chosen_settings(options: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were given as flags."""
-    given = {name: getattr(options, name, None) for name in SETTINGS}
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _add_settings(
-    command: Parser, names: tuple[str, ...] = tuple(SETTINGS), **special: dict
-) -> None:
-    group = command.add_argument_group("settings")
-    for name in names:
-        text, how = SETTINGS[name]
-        if name in CHOICES:
-            how = how | {"choices": [choice for choice in CHOICES[name] if choice is not None]}
-        if (default := getattr(Settings, name)) is not None:
-            text += f" (default: {default})"
-        how = {"help": text, **how, **special.get(name, {})}
-        group.add_argument(f"--{name.replace('_', '-')}", **how)
+def _add_settings(command: Parser, names: tuple[str, ...] = NAMES, **special: dict) -> None:
     command.add_argument("--quiet", action="store_true", help="show no progress")
+    add_settings(command, names, **special)
 
 
 def _add_source(command: Parser) -> None:
@@ -116,7 +62,7 @@ def parser() -> Parser:
         added = commands.add_parser(name, help=text, description=text)
         if model:
             added.add_argument("path", metavar="MODEL", help="a file that `bpfis fit` wrote")
-            added.add_argument("--device", default="auto", help=SETTINGS["device"][0])
+            added.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         return added
 
     run = command("run", "fit a public or planted data set, and draw users' selections")
@@ -191,10 +137,8 @@ def parser() -> Parser:
     evaluate.add_argument(
         "--scorer", action="append", default=[], metavar="MODULE:FUNCTION", help=scorer
     )
-    names = tuple(
-        name for name in SETTINGS if name not in ("seed", "likelihood", "refine", "sweeps")
-    )
-    _add_settings(evaluate, names, model={"nargs": "+", "choices": tuple(MODELS)})
+    names = tuple(name for name in NAMES if name not in ("seed", "likelihood", "refine", "sweeps"))
+    _add_settings(evaluate, names, model={"nargs": "+"})
 
     study = command("study", "reproduce the paper's study; it resumes when interrupted")
     study.add_argument("--datasets", nargs="+", choices=DATASETS, default=["movielens", "lastfm"])

@@ -11,24 +11,30 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from bpfis import showcase
 from bpfis.analysis import metrics, plots
 from bpfis.analysis.baselines import popularity, tuned_biases
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.report import ReportData, write_report
-from bpfis.analysis.tables.inference_data import write_netcdf
-from bpfis.cli.flags import chosen_settings
+from bpfis.analysis.tables.inference_data import inference_data, write_netcdf
+from bpfis.analysis.tables.selections import discoveries
+from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.columns import key_of
 from bpfis.data.errors import DataError
 from bpfis.data.splits import Split, leave_one_out, random_split
 from bpfis.data.tables import write_csv
+from bpfis.fitting import assembly
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.tables import fit_tables
+from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
-from bpfis.prior_comparison import Comparison, accuracy, compare
-from bpfis.recommender import Recommender
-from bpfis.reporting import report_data, sample_of_users
+from bpfis.serving import showcase
+from bpfis.serving.comparison import Comparison, accuracy, compare_fits
+from bpfis.serving.reporting import report_data, sample_of_users
+from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
+from bpfis.storage import models
 
 MOST_USERS, MOST_FEATURES = 6, 12
 # What only some runs write, and so what --overwrite must not leave behind from another.
@@ -44,46 +50,45 @@ OCCASIONAL = (
 )
 
 
+@isolated()
 def run(options: Namespace) -> None:
-    settings = chosen_settings(options)
-    priors = list(dict.fromkeys(settings.pop("heredity", ["weak"])))
-    seed = Settings(**settings).seed
+    given = chosen_settings(options)
+    priors = list(dict.fromkeys(given.pop("heredity", ["weak"])))
+    asked = Settings(heredity=priors[0], **given)
+    assembly.check(asked, None)
     if options.match_density and len(priors) == 1:
         raise ValueError("--match-density needs several priors, as in --heredity strong weak")
     out = _folder(options)
-    data, planted = _data(options, seed)
+    data, planted = _data(options, asked.seed)
     rated = "rating" in data.interactions
-    split = (random_split if rated else leave_one_out)(data.interactions, seed)
+    split = (random_split if rated else leave_one_out)(data.interactions, asked.seed)
     items, users = data.features(split.held_out)
     _check_names(options, data, items)
 
-    settings["progress"] = not options.quiet
     shared: dict[str, Any] = {"validation": split.validation, "context": []}
-    comparison = None
+    comparison, shown = None, shared | {"progress": not options.quiet}
     if len(priors) > 1:
-        shared_settings = shared | settings | {"match_density": options.match_density}
-        comparison = compare(
-            split.train, split.test, items, users, heredity=priors, **shared_settings
-        )
-        model = comparison.models[priors[0]]
+        tables = (split.train, split.test, items, users)
+        comparison = compare_fits(asked, priors, options.match_density, *tables, **shown)
+        fit = comparison.models[priors[0]]
     else:
-        model = Recommender(heredity=priors[0], **settings).fit(split.train, items, users, **shared)
+        fit = fit_tables(asked, split.train, items, users, **shown)
 
-    results = {"test": accuracy(model, split.train, split.test, split.validation)}
+    results = {"test": accuracy(fit, split.train, split.test, split.validation)}
     results["baseline"] = _baseline(split, items, rated)
-    if (dense := _everything_selected(settings, model)) is not None:
-        dense.fit(split.train, items, users, **shared)
+    if (settings := _everything_selected(asked)) is not None:
+        dense = fit_tables(settings, split.train, items, users, **shared)
         results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
 
     out.mkdir(parents=True, exist_ok=True)
     for name in OCCASIONAL if options.overwrite else ():
         (out / name).unlink(missing_ok=True)
-    model.save(out / "model.bpfis")
+    models.save(fit, out / "model.bpfis")
     record = {
         "bpfis": version("bpfis"),
         "data": {"name": data.name, "edition": data.edition}
         | {part: len(getattr(split, part)) for part in ("train", "validation", "test")},
-        "settings": model.settings,
+        "settings": fit.settings.as_json(),
         **results,
     }
     if comparison:
@@ -91,11 +96,11 @@ def run(options: Namespace) -> None:
         record["comparison"] = {"verdict": comparison.verdict, "priors": table}
     with replacing(out / "metrics.json") as scratch:
         scratch.write_text(json.dumps(record, indent=2) + "\n")
-    lines = _accuracy_lines(results, model, rated)
-    shown = _write(out, options, model, data, comparison, planted, lines)
+    lines = _accuracy_lines(results, fit, rated)
+    drawn = _write(out, options, fit, data, comparison, planted, lines)
     print(f"{data.name}: {data.edition}")
     print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
-    print(*_user_lines(model, shown), sep="\n")
+    print(*_user_lines(fit, drawn), sep="\n")
     if comparison:
         print(comparison.table.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
         print(f"Priors: {comparison.verdict}")
@@ -148,21 +153,19 @@ def _baseline(split: Split, items: pd.DataFrame, rated: bool) -> dict[str, float
     return {"rmse": metrics.rmse(predicted, split.test["rating"])}
 
 
-def _everything_selected(settings: dict[str, Any], model: Recommender) -> Recommender | None:
-    name = {"bp-fm": "fm", "fis": "fm", "bp-nfm": "nfm"}.get(model.settings["model"])
-    if name is None or model.settings["preset"]:
+def _everything_selected(asked: Settings) -> Settings | None:
+    name = {"bp-fm": "fm", "fis": "fm", "bp-nfm": "nfm"}.get(asked.model)
+    if name is None or asked.preset:
         return None
-    of_selection = ("groups", "segments", "share_selections", "learn_rates")
-    kept = {key: value for key, value in settings.items() if key not in of_selection}
-    kept.update(model=name, progress=False)
-    return Recommender(**kept)
+    of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
+    of_selection |= {"heredity", "pi1", "pi2", "pairs"}
+    kept = {key: value for key, value in asked.changed().items() if key not in of_selection}
+    return Settings(**kept | {"model": name})
 
 
-def _accuracy_lines(
-    results: dict[str, dict[str, float]], model: Recommender, rated: bool
-) -> dict[str, str]:
+def _accuracy_lines(results: dict[str, dict[str, float]], fit: Fit, rated: bool) -> dict[str, str]:
     labels = {
-        "test": model.settings["model"],
+        "test": fit.settings.model,
         "everything_selected": "everything selected",
         "baseline": "biases only" if rated else "popularity",
     }
@@ -174,10 +177,10 @@ def _accuracy_lines(
     }
 
 
-def _user_lines(model: Recommender, users: list[Any]) -> list[str]:
+def _user_lines(fit: Fit, users: list[Any]) -> list[str]:
     lines = ["What matters (probability, effect, rows), at a false-discovery rate of 10%:"]
     for user in users:
-        found = model.discoveries(user).head(4)
+        found = discoveries(inclusion(fit, user), 0.1).head(4)
         cells = [
             f"{r.feature} ({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
             for r in found.itertuples()
@@ -194,7 +197,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 def _write(
     out: Path,
     options: Namespace,
-    model: Recommender,
+    fit: Fit,
     data: datasets.Dataset,
     comparison: Comparison | None,
     planted: Planted | None,
@@ -203,22 +206,22 @@ def _write(
     """Write the tables, the figures and the report, and return the users who were drawn."""
     held = None
     if options.users:
-        held = [*sample_of_users(model), *options.users]
-    report = report_data(model, held)
+        held = [*sample_of_users(fit), *options.users]
+    report = report_data(fit, held)
     report = replace(
         report, title=f"{report.title}: {data.edition}", summary={**report.summary, **lines}
     )
     tables = {"inclusion": report.inclusion, "pairs": report.pairs, "triples": report.triples}
     tables |= {
         "recommendations": report.recommendations,
-        "curves": model.curves,
+        "curves": fit.curves,
         "groups": report.membership,
     }
-    figures = {"training": plots.training_curves(model.curves)}
+    figures = {"training": plots.training_curves(fit.curves)}
     users: list[Any] = []
     if len(report.inclusion):
-        users, features = showcase.choose(model, options.users, options.features)
-        figures["case_study"] = showcase.case_study(model, users, features)
+        users, features = showcase.choose(fit, options.users, options.features)
+        figures["case_study"] = showcase.case_study(fit, users, features)
         figures["inclusion"] = plots.inclusion_heatmap(report.inclusion)
     if report.group_rates is not None:
         figures["groups"] = plots.group_heatmaps(report.group_rates, report.membership)
@@ -240,7 +243,8 @@ def _write(
     for name, figure in figures.items():
         save_figure(figure, out / f"{name}.png")
     write_report(report, out / "report.html")
-    write_netcdf(model.to_arviz(users or model.users[:3], draws=100), out / "posterior.nc")
+    exported = fit.known(users or fit.encoding.users[:3])
+    write_netcdf(inference_data(fit.posterior, fit.labels, exported, 4, 100), out / "posterior.nc")
     return users
 
 
@@ -257,6 +261,6 @@ def _against_truth(report: ReportData, planted: Planted) -> dict[str, tuple[Any,
 
 def _with_priors(report: ReportData, comparison: Comparison) -> ReportData:
     held = report.inclusion["user"].unique()
-    priors = {n: (m.inclusion(held), m.pair_inclusion(held)) for n, m in comparison.models.items()}
+    priors = {n: (inclusion(m, held), inclusion(m, held, 2)) for n, m in comparison.models.items()}
     summary = {**report.summary, "Priors": comparison.verdict}
     return replace(report, summary=summary, priors=priors, comparison=comparison.table.round(4))

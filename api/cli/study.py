@@ -6,6 +6,7 @@ are drawn from whatever has been run.
 
 import json
 import logging
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,19 +15,22 @@ from typing import Any
 
 import pandas as pd
 
-from bpfis import showcase
 from bpfis.analysis import plots
 from bpfis.analysis.baselines import popularity
-from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
-from bpfis.cli.flags import chosen_settings
+from bpfis.analysis.evaluation import Scorer, as_table, rank_held_out, ranking_metrics, summarize
 from bpfis.cli.run import save_figure
+from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 from bpfis.data.splits import leave_one_out
 from bpfis.data.tables import write_csv
-from bpfis.recommender import Recommender
-from bpfis.settings import MODELS, Settings
+from bpfis.fitting.fit import Fit, listed
+from bpfis.fitting.tables import fit_tables
+from bpfis.model.names import SYSTEMS as MODELS
+from bpfis.serving import showcase
+from bpfis.serving.predictions import scores
+from bpfis.settings import Settings
 
 _log = logging.getLogger("bpfis")
 
@@ -113,6 +117,10 @@ def _small(data: datasets.Dataset) -> datasets.Dataset:
     )
 
 
+def _scorer(fit: Fit) -> Scorer:
+    return lambda users, items: scores(fit, listed(users), listed(items), None)
+
+
 def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int) -> None:
     split = leave_one_out(data.interactions, seed)
     items, users = data.features(split.held_out)
@@ -124,11 +132,14 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
             _log.info("%s: %s, k = %d, seed %d", data.name, system, k, seed)
             scorer, curves = popularity(split.train), None
             if settings is not None:
-                model = Recommender(progress=False, k=k, seed=seed, **plan.settings | settings)
-                model.fit(split.train, items, users, validation=split.validation)
-                scorer, curves = model.scores, model.curves
+                asked = Settings(k=k, seed=seed, **plan.settings | settings)
+                # Every system is given the same sizes, whether or not it has a use for them.
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".* has no effect")
+                    fit = fit_tables(asked, split.train, items, users, validation=split.validation)
+                scorer, curves = _scorer(fit), fit.curves
             if (system, k, seed) == ("bp-fm", plan.sizes[0], plan.seeds[0]):
-                figure = showcase.case_study(model, *showcase.choose(model))
+                figure = showcase.case_study(fit, *showcase.choose(fit))
                 save_figure(figure, plan.out / f"case_study-{data.name}.png")
             ranks = rank_held_out(scorer, split, items["item"], seed=seed, max_users=plan.max_users)
             if curves is not None:

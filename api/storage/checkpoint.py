@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from bpfis.data.errors import DataError
-from bpfis.inference.team import Team
+from bpfis.inference.svi.team import Team
 from bpfis.storage import archive
 
-VERSION = 1
+VERSION = 2
 # At most one write in this many seconds, and at most a twentieth of the time spent writing.
 INTERVAL, PATIENCE = 1.0, 20
 
@@ -42,10 +42,10 @@ class Checkpoint:
         if not self.path.exists():
             return "", {}
         meta, arrays = archive.read(self.path, "checkpoint", VERSION)
-        if meta["identity"] != self.identity:
+        if meta["version"] != VERSION or meta["identity"] != self.identity:
             raise DataError(
-                f"{self.path}: this checkpoint is of a fit with other data, settings or workers; "
-                "repeat that fit to resume it, or delete the file"
+                f"{self.path}: this checkpoint is of a fit with other data, settings or workers, "
+                "or of an earlier bpfis; repeat that fit to resume it, or delete the file"
             )
         mine = f"{self.team.rank}/"
         return meta["stage"], {

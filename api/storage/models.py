@@ -1,6 +1,5 @@
 """Saved models. docs/reference.md describes the format."""
 
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -9,135 +8,139 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis import assembly
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
-from bpfis.fitted import Fit
+from bpfis.fitting import assembly
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.tensorizer import Tensorizer
+from bpfis.inference.addons.ease import Ease
 from bpfis.inference.errors import FitError
-from bpfis.inference.history import History
-from bpfis.inference.posterior import Posterior
-from bpfis.layout import Layout
-from bpfis.model.design import Observations
-from bpfis.model.interactions import Interaction
-from bpfis.model.matrix import Sparse
+from bpfis.inference.nesting import nested, under
+from bpfis.inference.posterior import Draws, Posterior, Variational
+from bpfis.isolation import out_of_memory
+from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
-from bpfis.storage import archive
+from bpfis.storage import archive, version1
 
-VERSION = 1
+VERSION = 2
+Arrays = dict[str, np.ndarray]
 
 
-def save(fit: Fit, asked: Settings, interaction: Interaction | None, path: archive.Path) -> None:
-    posterior, layout, rows = fit.posterior, fit.layout, fit.posterior.rows
-    tensors: dict[str, Tensor | None] = {"owner": posterior.design.owner}
-    tensors |= {"rows/user": rows.user, "rows/item": rows.item, "rows/response": rows.response}
-    tensors |= _matrix("rows/gated", rows.gated) | _matrix("rows/side", rows.side)
-    tensors |= {f"keys/{space}": keys for space, keys in posterior.members[0].keys.items()}
-    for number, member in enumerate(posterior.members):
-        state = member.state()
-        if not _finite(state):
-            raise FitError("the model holds values that are not finite, so it was not saved")
-        tensors |= {f"member{number}/{name}": tensor for name, tensor in state.items()}
-    if history := posterior.history:
-        tensors |= {"history/items": history.items} | _matrix("history/weights", history.weights)
+def save(fit: Fit, path: archive.Path) -> None:
+    posterior, tensorizer, rows = fit.posterior, fit.tensorizer, fit.posterior.rows
+    states = {f"member{number}": state for number, state in enumerate(posterior.states())}
+    if not all(map(_finite, states.values())):
+        raise FitError("the model holds values that are not finite, so it was not saved")
+    columns = {"user": rows.user, "item": rows.item, "response": rows.response}
+    columns |= nested(gated=_matrix(rows.gated), side=_matrix(rows.side))
+    tensors = nested(rows=columns, keys=posterior.keys, **states) | {
+        "owner": posterior.design.owner
+    }
+    if fit.ease:
+        tensors |= nested(ease={"items": fit.ease.items} | _matrix(fit.ease.weights))
 
     encoding, arrays = fit.encoding.state()
-    arrays = {f"encoding/{name}": array for name, array in arrays.items()}
+    arrays = nested(encoding=arrays, curves={c: fit.curves[c].to_numpy() for c in fit.curves})
     arrays |= {name: t.cpu().contiguous().numpy() for name, t in tensors.items() if t is not None}
-    arrays |= {"gated": layout.gated} | {
-        f"curves/{c}": fit.curves[c].to_numpy() for c in fit.curves
-    }
     meta = {
-        "asked": asked.as_json(),
+        "asked": fit.asked.as_json(),
         "settings": fit.settings.as_json(),
+        "own": _own(fit.interaction, fit.settings.likelihood, fit.settings.slab),
         "encoding": encoding,
-        "layout": {"centre": layout.centre, "spread": layout.spread, "ids": layout.ids},
-        "members": len(posterior.members),
-        "history_strength": history.strength if history else None,
-        "interaction": None if interaction is None else type(interaction).__qualname__,
+        "units": {"centre": tensorizer.centre, "spread": tensorizer.spread},
+        "gated_ids": tensorizer.ids,
+        "members": len(states),
+        "ease_strength": fit.ease.strength if fit.ease else None,
         "curves": fit.curves.attrs,
     }
-    archive.write(path, "model", VERSION, meta, arrays)
+    archive.write(path, "model", VERSION, meta, arrays | {"gated": tensorizer.gated})
 
 
-def load(
-    path: archive.Path, device: torch.device, interaction: Interaction | None
-) -> tuple[Fit, Settings, Interaction | None]:
-    """The fit, the settings that were asked for, and `interaction` if the model runs it."""
+def _own(interaction: Any, likelihood: Any, slab: Any) -> dict[str, str]:
+    """How a file knows the user's own parts, whose code it does not hold."""
+    parts = {"likelihood": likelihood, "slab": slab}
+    own = {name: repr(part) for name, part in parts.items() if not isinstance(part, str | None)}
+    return own if interaction is None else own | {"interaction": type(interaction).__qualname__}
+
+
+def load(path: archive.Path, device: str, **parts: Any) -> Fit:
+    """`parts` are the user's own interaction, likelihood and slab, where it needs them."""
+    place = assembly.choose_device(device)
     meta, arrays = archive.read(path, "model", VERSION)
-    if meta.get("interaction") and interaction is None:
-        raise DataError(
-            f"{path}: this model runs the module {meta['interaction']}; "
-            "pass one to bpfis.load as interaction="
-        )
     try:
-        own = interaction if meta["interaction"] else None
-        fit = _rebuilt(meta, arrays, device, own)
+        if meta["version"] == 1:
+            meta, arrays = version1.upgraded(meta, arrays)
+        given = _own(**parts)
+        for name, wanted in meta["own"].items():
+            # A module is checked by its parameters instead, which come from the file.
+            if name not in given or (given[name] != wanted and name != "interaction"):
+                runs = "module" if name == "interaction" else name
+                raise DataError(
+                    f"{path}: this model runs the {runs} {wanted}; "
+                    f"pass one to bpfis.load as {name}="
+                )
+        fit = _rebuilt(meta, arrays, place, **{name: parts[name] for name in meta["own"]})
         _check(fit.posterior)
-        return fit, Settings.from_json(meta["asked"]), own
+        return replace(fit, asked=replace(fit.asked, device=device))
     except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, DataError) or out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())
         raise DataError(f"{path}: its parts do not fit together ({cause})") from error
 
 
 def _rebuilt(
-    meta: dict[str, Any],
-    arrays: dict[str, np.ndarray],
-    device: torch.device,
-    interaction: Interaction | None,
+    meta: dict[str, Any], arrays: Arrays, device: torch.device, interaction: Any = None, **own: Any
 ) -> Fit:
-    def under(prefix: str) -> dict[str, np.ndarray]:
-        return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
-
     def tensors(prefix: str) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(array).to(device) for name, array in under(prefix).items()}
+        return {n: torch.from_numpy(array).to(device) for n, array in under(prefix, arrays).items()}
 
     def matrix(name: str, width: int) -> Sparse:
-        parts = tensors(f"{name}/")
+        parts = tensors(name)
         return Sparse(parts["starts"], parts["columns"], parts.get("values"), width)
 
-    settings = Settings.from_json(meta["settings"])
-    kinds = {"normal": "ratings", "bernoulli": "clicks", "softmax": "choices"}
-    meta["encoding"]["feedback"] = kinds[settings.likelihood]
-    encoding = Encoding.from_state(meta["encoding"], under("encoding/"))
-    ids = meta["layout"]["ids"]
-    layout = Layout(arrays["gated"], **meta["layout"] | {"ids": ids and tuple(ids)})
-    design, columns = layout.design(encoding, device), tensors("rows/")
-    rows = Observations(
-        columns["user"],
-        columns["item"],
-        matrix("rows/gated", design.features),
-        matrix("rows/side", len(design.side_field)),
-        columns.get("response"),
-    )
-    design = assembly.with_groups(settings, encoding, design, rows, tensors("owner").get(""))
-    rates = assembly.rates_for(settings, encoding, layout, device)
-    blank = assembly.empty_guide(settings, encoding, design, rates, interaction)
-    members, keys = [], tensors("keys/")
-    for number in range(meta["members"]):
-        model = replace(blank.model, hyper=deepcopy(blank.model.hyper))
-        members.append(replace(blank, model=model, keys=keys))
-        members[-1].restore(tensors(f"member{number}/"))
-    history = None
-    if meta["history_strength"] is not None:
-        items = tensors("history/")["items"]
-        history = History(items, matrix("history/weights", len(items)), meta["history_strength"])
-    curves = pd.DataFrame(under("curves/"))
+    asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
+    encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))
+    ids = meta["gated_ids"] and tuple(meta["gated_ids"])
+    tensorizer = Tensorizer(arrays["gated"], ids=ids, **meta["units"])
+    design, columns = tensorizer.design(encoding, device), tensors("rows")
+    context = matrix("rows/gated", design.features), matrix("rows/side", len(design.side_field))
+    rows = Observations(columns["user"], columns["item"], *context, columns.get("response"))
+    owner = torch.from_numpy(arrays["owner"]).to(device) if "owner" in arrays else None
+    design = assembly.with_groups(settings, encoding, design, rows, owner)
+    guide = assembly.empty_guide(settings, encoding, tensorizer, design, interaction)
+    guide.keys, states = tensors("keys"), [tensors(f"member{n}") for n in range(meta["members"])]
+    posterior: Posterior
+    if settings.refine:
+        for name in {name for state in states for name in guide.hyper.keys() - state.keys()}:
+            raise KeyError(name)
+        posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states)
+    else:
+        guide.restore(states[0])
+        posterior = Variational.of(guide, rows, settings.seed)
+    ease = None
+    if meta["ease_strength"] is not None:
+        items = tensors("ease")["items"]
+        ease = Ease(items, matrix("ease", len(items)), meta["ease_strength"])
+    curves = pd.DataFrame(under("curves", arrays))
     curves.attrs = meta["curves"]
-    return Fit(settings, encoding, layout, Posterior(members, rows, settings.seed, history), curves)
+    return Fit(asked, settings, interaction, encoding, tensorizer, posterior, ease, curves)
 
 
 def _check(posterior: Posterior) -> None:
     """Refuse now what would otherwise surface later, as an index error or a NaN."""
-    design, rows = posterior.design, posterior.rows
+    design, rows, sites = posterior.design, posterior.rows, posterior.system.sites
     for codes, count in ((rows.user, design.users), (rows.item, design.items)):
         if len(codes) != len(rows.side) or bool(((codes < 0) | (codes >= count)).any()):
             raise ValueError("its rows do not match its users and items")
-    for member in posterior.members:
-        for name, site in member.sites.items():
-            shape = (len(member.keys[site.space]), *((2, site.width) if site.width else ()))
-            if member.tables[name].shape != shape:
-                raise ValueError(f"the table {name} has the wrong shape")
-        if not _finite(member.state()):
+    for state in posterior.states():
+        for name, table in state.items():
+            if site := sites.get(name.removeprefix("table/").removesuffix("/spread")):
+                row = (2,) * name.startswith("table/") + (site.width,) if site.width else ()
+                if table.shape != (len(posterior.keys[site.space]), *row):
+                    raise ValueError(f"the table {site.name} has the wrong shape")
+        if not _finite(state):
             raise ValueError("it holds values that are not finite")
 
 
@@ -145,5 +148,5 @@ def _finite(state: dict[str, Tensor]) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in state.values())
 
 
-def _matrix(name: str, matrix: Sparse) -> dict[str, Tensor | None]:
-    return {f"{name}/{part}": getattr(matrix, part) for part in ("starts", "columns", "values")}
+def _matrix(matrix: Sparse) -> dict[str, Tensor | None]:
+    return {part: getattr(matrix, part) for part in ("starts", "columns", "values")}

@@ -157,7 +157,7 @@ def test_evaluate_takes_a_scorer_of_your_own(run, folder):
 
 
 def test_flags_cover_the_settings_the_data_sets_and_the_protocols():
-    assert set(flags.SETTINGS) == set(Settings().as_json())
+    assert set(Settings().as_json()) <= set(vars(flags.parser().parse_args(["run"])))
     assert flags.DATASETS == datasets.NAMES
     assert set(flags.PROTOCOLS) == set(splits.PROTOCOLS)
 

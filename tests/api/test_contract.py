@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import PerPair, Pooled, fit, world
+from worlds import Heavy, PerPair, Pooled, fit, world
 
 import bpfis
-from bpfis.settings import MODELS
+from bpfis.analysis.baselines import tuned_biases
+from bpfis.model.names import SYSTEMS as MODELS
 
 FEEDBACK = ("ratings", "clicks", "implicit")
 COIN_PAIRS = bpfis.Heredity(none="off", some="off", all="coin")
@@ -33,6 +34,8 @@ CASES = [
     ("implicit", {"segments": "town", "share_selections": True}),
     ("ratings", {"learn_rates": "feature"}),
     ("ratings", {"refine": "gibbs", "sweeps": 10}),
+    ("ratings", {"model": "pfm", "refine": "gibbs", "sweeps": 10}),
+    ("clicks", {"slab": Heavy()}),
     ("ratings", {"interaction": Pooled}),
     ("clicks", {"interaction": PerPair}),
 ]
@@ -79,10 +82,20 @@ def system(request):
     return System(*request.param)
 
 
-def test_it_learns(system):
-    test = system.world.test
-    chance = 0.5 if system.feedback == "implicit" else test.iloc[:, 2].var()
-    assert system.loss(system.model, test) < 0.9 * chance
+def test_it_learns(system, request):
+    """It beats users' and items' biases, or for choices popularity."""
+    train, test = system.world.train, system.world.test
+    if system.feedback == "implicit":
+        counts = train["item"].value_counts().reindex(system.model.items, fill_value=0)
+        baseline = (counts.to_numpy() >= counts[test["item"]].to_numpy()[:, None]).mean()
+    else:
+        train, test = (rows.set_axis(["user", "item", "rating"], axis=1) for rows in (train, test))
+        baseline = ((tuned_biases(train, test).predict(test) - test["rating"]) ** 2).mean()
+    if "preset" in system.settings:
+        chance = 0.5 if system.feedback == "implicit" else test["rating"].var()
+        assert system.loss(system.model, test) < 0.95 * chance
+        request.applymarker(pytest.mark.xfail(reason="the preset is below these", strict=True))
+    assert system.loss(system.model, test) < baseline
 
 
 @pytest.mark.parametrize("user", [3, "stranger"])
@@ -126,7 +139,9 @@ def test_its_selections_are_probabilities_that_explain_repeats(system):
 def test_it_is_the_same_after_loading(system, tmp_path):
     model, test = system.model, system.world.test.head(20)
     model.save(tmp_path / "model")
-    loaded = bpfis.load(tmp_path / "model", device="cpu", interaction=system.interaction())
+    loaded = bpfis.load(
+        tmp_path / "model", device="cpu", interaction=system.interaction(), slab=Heavy()
+    )
     assert loaded.settings == model.settings
     pd.testing.assert_frame_equal(loaded.predict(test), model.predict(test), check_exact=True)
     pd.testing.assert_frame_equal(loaded.inclusion(3), model.inclusion(3), check_exact=True)

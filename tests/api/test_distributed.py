@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import bpfis
-from bpfis import fitting
-from bpfis.data.encoding import Encoding
 from bpfis.data.splits import random_split
-from bpfis.inference.noise import generator_for
-from bpfis.inference.team import Team
+from bpfis.fitting import training as fitting
+from bpfis.fitting.reading import read
+from bpfis.inference.svi.team import Team
+from bpfis.model.rng import generator_for
 from bpfis.settings import Settings
 
 CPU = torch.device("cpu")
@@ -31,16 +31,16 @@ def gradients(kind, team):
     """Each table's gradient from blocks 0 and 1, by key, at parameters that depend only on keys."""
     data = planted()
     ratings = data.ratings if kind == "ratings" else data.ratings[["user", "item"]]
-    encoding, rows = Encoding.fit(ratings, data.items)
-    settings = Settings(**SETTINGS).resolved("normal" if kind == "ratings" else "softmax")
-    trainer = fitting.prepare(settings, fitting.Job(encoding, rows, None, CPU, team=team))[-1]
+    data = read(Settings(), ratings, data.items, None)
+    settings = Settings(**SETTINGS).resolved(data.encoding.feedback)
+    trainer = fitting.prepare(settings, fitting.Job(data, CPU, team=team))[-1]
     guide, found = trainer.guide, {}
     for name, site in guide.sites.items():
         table = guide.tables[name]
         table.copy_(guide.keys[site.space].sin().view(-1, *[1] * (table.ndim - 1)) / 3)
     for block, number in enumerate(trainer.blocks.numbers[: 2 // team.size]):
         generator = generator_for(CPU, number)
-        _, own = trainer.gradients(*trainer.blocks.get(block, generator), 0.5, 1.0, generator)
+        _, own, _ = trainer.gradients(*trainer.blocks.get(block, generator), 0.5, 1.0, generator)
         for name, (gradient, place) in trainer.shared(own).items():
             keys = [0] if place is None else place.of(guide.keys[guide.sites[name].space]).tolist()
             for key, row in zip(keys, [gradient] if place is None else gradient, strict=True):

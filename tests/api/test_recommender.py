@@ -12,9 +12,10 @@ from pandas.testing import assert_frame_equal
 from worlds import QUICK, Pooled, fit, shared_fit, world
 
 import bpfis
-from bpfis import DataError, serving
+from bpfis import DataError
 from bpfis.analysis.tables import selections
-from bpfis.inference import fold_in, posterior
+from bpfis.inference import posterior, scoring
+from bpfis.serving import predictions as serving
 
 FEEDBACK = ("ratings", "clicks", "implicit")
 pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
@@ -256,7 +257,7 @@ def test_ties_go_to_the_item_that_comes_first():
 def test_answers_do_not_depend_on_chunks_or_company(monkeypatch):
     model, test = shared_fit("implicit"), world("implicit").test.head(12)
     best, predicted = model.recommend(), model.predict(test)
-    monkeypatch.setattr(posterior, "CHUNK", 50)
+    monkeypatch.setattr(scoring, "CHUNK", 50)
     assert_frame_equal(model.recommend(), best, atol=1e-4)
     assert_frame_equal(model.predict(test), predicted, atol=1e-4)
     everyone = model.inclusion()
@@ -328,10 +329,12 @@ def test_the_callers_state_is_left_alone():
         first = fit()
         before, scores = state(), first.scores(1)
         with pyro.poutine.trace() as tracer, pyro.plate("theirs", 3):
+            inside = fit()
             for second in (fit("implicit", model="bp-nfm"), fit("clicks", groups=2, seed=1)):
                 second.fold_in(world("clicks").newcomer).recommend(24, thompson=True)
                 second.inclusion(24)
         assert state() == before and list(pyro.get_param_store()) == ["mine"]
+        np.testing.assert_array_equal(inside.scores(1), scores)
         assert list(tracer.trace.nodes) == ["theirs"]
     np.testing.assert_array_equal(first.scores(1), scores)
     assert (fit(seed=1).scores(1) != scores).any()
@@ -367,7 +370,7 @@ def test_a_failed_fold_in_loses_nothing(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fold_in, "_with_rows", interrupt)
+    monkeypatch.setattr(posterior.Variational, "with_rows", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fold_in(rows)
     assert len(model.users) == 24

@@ -11,7 +11,7 @@ from worlds import QUICK, Pooled, fit, shared_fit, world
 
 import bpfis
 from bpfis import DataError
-from bpfis.storage import archive, checkpoint
+from bpfis.storage import archive, checkpoint, models
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def rewrite_array(path, name, change):
 def test_a_model_is_one_file_of_json_and_plain_arrays(saved):
     assert list(saved.parent.iterdir()) == [saved]
     with zipfile.ZipFile(saved) as source:
-        assert json.loads(source.read(archive.HEADER))["version"] == 1
+        assert json.loads(source.read(archive.HEADER))["version"] == 2
         for name in set(source.namelist()) - {archive.HEADER}:
             assert np.load(io.BytesIO(source.read(name)), allow_pickle=False).dtype.kind in "biuf"
 
@@ -88,7 +88,7 @@ def test_a_flipped_byte_is_noticed_or_harmless(saved):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [({"version": 2}, "upgrade bpfis"), ({"kind": "checkpoint"}, "checkpoint, not a model")],
+    [({"version": 3}, "upgrade bpfis"), ({"kind": "checkpoint"}, "checkpoint, not a model")],
 )
 def test_a_newer_file_or_another_kind(saved, header, message):
     rewrite(saved, archive.HEADER, lambda text: json.dumps(json.loads(text) | header))
@@ -125,10 +125,13 @@ def test_a_missing_part(saved):
 
 
 def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
-    content, broken = saved.read_bytes(), fit()
-    broken._fit.posterior.members[0].tables["user"][0] = np.nan
+    content, broken = (
+        saved.read_bytes(),
+        models.load(saved, "cpu", interaction=None, likelihood=None, slab=None),
+    )
+    broken.posterior.guide.tables["user"][0] = np.nan
     with pytest.raises(bpfis.FitError, match="not finite"):
-        broken.save(saved)
+        models.save(broken, saved)
 
     def full(*_, **__):
         raise OSError("disk full")
@@ -140,7 +143,8 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
 
 
 def test_a_module_of_ones_own_must_be_brought_to_load(saved):
-    assert bpfis.load(saved, interaction=Pooled())._interaction is None
+    unneeded = bpfis.load(saved, interaction=Pooled())
+    np.testing.assert_array_equal(unneeded.scores(1), shared_fit().scores(1))
     fit(interaction=Pooled()).save(saved)
     with pytest.raises(DataError, match="runs the module Pooled"):
         bpfis.load(saved)
@@ -199,8 +203,7 @@ def test_the_gibbs_stage_resumes(interrupted):
     run, offers = interrupted("ratings", "gibbs", 20, refine="gibbs", sweeps=30, epochs=10)
     resumed, whole = run(), run(checkpoint=None)
     assert offers == ["svi"] * 10 + ["gibbs"] * 30
-    assert len(resumed._fit.posterior.members) == len(whole._fit.posterior.members)
-    assert abs(resumed.scores(whole.users) - whole.scores(whole.users)).mean() < 0.15
+    np.testing.assert_array_equal(resumed.scores(whole.users), whole.scores(whole.users))
 
 
 def test_another_fits_checkpoint_is_refused_and_kept(interrupted, saved):

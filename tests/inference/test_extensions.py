@@ -8,10 +8,10 @@ from scipy.sparse import random_array
 
 import bpfis
 from bpfis.analysis import metrics
-from bpfis.inference import cold_items
-from bpfis.inference.history import History
-from bpfis.model.design import Observations
-from bpfis.model.matrix import Sparse
+from bpfis.inference.addons import cold_items
+from bpfis.inference.addons.ease import Ease
+from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import Sparse
 
 QUICK = {"k": 4, "progress": False, "device": "cpu"}
 pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
@@ -26,7 +26,7 @@ def test_history_weights_are_each_item_s_ridge_regression_on_the_others():
     chosen = np.random.default_rng(0).random((40, 9)) < 0.4
     user, item = map(torch.tensor, chosen.nonzero())
     nothing = Sparse.empty(len(user), 0, user.device)
-    weights = History.fit(Observations(user, item, nothing, nothing), 5.0).weights.dense.numpy()
+    weights = Ease.fit(Observations(user, item, nothing, nothing), 5.0).weights.dense.numpy()
     for target in range(9):
         others = np.delete(chosen, target, 1).astype(float)
         ridge = np.linalg.solve(others.T @ others + 5 * np.eye(8), others.T @ chosen[:, target])

@@ -7,6 +7,7 @@ import torch
 from problems import RULES, plant, set_place
 
 from bpfis.inference import summary
+from bpfis.model.likelihoods.likelihood import Likelihood
 
 USERS = torch.arange(3)
 # Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
@@ -66,9 +67,21 @@ def test_independent_pair_weights_on_binary_features(many_chains):
 def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
     problem = plant(**STORY)
     posterior = problem.known()
-    (guide,) = posterior.members
-    guide.model.structure = replace(guide.model.structure, pooled=True)
-    assert_exact(problem, posterior)
+    pooled = replace(posterior.model, system=replace(posterior.system, pooled=True))
+    assert_exact(problem, replace(posterior, model=pooled))
+
+
+def test_population_effects_and_an_offset(many_chains):
+    assert_exact(plant(population_scale=0.8, offset=0.5, **STORY))
+
+
+def test_a_likelihood_that_gives_only_its_distribution(many_chains):
+    class Clicks(Likelihood):
+        def distribution(self, score):
+            return torch.distributions.Bernoulli(logits=score)
+
+    problem = plant(likelihood="bernoulli", **STORY)
+    assert_exact(problem, replace(problem, likelihood=Clicks()).known())
 
 
 def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):
@@ -77,9 +90,10 @@ def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):
     assert errors(problem, summary.by_gibbs(wrong.known(), USERS, 40, 0.1)).max() > WORST
 
 
-def test_default_chains_on_eight_features():
-    problem = plant(3, 40, 100, 8, k=4, density=0.3, binary=True)
-    assert errors(problem, summary.by_gibbs(problem.known(), USERS, 50, 0.1)).mean() < 0.01
+@pytest.mark.parametrize("seed", range(3))
+def test_default_chains_on_eight_features(seed):
+    problem = plant(3, 40, 100, 8, k=4, density=0.3, binary=True, seed=seed)
+    assert errors(problem, summary.by_gibbs(problem.known(), USERS, None, 0.1)).mean() < 0.01
 
 
 def test_under_strong_heredity_no_pair_is_likelier_than_a_parent():

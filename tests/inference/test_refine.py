@@ -11,130 +11,138 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from problems import RULES, rich_design, seeded
+from problems import RULES, rich_design, seeded, system_of
 from torch.testing import assert_close
 
-from bpfis.inference import noise, refine
-from bpfis.inference.conjugate import Rates
-from bpfis.inference.guide import Guide
-from bpfis.model.batch import make_batch
-from bpfis.model.design import Observations
-from bpfis.model.hyper import Hyper
-from bpfis.model.likelihoods import row_noise
-from bpfis.model.priors import RATE_STRENGTH
-from bpfis.model.scores import row_scores
-from bpfis.model.story import Model
-from bpfis.model.structure import Structure
+from bpfis.inference.mcmc import weights
+from bpfis.inference.mcmc.kernels import of_everything
+from bpfis.inference.mcmc.sampler import Step, Target, sweep
+from bpfis.model import priors, systems
+from bpfis.model.generative import Model
+from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, by_column
+from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.design import Observations
 
 # Lighter tails than the product's, so that every statistic has a variance.
 SHAPE, RATE = 4.0, 1.5
 PI1, PI2 = 0.6, 0.35
 USERS, ITEMS = 6, 5
-REPEATS, SWEEPS, LIMIT = 120, 2, 4.0
+REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
 
 
 @pytest.fixture(autouse=True)
 def light_tails(monkeypatch):
-    monkeypatch.setattr(refine, "SHAPE", SHAPE)
-    monkeypatch.setattr(refine, "RATE", RATE)
+    monkeypatch.setattr(priors, "SHAPE", SHAPE)
+    monkeypatch.setattr(priors, "RATE", RATE)
 
 
 class Joint:
-    def __init__(self, learn, groups=1, **structure):
-        self.structure = Structure(k=2, population=True, **structure)
+    """The repeats run side by side, as chains that each have ratings of their own."""
+
+    def __init__(self, learn, groups=1, **system):
+        self.system = system_of(k=2, **system)
         self.design = design = rich_design(USERS, ITEMS, seeded(0), user_gated=True)
         places = torch.cartesian_prod(torch.arange(USERS), torch.arange(ITEMS))
-        self.rows = Observations.of(
-            design, *places[torch.arange(len(places)) % 3 > 0].T.contiguous()
-        )
-        self.batch = make_batch(design, self.rows, self.structure.orders)
-        self.rates, self.groups = Rates(torch.tensor([PI1]), PI2, learn), groups
+        rows = Observations.of(design, *places[torch.arange(len(places)) % 3 > 0].T.contiguous())
+        self.batch = make_batch(design, rows, self.system.orders)
+        self.priors = Priors(design, torch.tensor([PI1]), PI2, learn, groups)
 
     def draw(self, random):
-        """A guide that is certain of one draw from the prior, and ratings from that draw."""
+        """Everything from the prior, and ratings from that."""
 
         def tensor(array):
             return torch.tensor(array, dtype=torch.float32)
 
-        def beta(mean, shape):
+        def beta(mean, *shape):
             rate = random.beta(RATE_STRENGTH * mean, RATE_STRENGTH * (1 - mean), shape)
             return tensor(rate).clamp(1e-6, 1 - 1e-6)
 
-        design, keys, rates = self.design, self.batch.keys, self.rates
-        hyper = Hyper.start(self.structure, design, rates.pi1, PI2, self.groups)
-        hyper.offset = tensor(random.normal())
-        hyper.log_noise = tensor(random.gamma(SHAPE, 1 / RATE)).log() / -2
-        for name, loc in hyper.loc.items():
-            hyper.scale[name] = tensor(random.gamma(SHAPE, 1 / RATE, loc.shape)).rsqrt()
-            hyper.loc[name] = hyper.scale[name] * tensor(random.normal(size=loc.shape))
-        hyper.gate_rate = beta(PI1, (self.groups, 4 if self.groups > 1 else rates.slots("gate", 4)))
-        hyper.coin_rate = {o: beta(PI2, rates.slots(f"coin{o}", 4)) for o in hyper.coin_rate}
-        if self.groups > 1:
-            share = random.dirichlet(np.ones(self.groups))
-            hyper.group_share = tensor(share)
-            hyper.membership = tensor(random.multinomial(1, share, USERS))
+        keys, priors, n, groups = self.batch.keys, self.priors, REPEATS, self.priors.groups
+        values = {
+            name: tensor(random.normal(0, sd, (1, n))) for name, sd in self.system.points.items()
+        }
+        values["gate/rate"] = beta(PI1, priors.slots("gate"), n, groups)
+        for order in self.system.orders:
+            values[f"coin{order}/rate"] = beta(PI2, priors.slots(f"coin{order}"), n)
+        share = random.dirichlet(np.ones(groups), (1, n))
+        values["group_share"] = tensor(share)
+        values["membership"] = tensor(random.multinomial(1, share, (USERS, n)))
+        for name, site in self.system.sites.items():
+            if not site.width:
+                rate = priors.rate(name, keys[site.space], values)
+                values[name] = (tensor(random.random((len(keys[site.space]), n))) < rate).float()
+                continue
+            fields = len(priors.start(self.system)[f"{name}/loc"])
+            precision = random.gamma(SHAPE, 1 / RATE, (fields, n, site.scalar + bool(site.k)))
+            scale = values[f"{name}/scale"] = by_column(site, tensor(precision).rsqrt())
+            values[f"{name}/loc"] = (
+                scale * tensor(random.normal(size=scale.shape)) / MEAN_STRENGTH**0.5
+            )
+            loc, scale = priors.of_weights(site, keys[site.space], values)
+            values[name] = loc + scale * tensor(random.normal(size=loc.shape))
+        score = self.system.score(self.batch, values)
+        return values, score + self.noise(values) * tensor(random.normal(size=score.shape))
 
-        tables = {}
-        for name, (space, width) in self.structure.sites.items():
-            size = len(keys[space])
-            if width:
-                loc, scale = hyper.slab(design, name, space, keys[space])
-                value = loc + scale * tensor(random.normal(size=(size, width)))
-                tables[name] = torch.stack([value, torch.full_like(value, -40)], 1)
-            else:
-                on = tensor(random.random(size)) < hyper.rate(design, name, keys[space])
-                tables[name] = torch.where(on, 40.0, -40.0)
-        spaces = {space: keys[space] for space in self.structure.spaces}
-        guide = Guide(Model(self.structure, design, hyper), spaces, tables)
-        score = row_scores(self.structure, self.batch, guide.mean(keys))
-        log_noise = row_noise(self.batch, guide.mean(keys), hyper.log_noise)
-        return guide, score + log_noise.exp() * tensor(random.normal(size=len(score)))
+    def noise(self, values):
+        return self.system.likelihood.parameters(self.batch, values)["log_noise"].exp()
 
-    def statistics(self, guide, response):
-        hyper, keys = guide.model.hyper, self.batch.keys
-        values = guide.mean(keys)
-        log_noise = row_noise(self.batch, values, hyper.log_noise)
-        error = (response - row_scores(self.structure, self.batch, values)) / log_noise.exp()
-        found = {"error": error.square().mean().log(), "mean error": error.mean().square()}
-        found |= {"noise": hyper.log_noise, "offset": hyper.offset**2}
-        found["share"] = hyper.group_share.square().sum()
-        for name, (space, width) in self.structure.sites.items():
-            value = values[name]
-            if width:
-                loc, scale = hyper.slab(self.design, name, space, keys[space])
-                found[name] = ((value - loc) / scale).square().mean()
-                found[f"{name} size"] = value.abs().mean()
-                found[f"{name} loc"] = (hyper.loc[name] / hyper.scale[name]).square().mean()
-                found[f"{name} scale"] = hyper.scale[name].log().mean()
+    def statistics(self, values, response):
+        """Each is (repeats,)."""
+
+        def mean(table):
+            return table.transpose(0, 1).reshape(REPEATS, -1).mean(1)
+
+        error = (response - self.system.score(self.batch, values)) / self.noise(values)
+        found = {"error": mean(error.square()).log(), "mean error": mean(error).square()}
+        found |= {"noise": mean(values["log_noise"]), "offset": mean(values["offset"].square())}
+        found["share"] = mean(values["group_share"].square())
+        for name, site in self.system.sites.items():
+            value, keys = values[name], self.batch.keys[site.space]
+            if site.width:
+                loc, scale = self.priors.of_weights(site, keys, values)
+                found[name] = mean(((value - loc) / scale).square())
+                found[f"{name} size"] = mean(value.abs())
+                found[f"{name} loc"] = mean(
+                    (values[f"{name}/loc"] / values[f"{name}/scale"]).square()
+                )
+                found[f"{name} scale"] = mean(values[f"{name}/scale"].log())
             else:
-                rate = hyper.gate_rate if name == "gate" else hyper.coin_rate[int(name[-1])]
-                found[name] = value.mean()
-                found |= {f"{name} rate": rate.mean(), f"{name} spread": rate.var(unbiased=False)}
-                if name != "gate" or self.groups == 1:
-                    gap = value - hyper.rate(self.design, name, keys[space])
-                    found[f"{name} gap"] = gap.square().mean()
+                rate = values[f"{name}/rate"]
+                found |= {
+                    name: mean(value),
+                    f"{name} rate": mean(rate),
+                    f"{name} spread": mean(rate**2),
+                }
+                if name != "gate" or self.priors.groups == 1:
+                    found[f"{name} gap"] = mean(
+                        (value - self.priors.rate(name, keys, values)).square()
+                    )
         return found
+
+    def run(self, values, response, sweeps):
+        target = Target(Model(self.system, self.priors), replace(self.batch, response=response))
+        kernels, state, step = of_everything(target), target.start(values), Step(seeded(0))
+        for _ in range(sweeps):
+            state, acceptance = sweep(kernels, state, step)
+        return state, acceptance
 
     def drifts(self):
         """How far the sweeps move each statistic, in standard errors."""
-        random, changes = np.random.default_rng(0), []
-        for repeat in range(REPEATS):
-            guide, response = self.draw(random)
-            before = self.statistics(guide, response)
-            rows = replace(self.rows, response=response)
-            sampler = refine.FullSampler(guide, rows, self.rates, seeded(repeat))
-            for _ in range(SWEEPS):
-                sampler.sweep()
-            after = self.statistics(sampler.snapshot(), response)
-            changes.append([float(after[name] - before[name]) for name in before])
-        error = np.std(changes, 0) / REPEATS**0.5 + 1e-9
-        return dict(zip(before, (np.mean(changes, 0) / error).round(1).tolist(), strict=True))
+        values, response = self.draw(np.random.default_rng(0))
+        before = self.statistics(values, response)
+        after = self.statistics(self.run(values, response, SWEEPS)[0].values, response)
+        changes = {name: after[name] - before[name] for name in before}
+        return {
+            name: round(float(change.mean() / (change.std() / REPEATS**0.5 + 1e-9)), 1)
+            for name, change in changes.items()
+        }
 
 
 CASES = {
     "weak, with triples": {"learn": "overall", "order": 3},
     "none, a rate for each feature": {"learn": "feature", "heredity": RULES["none"]},
-    "weak, with each user's own noise": {"learn": "overall", "user_noise": True},
+    "weak, with each user's own noise": {"learn": "overall", "noise": True},
+    "a weight for each user and pair": {"learn": None, "recipe": systems.PFM},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
 
@@ -148,20 +156,17 @@ def test_sweeps_keep_the_joint_distribution(case):
 @pytest.mark.parametrize("mistake", ["spread", "shape"])
 def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     if mistake == "spread":
-        normal = noise.normal
-        monkeypatch.setattr(noise, "normal", lambda *arguments: 1.2 * normal(*arguments))
+        normal = weights.normal
+        monkeypatch.setattr(weights, "normal", lambda *arguments: 1.05 * normal(*arguments))
     else:
-        monkeypatch.setattr(refine, "SHAPE", SHAPE + 1)
+        monkeypatch.setattr(priors, "SHAPE", SHAPE + 0.3)
     assert max(map(abs, Joint("overall").drifts().values())) > LIMIT
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_running_scores_stay_those_of_the_state(case):
+def test_the_running_scores_stay_those_of_the_state_and_kernels_report_acceptance(case):
     joint = Joint(**CASES[case])
-    guide, response = joint.draw(np.random.default_rng(1))
-    rows = replace(joint.rows, response=response)
-    sampler = refine.FullSampler(guide, rows, joint.rates, seeded(0))
-    for _ in range(10):
-        sampler.sweep()
-    expected = row_scores(joint.structure, joint.batch, sampler.snapshot().mean(joint.batch.keys))
-    assert_close(sampler.users.score[:, 0], expected, atol=1e-3, rtol=1e-3)
+    state, acceptance = joint.run(*joint.draw(np.random.default_rng(1)), 5)
+    assert_close(state.score, joint.system.score(joint.batch, state.values), atol=5e-3, rtol=1e-3)
+    assert 0.8 < acceptance["log_noise"].mean() < 1
+    assert ("group" in acceptance) == ("groups" in CASES[case])

@@ -12,29 +12,34 @@ from pyro.infer import TraceMeanField_ELBO
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
-from bpfis.inference import blocks as blocks_module
-from bpfis.inference import optimizer, svi
-from bpfis.inference.blocks import Blocks
-from bpfis.inference.conjugate import Rates
-from bpfis.inference.elbo import elbo
-from bpfis.inference.guide import Guide
-from bpfis.inference.paper_guide import PairGuide
-from bpfis.inference.svi import Plan, Trainer
-from bpfis.inference.team import Team
-from bpfis.model.choices import Proposal, choice_sets
-from bpfis.model.design import Observations
+from bpfis.inference.posterior import Variational
+from bpfis.inference.svi import blocks as blocks_module
+from bpfis.inference.svi import optimizer
+from bpfis.inference.svi import trainer as svi
+from bpfis.inference.svi.blocks import Blocks
+from bpfis.inference.svi.elbo import elbo
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.paper_guide import PairGuide
+from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.model import slabs
+from bpfis.model.sparse.alternatives import Proposal, choice_sets
+from bpfis.model.sparse.batch import CELLS
+from bpfis.model.sparse.design import Observations
+
+SLABS = {"normal": slabs.Slab(), "laplace": slabs.Laplace(), "group-lasso": slabs.GroupLasso()}
 
 
-def trainer_for(problem, size=10**6, plan=None, model=None):
+def trainer_for(problem, size=10**6, plan=None, **parts):
     """A trainer whose guide is far from its prior."""
-    model, generator = model or problem.model(), seeded(0)
+    (model, hyper), generator = problem.model(), seeded(0)
+    model = replace(model, system=replace(model.system, **parts))
     blocks = Blocks(model, problem.rows(model), size, Team())
-    guide = Guide(model, blocks.keys, {})
+    guide = Guide(model, hyper, blocks.keys, {})
     guide.initialise(0)
     for table in guide.tables.values():
         table += torch.randn(table.shape, generator=generator) * (0.3 if table.ndim > 1 else 1.5)
-    rates = Rates(torch.tensor([problem.story.pi1]), problem.story.pi2)
-    return Trainer(guide, blocks, plan or Plan(10, 0.2), rates)
+    return Trainer(guide, blocks, plan or Plan(10, 0.2))
 
 
 def programs(trainer, seed=0):
@@ -42,25 +47,32 @@ def programs(trainer, seed=0):
     guide = trainer.guide
     batch, places = trainer.blocks.get(0, seeded(0))
     rows, shares = guide.rows(batch.keys), {space: place.share for space, place in places.items()}
-    return lambda: guide.model(batch, shares), lambda: guide(batch, rows, 0.5, seeded(seed))
+    return (
+        lambda: guide.model(batch, guide.hyper, shares),
+        lambda: guide(batch.keys, rows, 0.5, seeded(seed)),
+    )
+
+
+def means(guide):
+    return Variational.of(guide, None, 0).means(guide.keys)[0]
 
 
 def literal_elbo(problem, guide, draws):
     """The literal model's likelihood at the draws, less the KLs from its own priors."""
     keys, features = guide.keys, problem.item_x.shape[1]
     parameters = guide.parameters(keys, guide.tables)
-    cell = keys["cell"] // features, keys["cell"] % features
+    cell = keys["cells"] // features, keys["cells"] % features
     # literal site: (our site, our columns, its rows)
     parts = {"selected": ("gate", None, cell)}
     for name, prefix in [("user", "user_"), ("item", "item_"), ("feature", "")]:
-        parts[prefix + "bias" if prefix else "weight"] = name, 0, keys[name]
-        parts[prefix + "embedding"] = name, slice(1, None), keys[name]
+        parts[prefix + "bias" if prefix else "weight"] = name, 0, keys[f"{name}s"]
+        parts[prefix + "embedding"] = name, slice(1, None), keys[f"{name}s"]
     if "triple" in draws:
-        parts["triple_embedding"] = "triple", slice(None), keys["feature"]
+        parts["triple_embedding"] = "triple", slice(None), keys["features"]
     if "pair_weight" in draws:
-        parts["pair_weight"] = "pair_weight", 0, set_place(keys["pair"], features, 2)
+        parts["pair_weight"] = "pair_weight", 0, set_place(keys["pairs"], features, 2)
     for order, prefix in PREFIXES.items():
-        if (terms := keys.get(f"term{order}")) is not None and f"coin{order}" in draws:
+        if (terms := keys.get(CELLS[order])) is not None and f"coin{order}" in draws:
             place = terms // features**order, set_place(terms, features, order)
             parts[f"{prefix}_coin"] = f"coin{order}", None, place
 
@@ -69,6 +81,8 @@ def literal_elbo(problem, guide, draws):
         given[site][rows] = draws[name] if columns is None else draws[name][:, columns]
     nodes = problem.literal(**given).nodes
     total = nodes["rating"]["fn"].log_prob(problem.response).sum()
+    for name, scale in guide.model.system.points.items():
+        total = total + Normal(0.0, scale).log_prob(guide.hyper[name]).sum()
     for site, (name, columns, rows) in parts.items():
         prior = nodes[site]["fn"]
         if columns is None:
@@ -88,20 +102,44 @@ def test_the_elbo_is_the_literal_models(rule, shape):
     model, guide = programs(trainer)
     nodes = poutine.trace(guide).get_trace().nodes
     draws = {name: node["value"] for name, node in nodes.items() if node["type"] == "sample"}
-    assert_close(elbo(model, guide), literal_elbo(problem, trainer.guide, draws), rtol=1e-5, atol=0)
+    assert_close(
+        elbo(model, guide).tempered(),
+        literal_elbo(problem, trainer.guide, draws),
+        rtol=1e-5,
+        atol=0,
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Failed to verify mean field")
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
-@pytest.mark.parametrize("slab", ["normal", "laplace", "group-lasso"])
+@pytest.mark.parametrize("slab", SLABS)
 def test_the_elbo_is_pyros(likelihood, slab):
-    problem = plant(likelihood=likelihood, pi1=0.3)
-    model = problem.model()
-    model.structure = replace(model.structure, slab=slab)
-    trainer = trainer_for(problem, model=model)
-    with pyro.validation_enabled(False):
-        loss = TraceMeanField_ELBO().loss(*programs(trainer))
-    assert float(elbo(*programs(trainer))) == pytest.approx(-loss, rel=1e-5)
+    trainer = trainer_for(plant(likelihood=likelihood, pi1=0.3), slab=SLABS[slab])
+    with pyro.validation_enabled(False):  # for speed, the guide that is trained has no plates
+        loss = TraceMeanField_ELBO().differentiable_loss(*programs(trainer))
+    assert float(elbo(*programs(trainer)).tempered()) == pytest.approx(-float(loss), rel=1e-5)
+
+
+@pytest.mark.parametrize("slab", SLABS)
+def test_a_stretch_follows_the_elbo_of_a_table_and_its_prior_stretched_together(slab):
+    def run(log_stretch):
+        trainer = trainer_for(plant(), slab=SLABS[slab])
+        guide, factor = trainer.guide, torch.tensor([log_stretch, 0, 0]).exp()
+        guide.hyper["feature/loc"] += 0.3
+        guide.tables["feature"][:, 0] *= factor
+        guide.tables["feature"][:, 1] += factor.log()
+        for part in ("feature/loc", "feature/scale"):
+            guide.hyper[part] *= factor
+        return trainer.gradients(*trainer.blocks.get(0, seeded(0)), 0.5, 1.0, seeded(0))
+
+    difference = (run(0.02)[0] - run(-0.02)[0]) / 0.04
+    assert float(run(0.0)[2]["feature"][0]) == pytest.approx(float(difference), abs=0.01)
+
+
+def test_what_is_recorded_is_the_elbo_whatever_the_weight_of_the_kl():
+    trainer = trainer_for(plant())
+    recorded = trainer.gradients(*trainer.blocks.get(0, seeded(0)), 0.5, 0.1, seeded(0))[0]
+    assert_close(recorded, elbo(*programs(trainer)).tempered())
 
 
 def test_without_evidence_the_posterior_is_the_prior():
@@ -109,13 +147,13 @@ def test_without_evidence_the_posterior_is_the_prior():
     problem = plant(pi1=0.2, pi2=0.2, noise=1e4)
     trainer = trainer_for(problem, plan=Plan(80, 0.4, learn_priors=False))
     guide = trainer.guide
-    assert (guide.mean(guide.keys)["gate"] - 0.2).abs().max() > 0.2
+    assert (means(guide)["gate"] - 0.2).abs().max() > 0.2
     list(trainer.epochs())
     for name, site in guide.sites.items():
-        prior = guide.prior_rows(name, guide.keys[site.space])
+        prior = guide.prior_rows(site, guide.keys[site.space])
         assert_close(guide.tables[name], prior, atol=0.05, rtol=0)
     for name in ("gate", "coin2"):
-        assert (guide.mean(guide.keys)[name] - 0.2).abs().max() < 0.01
+        assert (means(guide)[name] - 0.2).abs().max() < 0.01
 
 
 def test_a_fit_recovers_planted_selections():
@@ -123,7 +161,7 @@ def test_a_fit_recovers_planted_selections():
     trainer = trainer_for(problem, plan=Plan(200, 0.25))
     trainer.guide.initialise(0)
     list(trainer.epochs())
-    gates = trainer.guide.mean(trainer.guide.keys)["gate"].view(30, 6)
+    gates = means(trainer.guide)["gate"].view(30, 6)
     strong = problem.sites["weight"].abs() > 1
     assert ((gates > 0.5) == problem.sites["selected"].bool())[:, strong].float().mean() > 0.85
 
@@ -143,7 +181,9 @@ def test_the_blocks_add_up_to_the_whole(likelihood):
                 table.copy_(table.sign() * 25)
         total, gradient = 0, {name: torch.zeros_like(t) for name, t in guide.tables.items()}
         for block in range(len(blocks)):
-            value, parts = trainer.gradients(*blocks.get(block, seeded(0)), 0.5, 1.0, seeded(block))
+            value, parts, _ = trainer.gradients(
+                *blocks.get(block, seeded(0)), 0.5, 1.0, seeded(block)
+            )
             total += value
             for name in gradient:
                 gradient[name][parts[name][1].index] += parts[name][0]
@@ -159,8 +199,8 @@ def test_sampled_alternatives_are_unbiased_and_their_shares_add_up(monkeypatch):
     for _ in range(repeats):
         for block in range(len(blocks)):
             batch, places = blocks.get(block, generator)
-            shares[batch.keys["item"]] += places["item"].share / repeats
-            stands_for[block, batch.keys["item"]] += batch.exposure.exp() / repeats
+            shares[batch.keys["items"]] += places["items"].share / repeats
+            stands_for[block, batch.keys["items"]] += batch.exposure.exp() / repeats
     known = problem.item.unique()
     assert len(blocks) == 2 and len(known) > 12
     assert (shares[known] - 1).abs().max() < 0.06
@@ -170,7 +210,7 @@ def test_sampled_alternatives_are_unbiased_and_their_shares_add_up(monkeypatch):
 
 
 def test_each_choice_set_has_an_unbiased_normaliser():
-    model, users = plant(4000, 1, 30).model(), torch.arange(4000)
+    model, users = plant(4000, 1, 30).model()[0], torch.arange(4000)
     proposal = Proposal.by_popularity(torch.arange(30).repeat_interleave(torch.arange(1, 31)), 30)
     chosen = Observations.of(model.design, users, users % 30)
     sets, score = choice_sets(chosen, proposal, 8, seeded(0)), torch.linspace(-1, 1, 30)
@@ -182,9 +222,9 @@ def test_each_choice_set_has_an_unbiased_normaliser():
 def test_the_likelihood_of_choices_is_a_softmax_over_the_catalogue():
     problem = plant(likelihood="softmax")
     trainer = trainer_for(problem)
-    batch, places = trainer.blocks.get(0, seeded(0))
+    batch, _ = trainer.blocks.get(0, seeded(0))
     given = poutine.condition(trainer.guide.model, problem.values(batch.keys))
-    node = poutine.trace(given).get_trace(batch, dict.fromkeys(places, 1.0)).nodes["choice"]
+    node = poutine.trace(given).get_trace(batch, trainer.guide.hyper, {}).nodes["choice"]
     scores = everywhere(problem).literal_scores().view(3, -1)
     expected = scores[problem.user, problem.item].sum()
     expected -= scores[:, problem.item.unique()].logsumexp(1)[problem.user].sum()

@@ -4,14 +4,14 @@ import math
 from itertools import combinations
 
 import pyro
-import pyro.distributions as dist
 import pytest
 import torch
-from problems import RULES, plant, seeded
+from problems import RULES, plant
 from pyro import poutine
+from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
+from worlds import Counts
 
-from bpfis.inference.elbo import RelaxedSelection, elbo
-from bpfis.model.literal import literal_model
+from bpfis.model.literal import LiteralGuide, Story, literal_model
 
 
 def test_a_score_is_the_sum_in_the_equations():
@@ -53,30 +53,86 @@ def test_pair_weights_have_the_stated_scale(independent):
     assert float(weights.std()) == pytest.approx(0.7, rel=0.12)
 
 
-def test_svi_on_the_literal_model_recovers_selections():
+@pytest.fixture
+def stock():
+    """Pyro as a researcher finds it: an empty parameter store, and validation on."""
+    with pyro.get_param_store().scope(), pyro.validation_enabled(), poutine.seed(rng_seed=0):
+        yield
+
+
+def fitted(arguments, loss, steps, rate, **sides):
+    guide = LiteralGuide(literal_model)
+    optimizer = pyro.optim.ClippedAdam({"lr": rate, "betas": (0.8, 0.9), "lrd": 0.1 ** (1 / steps)})
+    svi = SVI(literal_model, guide, optimizer, loss)
+    assert all(math.isfinite(svi.step(*arguments, **sides)) for _ in range(steps))
+    return guide
+
+
+@pytest.mark.usefixtures("stock")
+def test_stock_svi_recovers_selections():
     problem = plant(12, 60, 60, 5, k=1, density=0.4, weight_scale=2.0, noise=0.3, binary=True)
-    sites, generator, steps = problem.sites, seeded(0), 120
-    logits = {name: torch.zeros_like(sites[name]) for name in ("selected", "pair_coin")}
-    means = {name: torch.zeros_like(sites[name]) for name in sites.keys() - logits.keys()}
-    log_scales = {name: torch.full_like(mean, -2.0) for name, mean in means.items()}
-    leaves = [leaf.requires_grad_() for p in (logits, means, log_scales) for leaf in p.values()]
-
-    def guide(temperature):
-        for name, logit in logits.items():
-            pyro.sample(name, RelaxedSelection(logit, temperature, generator))
-        for name in sorted(means):
-            normal = dist.Normal(means[name], log_scales[name].exp())
-            pyro.sample(name, normal.to_event(means[name].ndim - 1))
-
-    def model():
-        literal_model(problem.story, problem.user, problem.item, problem.x, problem.response)
-
-    optimizer = torch.optim.Adam(leaves, lr=0.15, betas=(0.8, 0.9), maximize=True)
-    with poutine.seed(rng_seed=0):
-        for step in range(steps):
-            optimizer.zero_grad()
-            elbo(model, lambda step=step: guide(math.pow(0.3, step / steps))).backward()
-            optimizer.step()
+    arguments = (problem.story, problem.user, problem.item, problem.x, problem.response)
+    guide, sites = fitted(arguments, Trace_ELBO(), 200, 0.3), problem.sites
     strong = sites["weight"].abs() > 1
     assert strong.sum() >= 2
-    assert ((logits["selected"] > 0) == sites["selected"].bool())[:, strong].float().mean() > 0.85
+    assert ((guide.selected_logits > 0) == sites["selected"].bool())[
+        :, strong
+    ].float().mean() > 0.85
+    draws = Predictive(literal_model, guide=guide, num_samples=50, parallel=True)(*arguments[:-1])
+    error = draws["rating"].mean(0).flatten() - problem.response
+    assert error.std() < 0.4 * problem.response.std()
+    assert set(draws["pair_selected"].unique().tolist()) == {0, 1}
+
+
+@pytest.mark.usefixtures("stock")
+@pytest.mark.filterwarnings("ignore:Failed to verify mean field")
+@pytest.mark.parametrize("loss", [Trace_ELBO, TraceMeanField_ELBO])
+def test_stock_svi_returns_the_prior_on_no_data(loss):
+    nobody = torch.zeros(0, dtype=torch.long)
+    arguments = (Story(3, 2, k=1, pi1=0.2, pi2=0.7), nobody, nobody, torch.zeros(0, 3))
+    guide, particles = LiteralGuide(literal_model), loss(32, 2, vectorize_particles=True)
+    guide(*arguments)
+    with torch.no_grad():
+        guide.selected_logits.add_(3)
+    svi = SVI(literal_model, guide, pyro.optim.ClippedAdam({"lr": 0.3, "lrd": 0.975}), particles)
+    for _ in range(150):
+        svi.step(*arguments)
+    assert (guide.selected_logits.sigmoid() - 0.2).abs().max() < 0.01
+    assert (guide.pair_coin_logits.sigmoid() - 0.7).abs().max() < 0.01
+    assert (guide.weight_scale - 1).abs().max() < 0.1 and guide.weight_loc.abs().max() < 0.1
+
+
+STORIES = {
+    "triples and groups": {"order": 3, "groups": 2, "noise_spread": 0.3},
+    "clicks": {"likelihood": "bernoulli", "independent_pairs": True, "population_scale": 0.5},
+    "choices": {"likelihood": "softmax"},
+    "counts": {"likelihood": Counts(), "weight_scale": 0.3},
+}
+
+
+@pytest.mark.usefixtures("stock")
+@pytest.mark.parametrize("name", STORIES)
+def test_parallel_draws_score_as_each_would_alone(name):
+    problem = plant()
+    arguments = (Story(3, 10, k=2, **STORIES[name]), problem.user, problem.item, problem.x)
+    sides = {"user_side": problem.x[:, :2], "item_side": problem.x[:, 1:]}
+    with pyro.plate("draws", 5, dim=-3):
+        together = poutine.trace(literal_model).get_trace(*arguments, **sides).nodes
+    alone = poutine.trace(literal_model).get_trace(*arguments, **sides)
+    third = {
+        site: together[site]["value"][3].reshape(node["value"].shape)
+        for site, node in poutine.util.prune_subsample_sites(alone).iter_stochastic_nodes()
+    }
+    score = poutine.condition(literal_model, third)(*arguments, **sides)
+    torch.testing.assert_close(together["_RETURN"]["value"][3, 0], score)
+
+    response = third["rating"].sum(0) if name == "choices" else third["rating"]
+    guide = fitted((*arguments, response), Trace_ELBO(3, vectorize_particles=True), 2, 0.1, **sides)
+    predictive = Predictive(literal_model, guide=guide, num_samples=4, parallel=True)
+    assert predictive(*arguments, **sides)["rating"].numel() == 4 * third["rating"].numel()
+
+
+def test_the_model_can_be_drawn():
+    problem = plant()
+    graph = pyro.render_model(literal_model, (problem.story, problem.user, problem.item, problem.x))
+    assert "selected -> rating" in graph.source

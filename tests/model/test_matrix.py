@@ -11,11 +11,11 @@ from problems import dense, scattered, seeded, sparse
 from scipy import stats
 from torch.testing import assert_close
 
-from bpfis.inference.noise import keyed_uniform
-from bpfis.inference.posterior import top
-from bpfis.inference.regression import Grams
-from bpfis.inference.schedule import colours
-from bpfis.model.matrix import Sparse
+from bpfis.inference.mcmc.regression import Grams
+from bpfis.inference.mcmc.schedule import colours
+from bpfis.inference.scoring import top
+from bpfis.model.rng import keyed_uniform
+from bpfis.model.sparse.matrix import Sparse
 
 seeds = st.integers(0, 10_000)
 matrices = st.builds(

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from problems import seeded
 
-from bpfis.model.priors import NO_HEREDITY, STRONG, WEAK, Heredity
-from bpfis.model.story import GroupLaplace
+from bpfis.model.heredity import NO_HEREDITY, STRONG, WEAK, Heredity
+from bpfis.model.slabs import GroupLasso
 
 EVERY_RULE = [Heredity(*rules) for rules in product(("off", "coin", "on"), repeat=3)]
 chances = st.floats(0, 1)
@@ -51,6 +51,9 @@ def test_group_laplace_is_a_density_with_the_given_mean_and_scale(width):
     loc = torch.randn(width, generator=seeded(0))
     scale, line = torch.tensor([0.5, 2.0, 1.0])[:width], torch.linspace(-8, 8, 300 // width)
     points = loc + scale * torch.cartesian_prod(*[line] * width).view(-1, width)
-    mass = GroupLaplace(loc, scale).log_prob(points).exp() * (scale * (line[1] - line[0])).prod()
+    mass = (
+        GroupLasso().distribution(loc, scale).log_prob(points).exp()
+        * (scale * (line[1] - line[0])).prod()
+    )
     assert float(mass.sum()) == pytest.approx(1, abs=0.003)
     assert torch.allclose(mass @ (points - loc) ** 2, scale**2, rtol=0.01)

@@ -10,7 +10,7 @@ from problems import PREFIXES, RULES, everywhere, plant
 from scipy import stats
 from torch.testing import assert_close
 
-from bpfis.inference.exact import exact_posterior
+from oracles.exact import exact_posterior
 
 
 def every_state(problem):
@@ -58,8 +58,13 @@ def assert_matches(exact, nodes, group, joint):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
     "story",
-    [{"order": 3, "features": 3}, {"groups": 2, "features": 3}, {"independent_pairs": True}],
-    ids=["triples", "groups", "independent"],
+    [
+        {"order": 3, "features": 3},
+        {"groups": 2, "features": 3},
+        {"independent_pairs": True},
+        {"population_scale": 0.7, "offset": 0.4},
+    ],
+    ids=["triples", "groups", "independent", "population"],
 )
 def test_ratings_match_the_literal_model(rule, story):
     problem = plant(1, 6, heredity=RULES[rule], pi1=0.4, pi2=0.3, noise=0.7, **story)

@@ -1,0 +1,1 @@
+"""From settings and tables to a `Fit`."""

@@ -1,0 +1,194 @@
+"""From settings and encoded tables to an unfitted model."""
+
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bpfis.data.columns import folded
+from bpfis.data.encoding import Encoding
+from bpfis.data.errors import DataError
+from bpfis.fitting.tensorizer import Tensorizer
+from bpfis.inference.addons import clusters
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.paper_guide import PairGuide
+from bpfis.inference.svi.trainer import Plan
+from bpfis.model import names, systems
+from bpfis.model.generative import Model
+from bpfis.model.likelihoods.normal import Normal
+from bpfis.model.priors import Priors
+from bpfis.model.rng import generator_for, seeded
+from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.system import System
+from bpfis.model.terms.networks import Interaction
+from bpfis.settings import Settings
+
+# Past this many listed pairs and triples, each about 50 bytes, pairs="auto" pools the coins.
+MAX_LISTED_CELLS = 30_000_000
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name).partition(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device is {name!r}; it must be auto, cpu or cuda")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"device is {name!r}; it must be auto, cpu, cuda or cuda:N") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but PyTorch finds no such GPU; use cpu or auto")
+    return device
+
+
+def listed_cells(settings: Settings, design: Design, rows: Observations) -> float:
+    """How many pairs and triples explicit coins would have to list."""
+    orders = range(2, settings.order + 1)
+    if rows.response is None:
+        return design.users * sum(len(design.item_sets(order)[0]) for order in orders)
+    lengths = (design.item_gated.lengths[rows.item] + rows.gated.lengths).bincount().tolist()
+    return sum(count * math.comb(n, order) for n, count in enumerate(lengths) for order in orders)
+
+
+def system_for(settings: Settings, interaction: Interaction | None) -> System:
+    """The system that resolved settings describe. Parts that cannot go together are refused."""
+    recipe, likelihood = names.part(names.SYSTEMS, settings.model), settings.own("likelihood")
+    personal, grouped = recipe.selections == "personal", settings.groups or settings.segments
+    if grouped and not personal:
+        raise ValueError("groups need personal selections: the model bp-fm or bp-nfm")
+    if settings.likelihood == "normal":
+        likelihood = Normal(settings.user_noise)
+    if settings.preset:
+        own = interaction is not None or not isinstance(settings.likelihood, str)
+        extended = grouped or settings.learn_rates or settings.order > 2
+        if not personal or extended or settings.pairs == "pooled" or own:
+            raise ValueError(
+                "preset='paper' needs the model bp-fm or bp-nfm, with no groups, learned rates, "
+                "triples, pooled pairs, interaction or likelihood of your own"
+            )
+        recipe, likelihood = systems.PAPER, Normal(user_noise=False)
+    if interaction is not None and (recipe.network or not recipe.embeddings):
+        raise ValueError("interaction needs a model with embeddings, and no network of its own")
+
+    k, slab = settings.k * recipe.embeddings, recipe.slab or settings.own("slab")
+    terms = [*recipe.terms(k), *slab.terms(k, settings.order if recipe.pairs else 1)]
+    terms = [term for term in terms if settings.population or term.name != "population"]
+    with seeded(settings.seed):
+        network = recipe.network(k) if recipe.network else deepcopy(interaction)
+    heredity = settings.rule if recipe.selections else None
+    pooled = settings.pairs == "pooled" and heredity is not None and heredity.has_coin
+    if settings.refine and not likelihood.conjugate:
+        raise ValueError("refine='gibbs' is for ratings, under the normal likelihood")
+    shared = recipe.selections == "common" or settings.share_selections
+    if settings.refine and (network is not None or not slab.conjugate or shared or settings.preset):
+        raise ValueError(
+            "refine='gibbs' needs a Normal slab, and no network, preset or shared selections"
+        )
+    return System(tuple(terms), slab, likelihood, heredity, network, pooled)
+
+
+def check(asked: Settings, interaction: Interaction | None) -> None:
+    """Refuse parts that cannot go together, as far as that is known before the data is."""
+    if interaction is not None and not isinstance(interaction, Interaction):
+        raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
+    system_for(replace(asked, history=None).resolved("ratings"), interaction)
+
+
+def segment_features(settings: Settings, encoding: Encoding) -> np.ndarray:
+    """The user features that name the known segments."""
+    features = encoding.features
+    named = features["field"].map(folded) == folded(settings.segments)
+    codes = np.flatnonzero(named & (features["side"] == "user"))
+    if not len(codes):
+        raise DataError(f"user features: there is no column {settings.segments!r} of segments")
+    return codes
+
+
+def with_groups(
+    settings: Settings,
+    encoding: Encoding,
+    design: Design,
+    rows: Observations,
+    owner: Tensor | None = None,
+) -> Design:
+    """Say whose selections each user has, and their segment. `owner` holds earlier users'."""
+    device = design.device
+    if names.part(names.SYSTEMS, settings.model).selections == "common":
+        return replace(design, owner=torch.zeros(design.users, dtype=torch.long, device=device))
+    if settings.segments:
+        marks = encoding.user_features[:, segment_features(settings, encoding)].tocoo()
+        segment = np.full(design.users, -1)
+        segment[marks.row] = marks.col
+        known = torch.tensor(segment, device=device)
+        return (
+            replace(design, owner=known + 1)
+            if settings.share_selections
+            else replace(design, segment=known)
+        )
+    if not settings.share_selections:
+        return design
+    if owner is None:
+        profiles = clusters.profiles(design, rows)
+        owner = clusters.cluster(profiles, int(settings.groups or 1), settings.seed)
+    elif len(owner) < design.users:
+        owner = clusters.extended(clusters.profiles(design, rows), owner)
+    return replace(design, owner=owner)
+
+
+def _pi1(settings: Settings, encoding: Encoding, gated: np.ndarray) -> list[float]:
+    if not isinstance(settings.pi1, Mapping):
+        return [settings.pi1]
+    for name in set(settings.pi1) - set(gated):
+        known = name in set(encoding.features["name"])
+        raise DataError(
+            f"pi1 names {name!r}, which {'has no selection' if known else 'is not a feature'}"
+        )
+    return [settings.pi1.get(name, 0.5) for name in gated] or [0.5]
+
+
+def empty_guide(
+    settings: Settings,
+    encoding: Encoding,
+    tensorizer: Tensorizer,
+    design: Design,
+    interaction: Interaction | None,
+) -> Guide:
+    """A guide over a new model, with no rows yet."""
+    assert settings.k is not None
+    groups = len(segment_features(settings, encoding)) if settings.segments else settings.groups
+    groups = 1 if settings.share_selections or not design.features else int(groups or 1)
+    rates = _pi1(settings, encoding, tensorizer.gated_names(encoding))
+    pi1 = torch.tensor(rates, device=design.device)
+    priors = Priors(design, pi1, settings.pi2, settings.learn_rates, groups)
+    model = Model(system_for(settings, interaction), priors)
+    guide = Guide(model, priors.start(model.system), {}, {})
+    if settings.preset:
+        with seeded(settings.seed):
+            guide.pair_guide = PairGuide(design.features, settings.k, settings.model == "bp-nfm")
+        for name in model.system.weights:
+            guide.hyper[f"{name}/scale"].fill_(1)
+    for module in guide.modules().values():
+        module.to(design.device).eval().requires_grad_(False)
+    return guide
+
+
+def plan_for(settings: Settings) -> Plan:
+    assert settings.epochs and settings.learning_rate and settings.kl_weight
+    steps = (settings.epochs, settings.learning_rate, settings.kl_weight, settings.seed)
+    return Plan(*steps, learn_priors=not settings.preset, alternate=bool(settings.preset))
+
+
+def training_rows(settings: Settings, rows: Observations, items: int) -> Observations:
+    """The paper turns implicit feedback into ratings: 1, and 0 for as many unseen items."""
+    if not settings.preset or rows.response is not None:
+        return rows
+    rng = generator_for(rows.user.device, settings.seed)
+    drawn = torch.randint(items, rows.item.shape, generator=rng, device=rows.item.device)
+    unseen = ~torch.isin(rows.user * items + drawn, rows.user * items + rows.item)
+    ones = torch.ones(len(rows), device=drawn.device)
+    negatives = replace(rows, item=drawn, response=1 - ones).take(unseen.nonzero()[:, 0])
+    return replace(rows, response=ones).then(negatives).by_user()

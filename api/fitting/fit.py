@@ -1,0 +1,100 @@
+"""Everything that a fit produced."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bpfis.analysis.tables.labels import Labels
+from bpfis.analysis.tables.selections import Selections
+from bpfis.data.encoding import Encoding, Rows
+from bpfis.data.errors import DataError
+from bpfis.fitting.tensorizer import Tensorizer
+from bpfis.inference.addons.ease import Ease
+from bpfis.inference.posterior import Posterior
+from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.sparse.design import Observations
+from bpfis.model.terms.networks import Interaction
+from bpfis.settings import Settings
+
+# By default an effect is negligible below this many standard deviations of the ratings, or this
+# much log-odds for clicks and choices.
+NEGLIGIBLE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    asked: Settings
+    settings: Settings  # with every default filled in
+    interaction: Interaction | None  # the user's own module, as they gave it
+    encoding: Encoding
+    tensorizer: Tensorizer
+    posterior: Posterior
+    ease: Ease | None
+    curves: pd.DataFrame  # by epoch: elbo, validation, temperature
+    _selections: dict[tuple, Selections] = field(default_factory=dict, init=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.posterior.design.device
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        """The one that answers are in terms of. The paper's preset trains under another."""
+        return self.settings.own("likelihood")
+
+    @cached_property
+    def labels(self) -> Labels:
+        encoding, tensorizer = self.encoding, self.tensorizer
+        sides = encoding.features["name"].to_numpy(object)[tensorizer.side(encoding)]
+        items = pd.Series(encoding.items.astype(str), dtype=object)
+        titles = items if encoding.titles is None else encoding.titles.fillna(items)
+        names = (titles.to_numpy(object), tensorizer.gated_names(encoding), sides)
+        return Labels(encoding.users, encoding.items, *names, tensorizer.centre, tensorizer.spread)
+
+    def codes(self, codes: np.ndarray) -> Tensor:
+        return torch.tensor(codes, dtype=torch.long, device=self.device)
+
+    def observations(self, rows: Rows) -> Observations:
+        return self.tensorizer.observations(self.encoding, rows, self.device)
+
+    def known(self, users: Any) -> Tensor:
+        """The sorted codes of users who must be known; None is everyone."""
+        if users is None:
+            return torch.arange(len(self.encoding.users), device=self.device)
+        asked = listed(users)
+        codes = self.encoding.user_codes(asked)
+        if not len(asked):
+            raise DataError("the list of users is empty")
+        for user in asked[codes < 0].tolist():
+            raise DataError(f"the model does not know the user {user!r}; add them with fold_in")
+        return self.codes(codes).unique()
+
+    def selections(
+        self, source: str = "gibbs", sweeps: int | None = None, epsilon: float | None = None
+    ) -> Selections:
+        """Users are sampled when first asked for, and then remembered."""
+        if source not in ("gibbs", "guide"):
+            raise ValueError(f"source is {source!r}; it must be gibbs or guide")
+        whole = sweeps is None or (isinstance(sweeps, Integral) and sweeps >= 1)
+        if not whole or not (epsilon is None or epsilon >= 0):
+            raise ValueError("sweeps must be a whole number, 1 or more, and epsilon 0 or more")
+        key = (source, sweeps, NEGLIGIBLE * self.tensorizer.spread if epsilon is None else epsilon)
+        if key not in self._selections:
+            self._selections[key] = Selections(self.posterior, self.labels, *key)
+        return self._selections[key]
+
+
+def listed(ids: Any) -> pd.Index:
+    """One id or many, as given."""
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        ids = [ids]
+    if isinstance(ids, pd.DataFrame):
+        raise DataError("ids must be one id or a list of them; pass a column, not a whole table")
+    return pd.Index(ids if isinstance(ids, np.ndarray | pd.Series | pd.Index) else list(ids))

@@ -1,0 +1,65 @@
+"""Adding users, rows and items to a fit, with no refit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bpfis.data.encoding import repeats
+from bpfis.data.errors import DataError
+from bpfis.data.features import Tables
+from bpfis.fitting import assembly
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.reading import check_responses
+from bpfis.inference import fold_in
+from bpfis.inference.addons.cold_items import with_cold_items
+from bpfis.inference.posterior import Variational
+
+# Rows folded in at once, which bounds the sampler's memory. A choice brings its alternatives.
+ROWS_AT_ONCE, CHOICES_AT_ONCE = 20_000, 1_000
+# In standard deviations of the ratings. Much further out, single precision loses the other rows.
+MAX_DEVIATIONS = 1e5
+
+
+def with_rows(
+    fit: Fit, rows: pd.DataFrame | None, item_features: Tables, user_features: Tables
+) -> Fit:
+    old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
+    encoding, encoded = fit.encoding.add(rows, item_features, user_features)
+    check_responses(settings, encoding, rows, "rows")
+    new = tensorizer.observations(encoding, encoded, device).by_user()
+    far = new.response is not None and bool((new.response.abs() > MAX_DEVIATIONS).any())
+    if far and fit.likelihood.standardised:
+        raise DataError(
+            "rows: a rating is too far from those that the model was fitted on, whose mean "
+            f"is {tensorizer.centre:g}; check the units, or fit again"
+        )
+    users, others = new.user.unique(), old.rows
+    if len(again := old.rows.index_of(users)[1]):
+        new = old.rows.take(again).then(new)
+        kept = repeats(tensorizer.rows(encoding, new), encoding.feedback)
+        new = new.take(fit.codes(np.flatnonzero(kept))).by_user()
+        others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
+    every = others.then(new).by_user()
+
+    new_features = item_features is not None or user_features is not None
+    if new_features or len(encoding.items) > old.design.items or tensorizer.ids is not None:
+        design = tensorizer.design(encoding, device)
+    else:
+        design = old.design.with_users(len(encoding.users))
+    design = assembly.with_groups(settings, encoding, design, every, old.design.owner)
+    posterior = replace(old, model=old.model.on(design), rows=every)
+    if new_features and isinstance(posterior, Variational):
+        posterior = Variational.of(with_cold_items(posterior.guide, old.rows.item), every, old.seed)
+    if len(new) and posterior.model.samples_users:
+        most = CHOICES_AT_ONCE if fit.likelihood.chooses else ROWS_AT_ONCE
+        parts = every.index_of(users)[0].cumsum(0) // most
+        with torch.inference_mode():
+            for part in users.split(parts.unique_consecutive(return_counts=True)[1].tolist()):
+                posterior = fold_in.by_gibbs(posterior, part)
+    elif len(new):
+        assert isinstance(posterior, Variational)
+        training = assembly.training_rows(settings, new, design.items)
+        posterior = fold_in.by_svi(posterior, training, assembly.plan_for(settings))
+    return replace(fit, encoding=encoding, posterior=posterior)

@@ -1,0 +1,60 @@
+"""The user's tables, read for a model with certain settings."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from bpfis.data.cells import numbers, refuse
+from bpfis.data.columns import prepared
+from bpfis.data.encoding import Encoding, Rows
+from bpfis.data.errors import DataError
+from bpfis.data.features import Tables
+from bpfis.settings import Settings
+
+
+class Encoded(NamedTuple):
+    encoding: Encoding
+    rows: Rows
+    validation: Rows | None
+
+
+def read(
+    settings: Settings,
+    ratings: pd.DataFrame,
+    item_features: Tables,
+    user_features: Tables,
+    *,
+    validation: pd.DataFrame | None = None,
+    kinds: Mapping[str, str] | None = None,
+    **columns: Any,
+) -> Encoded:
+    """`columns` are the keywords of `Recommender.fit` that name columns."""
+    if settings.segments:
+        if user_features is None:
+            raise DataError(f"segments={settings.segments!r} names a column of user_features")
+        kinds = {settings.segments: "categorical", **(kinds or {})}
+    feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
+    encoding, rows = Encoding.fit(
+        ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
+    )
+    held_out = None if validation is None else encoding.held_out(validation)
+    check_responses(settings, encoding, ratings, "ratings")
+    check_responses(settings, encoding, validation, "validation")
+    return Encoded(encoding, rows, held_out)
+
+
+def check_responses(
+    settings: Settings, encoding: Encoding, rows: pd.DataFrame | None, label: str
+) -> None:
+    """Refuse a response that a likelihood of the user's own cannot give."""
+    likelihood = settings.likelihood
+    if rows is None or isinstance(likelihood, str) or likelihood.chooses:
+        return
+    frame = prepared(rows, label)
+    column = encoding.column(frame, "response")
+    possible = likelihood.check(torch.tensor(numbers(frame, column), device="cpu")).numpy()
+    if not possible.all():
+        cause = f"is {{}}, which the likelihood {type(likelihood).__name__} cannot give"
+        raise refuse(frame, column, ~possible, cause)

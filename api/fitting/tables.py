@@ -1,0 +1,110 @@
+"""A whole fit, from the user's tables: its workers, its number of groups and its checkpoint."""
+
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bpfis.data.features import Tables
+from bpfis.fitting import assembly, reading
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.training import Job, train
+from bpfis.inference.errors import Diverged
+from bpfis.inference.svi.team import Team
+from bpfis.inference.validation import Validation
+from bpfis.isolation import isolated
+from bpfis.model.terms.networks import Interaction
+from bpfis.settings import Settings
+from bpfis.storage.checkpoint import Checkpoint, fingerprint
+
+GROUP_COUNTS = (1, 2, 4, 8)
+
+
+@isolated()
+def fit_tables(
+    asked: Settings,
+    ratings: pd.DataFrame,
+    item_features: Tables = None,
+    user_features: Tables = None,
+    *,
+    interaction: Interaction | None = None,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+    **options: Any,
+) -> Fit:
+    """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
+    device = assembly.choose_device(asked.device)
+    data = reading.read(asked, ratings, item_features, user_features, **options)
+    settings = asked.resolved(data.encoding.feedback)
+    for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
+        warnings.warn(sentence, stacklevel=4)
+    job = Job(data, device, interaction, progress, _team(settings) if distributed else Team())
+    job.say(data.encoding.columns.to_string(index=False))
+    if settings.groups == "auto":
+        settings = replace(settings, groups=_best_groups(settings, job))
+    if checkpoint is not None:
+        job = replace(
+            job, checkpoint=Checkpoint(checkpoint, _identity(settings, job), job.team, device)
+        )
+    try:
+        return train(asked, settings, job)
+    except Diverged:
+        discard(checkpoint)  # it would stand in the way of other settings
+        raise
+
+
+def discard(checkpoint: str | os.PathLike[str] | None) -> None:
+    if checkpoint is not None:
+        Path(checkpoint).unlink(missing_ok=True)
+
+
+def _team(settings: Settings) -> Team:
+    if not torch.distributed.is_initialized():
+        raise ValueError("distributed=True needs torch.distributed.init_process_group first")
+    if settings.refine or settings.groups == "auto":
+        raise ValueError("refine='gibbs' and groups='auto' run in one process")
+    return Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+
+def _identity(settings: Settings, job: Job) -> str:
+    """What a checkpoint must match: all that the result of a fit depends on."""
+    meta, arrays = job.data.encoding.state()
+    parts = list(arrays.values())
+    for rows in (job.data.rows, job.data.validation):
+        if rows is not None:
+            parts += [rows.user, rows.item, rows.context.indices, rows.context.data]
+            parts += [] if rows.response is None else [rows.response]
+    description = [settings.as_json(), meta["users"], meta["items"], job.team.size, job.device.type]
+    if job.interaction is not None:
+        description.append(type(job.interaction).__qualname__)
+        parts += [tensor.cpu().numpy() for tensor in job.interaction.state_dict().values()]
+    return fingerprint(description, parts)
+
+
+def _best_groups(settings: Settings, job: Job) -> int:
+    """The number of groups that does best on validation rows; a tenth is held out if need be."""
+    encoding, rows, validation = job.data
+    if validation is None:
+        if len(rows) < 10:
+            return 1
+        held = np.random.default_rng(settings.seed).permutation(len(rows)) % 10 == 1
+        rows, validation = rows.where(~held), rows.where(held)
+    quiet, losses = (
+        replace(job, data=reading.Encoded(encoding, rows, validation), progress=False),
+        {},
+    )
+    for groups in GROUP_COUNTS:
+        trial = replace(settings, groups=groups, refine=None, history=False)
+        fit = train(trial, trial, quiet)
+        held_out = fit.observations(validation)
+        held_out = held_out.take((held_out.item >= 0).nonzero()[:, 0])
+        likelihood = None if fit.likelihood.chooses else fit.likelihood
+        losses[groups] = Validation(held_out, likelihood, job.team, False)(fit.posterior)
+        job.say(f"{groups} groups: validation loss {losses[groups]:.4f}")
+    return min(losses, key=losses.__getitem__)

@@ -1,0 +1,164 @@
+"""From encoded tables to the model's tensors: which features get selections, and the units."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.sparse import csr_array, eye_array, hstack
+
+from bpfis.data.encoding import Encoding, Rows
+from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.sparse.matrix import Sparse
+from bpfis.settings import Settings
+
+# A row's pairs grow with the square of its gated features, and its triples with the cube.
+MAX_GATED_IN_ROW = {2: 32, 3: 12}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensorizer:
+    gated: np.ndarray  # feature codes in the model's order: items', users', then the context's
+    centre: float  # the model sees (response - centre) / spread
+    spread: float
+    ids: tuple[int, int] | None = None  # how many items and users have their id gated too
+
+    @classmethod
+    def choose(cls, encoding: Encoding, rows: Rows, settings: Settings) -> "Tensorizer":
+        """Gate the best-supported features that fit within the limits.
+
+        A user's own features are the same in all their rows, so their embedding would absorb a
+        gate. Under the softmax the context's terms cancel in the same way. The paper's preset
+        gates every feature all the same, and the ids too.
+        """
+        units = _units(rows) if settings.own("likelihood").standardised else (0.0, 1.0)
+        if settings.preset:
+            gated = _in_model_order(encoding, np.arange(len(encoding.features)))
+            return cls(gated, *units, (len(encoding.items), len(encoding.users)))
+        side = encoding.features["side"].to_numpy()
+        eligible = (side == "item") | ((side == "context") & (encoding.feedback != "choices"))
+        of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
+        support = np.bincount(rows.item, minlength=len(encoding.items)) @ of_items
+        support = support + np.bincount(of_rows.indices, minlength=len(side))
+        ranked = np.argsort(-support, kind="stable")
+        eligible &= support >= max(settings.min_support, 1)
+        ranked = ranked[eligible[ranked]][: settings.max_gated]
+
+        def longest(count: int) -> int:
+            chosen = np.isin(np.arange(len(side)), ranked[:count]).astype(np.float32)
+            of_context = (of_rows @ chosen).max() if of_rows.nnz else 0
+            return int((of_items @ chosen).max() + of_context)
+
+        most = MAX_GATED_IN_ROW[settings.order]
+        count = bisect_right(range(1, len(ranked) + 1), most, key=longest)
+        return cls(_in_model_order(encoding, ranked[:count]), *units)
+
+    def side(self, encoding: Encoding) -> np.ndarray:
+        """The codes of the features that are always on."""
+        return np.setdiff1d(np.arange(len(encoding.features)), self.gated)
+
+    def gated_names(self, encoding: Encoding) -> np.ndarray:
+        names = encoding.features["name"].to_numpy(object)[self.gated]
+        if self.ids is None:
+            return names
+        items = [f"item={item}" for item in encoding.items[: self.ids[0]]]
+        users = [f"user={user}" for user in encoding.users[: self.ids[1]]]
+        return np.concatenate([np.array(items, object), names, np.array(users, object)])[
+            self._places(encoding)
+        ]
+
+    def _places(self, encoding: Encoding) -> np.ndarray:
+        """The model's order of [item ids, features, user ids]: user ids go before the context."""
+        assert self.ids is not None
+        context = (encoding.features["side"].to_numpy()[self.gated] == "context").astype(int)
+        kinds = np.concatenate([np.zeros(self.ids[0]), context, np.zeros(self.ids[1])])
+        return np.argsort(kinds, kind="stable")
+
+    def _gated(self, encoding: Encoding, matrix: csr_array, side: str) -> csr_array:
+        matrix = _columns(matrix, self.gated)
+        if self.ids is None:
+            return matrix
+        items, users = (
+            eye_array(matrix.shape[0], count)
+            if side == mine
+            else csr_array((matrix.shape[0], count))
+            for mine, count in zip(("item", "user"), self.ids, strict=True)
+        )
+        return _columns(csr_array(hstack([items, matrix, users])), self._places(encoding))
+
+    def design(self, encoding: Encoding, device: torch.device) -> Design:
+        side = self.side(encoding)
+        field = pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
+        gated_field = pd.factorize(field[self.gated])[0]
+        if self.ids is not None:
+            gated_field = np.zeros(len(self.gated) + sum(self.ids), int)
+        return Design(
+            _sparse(self._gated(encoding, encoding.item_features, "item"), device),
+            _sparse(self._gated(encoding, encoding.user_features, "user"), device),
+            _sparse(_columns(encoding.item_features, side), device),
+            _sparse(_columns(encoding.user_features, side), device),
+            torch.tensor(gated_field, dtype=torch.long, device=device),
+            torch.tensor(pd.factorize(field[side])[0], dtype=torch.long, device=device),
+        )
+
+    def observations(self, encoding: Encoding, rows: Rows, device: torch.device) -> Observations:
+        response = None
+        if rows.response is not None:
+            standard = (rows.response - self.centre) / self.spread
+            response = torch.tensor(standard, dtype=torch.float32, device=device)
+        return Observations(
+            torch.tensor(rows.user, dtype=torch.long, device=device),
+            torch.tensor(rows.item, dtype=torch.long, device=device),
+            _sparse(self._gated(encoding, rows.context, "context"), device),
+            _sparse(_columns(rows.context, self.side(encoding)), device),
+            response,
+        )
+
+    def rows(self, encoding: Encoding, rows: Observations) -> Rows:
+        """The inverse of `observations`, with the response left in the model's units."""
+        gated = self.gated
+        if self.ids is not None:
+            gated = np.concatenate([np.zeros(self.ids[0], int), gated, np.zeros(self.ids[1], int)])
+            gated = gated[self._places(encoding)]
+        context = csr_array((len(rows), len(encoding.features)), dtype=np.float32)
+        for matrix, codes in ((rows.gated, gated), (rows.side, self.side(encoding))):
+            if matrix.entries:
+                places = (matrix.rows.cpu().numpy(), codes[matrix.columns.cpu().numpy()])
+                context = context + csr_array((matrix.weights.cpu().numpy(), places), context.shape)
+        response = None if rows.response is None else rows.response.double().cpu().numpy()
+        return Rows(rows.user.cpu().numpy(), rows.item.cpu().numpy(), response, context)
+
+
+def _units(rows: Rows) -> tuple[float, float]:
+    assert rows.response is not None
+    centre, spread = float(rows.response.mean()), float(rows.response.std())
+    # Ratings that are all equal have no scale of their own.
+    return centre, spread if spread > 1e-9 * abs(centre) else 1e-3 * max(abs(centre), 1.0)
+
+
+def _in_model_order(encoding: Encoding, codes: np.ndarray) -> np.ndarray:
+    rank = encoding.features["side"].map({"item": 0, "user": 1, "context": 2}).to_numpy(int)
+    return codes[np.lexsort((codes, rank[codes]))]
+
+
+def _pattern(matrix: csr_array) -> csr_array:
+    return csr_array((np.ones_like(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _columns(matrix: csr_array, codes: np.ndarray) -> csr_array:
+    if not matrix.nnz or not len(codes):
+        return csr_array((matrix.shape[0], len(codes)), dtype=np.float32)
+    return matrix[:, codes].sorted_indices()
+
+
+def _sparse(matrix: csr_array, device: torch.device) -> Sparse:
+    if not matrix.nnz:
+        return Sparse.empty(matrix.shape[0], matrix.shape[1], device)
+    values = torch.tensor(matrix.data, dtype=torch.float32, device=device)
+    return Sparse(
+        torch.tensor(matrix.indptr, dtype=torch.int32, device=device),
+        torch.tensor(matrix.indices, dtype=torch.int32, device=device),
+        None if (matrix.data == 1).all() else values,
+        matrix.shape[1],
+    )

@@ -1,0 +1,197 @@
+"""Running a fit: SVI, then full Gibbs or item-to-item weights where they are asked for."""
+
+import logging
+import math
+import sys
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from bpfis.data.errors import DataError
+from bpfis.fitting import assembly
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.reading import Encoded
+from bpfis.fitting.tensorizer import Tensorizer
+from bpfis.inference.addons.cold_items import with_cold_items
+from bpfis.inference.addons.ease import Ease
+from bpfis.inference.mcmc.full import FullChain
+from bpfis.inference.nesting import nested, under
+from bpfis.inference.posterior import Posterior, Variational
+from bpfis.inference.svi.blocks import Blocks
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.trainer import Trainer
+from bpfis.inference.validation import Validation
+from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.terms.networks import Attentional, Interaction
+from bpfis.settings import Settings
+from bpfis.storage.checkpoint import Checkpoint
+
+_log = logging.getLogger("bpfis")
+
+EASE_PENALTY, EASE_STRENGTH = 200.0, 8.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a fit needs beside its settings."""
+
+    data: Encoded
+    device: torch.device
+    interaction: Interaction | None = None
+    progress: bool = False
+    team: Team = Team()  # noqa: RUF009
+    checkpoint: Checkpoint | None = None
+
+    def say(self, message: str) -> None:
+        if self.progress and self.team.rank == 0:
+            print(message, file=sys.stderr)
+
+    def bar(self, name: str, total: int, done: int) -> tqdm:
+        quiet = not self.progress or self.team.rank > 0
+        interval = 0.2 if sys.stderr.isatty() else 10.0
+        return tqdm(desc=name, total=total, initial=done, disable=quiet, mininterval=interval)
+
+
+def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observations, Trainer]:
+    """Everything up to the first step. `settings` are resolved."""
+    (encoding, encoded, _), device = job.data, job.device
+    tensorizer = Tensorizer.choose(encoding, encoded, settings)
+    rows = tensorizer.observations(encoding, encoded, device).by_user()
+    design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
+    settings = _sized(settings, design, rows, job.team)
+    guide = assembly.empty_guide(settings, encoding, tensorizer, design, job.interaction)
+    _describe(settings, guide, rows, job)
+
+    assert settings.batch_size is not None
+    training = assembly.training_rows(settings, rows, design.items)
+    blocks = Blocks(guide.model, training, settings.batch_size, job.team)
+    guide.keys = blocks.keys
+    guide.initialise(settings.seed)
+    if training.response is not None:
+        guide.hyper["offset"] = guide.model.system.likelihood.best_constant(training.response)
+    trainer = Trainer(guide, blocks, assembly.plan_for(settings))
+    if (check := _validation(settings, job, tensorizer, guide)) is not None:
+        trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
+    return settings, tensorizer, rows, trainer
+
+
+def train(asked: Settings, settings: Settings, job: Job) -> Fit:
+    stage, saved = job.checkpoint.load() if job.checkpoint else ("", {})
+    settings, tensorizer, rows, trainer = prepare(settings, job)
+    if stage:
+        trainer.restore(saved)
+        job.say(f"Resuming after epoch {len(trainer.records)}")
+    with job.bar("SVI", trainer.plan.epochs, len(trainer.records)) as bar:
+        for _ in trainer.epochs():
+            if job.checkpoint:
+                job.checkpoint.offer("svi", trainer.state)
+            bar.update()
+    trainer.collect()
+    guide, curves = trainer.guide, _curves(trainer, settings, tensorizer, len(rows))
+
+    posterior: Posterior = Variational.of(with_cold_items(guide, rows.item), rows, settings.seed)
+    if settings.refine:
+        posterior = _refine(
+            FullChain(posterior, settings.sweeps), job, trainer, under("gibbs", saved)
+        )
+        settings = replace(settings, pairs="exact")
+    del trainer, saved
+    ease = None
+    if settings.history:
+        ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
+    encoding = job.data.encoding
+    return Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
+
+
+def _sized(settings: Settings, design: Design, rows: Observations, team: Team) -> Settings:
+    """Fill in the settings that depend on the size of the data."""
+    if settings.pairs == "auto":
+        cells = assembly.listed_cells(settings, design, rows) / team.size
+        many = cells > assembly.MAX_LISTED_CELLS and settings.rule.has_coin and not settings.preset
+        settings = replace(settings, pairs="pooled" if many else "exact")
+    if settings.batch_size is None:
+        # A CPU is quickest when a step fits its cache; a GPU needs large steps to be kept busy.
+        most = 1 << (15 if design.device.type == "cpu" else 20)
+        most >>= 2 if rows.response is None else 0
+        settings = replace(settings, batch_size=min(max(len(rows) // 5, 2048), most))
+    return settings
+
+
+def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) -> None:
+    design, system = guide.model.design, guide.model.system
+    if isinstance(system.network, Attentional) and any(
+        bool((matrix.weights < 0).any()) for matrix in (design.item_gated, rows.gated)
+    ):
+        raise DataError(
+            "the model afm weighs pairs by their values, so it takes no numeric features"
+        )
+    job.say(
+        f"{len(rows):,} rows, {design.users:,} users, {design.items:,} items; "
+        f"{design.features:,} features {'have selections' if system.selects else 'interact'}, "
+        f"{len(design.side_field):,} are added to their user or item"
+    )
+    could_gate = design.item_side.entries or (rows.side.entries and rows.response is not None)
+    if system.selects and could_gate and settings.max_gated and not design.features:
+        _log.warning(
+            f"No feature has a selection, because none is in {settings.min_support} rows. "
+            "A lower min_support (--min-support) gives some of them one."
+        )
+    if system.pooled:
+        learned = " One pi2 is learned for all pairs." if settings.learn_rates else ""
+        _log.warning(
+            "Pairs are pooled: training replaces each pair's coin by its mean, an approximation."
+            f"{learned} pairs='exact' keeps every coin."
+        )
+
+
+def _validation(
+    settings: Settings, job: Job, tensorizer: Tensorizer, guide: Guide
+) -> Validation | None:
+    if job.data.validation is None:
+        return None
+    rows = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
+    if job.team.size > 1:
+        rows = rows.of_users(guide.keys["users"])
+    if rows.response is None:
+        rows = rows.take((rows.item >= 0).nonzero()[:, 0])
+    if not job.team.sum(rows.user.new_tensor(len(rows))):
+        raise DataError("validation: none of its rows has a user and an item that can be scored")
+    likelihood = guide.model.system.likelihood if rows.response is not None else None
+    return Validation(rows, likelihood, job.team, bool(guide.modules()))
+
+
+def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) -> pd.DataFrame:
+    curves = pd.DataFrame(trainer.records, columns=["elbo", "validation", "temperature"])
+    curves.insert(0, "epoch", range(1, len(curves) + 1))
+    curves["elbo"] = curves["elbo"] / rows - math.log(units.spread)
+    likelihood = settings.own("likelihood")
+    if likelihood.chooses:
+        curves["validation"] *= -1
+    else:
+        likelihood = trainer.guide.model.system.likelihood
+        curves["validation"] = likelihood.loss_in_units(curves["validation"], units.spread)
+    curves.attrs = {"metric": likelihood.metric, "best_epoch": trainer.best_epoch}
+    return curves
+
+
+def _refine(chain: FullChain, job: Job, trainer: Trainer, saved: dict) -> Posterior:
+    if saved:
+        chain.restore(saved)
+    with job.bar("Gibbs", chain.total, chain.done) as bar:
+        for _ in chain.sweeps():
+            if job.checkpoint:
+                job.checkpoint.offer("gibbs", lambda: trainer.state() | nested(gibbs=chain.state()))
+            bar.update()
+    return chain.posterior()
+
+
+def _ease(posterior: Posterior, validate: Validation | None) -> Ease:
+    """Item-to-item weights, at the strength that validation rows prefer."""
+    ease = replace(Ease.fit(posterior.rows, EASE_PENALTY), strength=EASE_STRENGTH)
+    if validate is None:
+        return ease
+    options = [replace(ease, strength=EASE_STRENGTH * scale) for scale in (1, 0, 0.5, 2, 4)]
+    return min(options, key=lambda option: validate(posterior, option))

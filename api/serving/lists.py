@@ -1,0 +1,106 @@
+"""Each user's best items."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bpfis.data.columns import key_of
+from bpfis.data.errors import DataError
+from bpfis.fitting.fit import Fit, listed
+from bpfis.inference.scoring import Catalogue, top
+from bpfis.model.sparse.matrix import Sparse
+from bpfis.serving.predictions import Context, has_rows, in_context
+
+Items: TypeAlias = Iterable[Any] | pd.DataFrame | None
+
+
+def recommend(
+    fit: Fit,
+    users: pd.Index,
+    k: int = 10,
+    candidates: Items = None,
+    exclude: Items = None,
+    include_seen: bool = False,
+    context: Context = None,
+    draw: int | None = None,
+) -> pd.DataFrame:
+    """`draw` numbers the draw of the posterior to rank by; None ranks by the mean."""
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise ValueError(f"k is {k!r}; it must be a whole number, 1 or more")
+    encoding, posterior = fit.encoding, fit.posterior
+    user = encoding.user_codes(users)
+    allowed, only = _item_lists(fit, candidates, users, required=True)
+    barred, never = _item_lists(fit, exclude, users, required=False)
+    items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
+    if barred is not None and never is None:
+        items = items[~torch.isin(items, barred)]
+    place = torch.full((len(encoding.items),), -1, device=fit.device)
+    place[items] = torch.arange(len(items), device=fit.device)
+
+    def places(query: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
+        row = place[item]
+        return row[row >= 0], query[row >= 0]
+
+    def entries(lists: Sparse) -> tuple[Tensor, Tensor]:
+        return places(lists.rows, lists.columns)
+
+    queries, nothing = in_context(fit, user, user, context), items[:0]
+    found = [(nothing, nothing, nothing, nothing.float())]
+    catalogue = Catalogue(posterior, items, fit.ease)
+    for span, part in catalogue.chunks(queries, draw) if len(items) else ():
+        positions = torch.arange(span.start, span.stop, device=fit.device)
+        if only is not None:
+            wanted = entries(only.take(positions))
+            part = torch.full_like(part, -torch.inf).index_put_(wanted, part[wanted])
+        if never is not None:
+            part[entries(never.take(positions))] = -torch.inf
+        if not include_seen:
+            part[places(*posterior.rows.seen(queries.user[span]))] = -torch.inf
+        column, row, rank = top(part, min(k, len(items)))
+        found.append((column + span.start, items[row], rank, part[row, column]))
+    position, item, ranks, score = (
+        torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
+    )
+    frame = pd.DataFrame({"user": users[position], "item": encoding.items[item], "rank": ranks})
+    frame["score"] = score.astype(float) * fit.tensorizer.spread + fit.tensorizer.centre
+    frame["known_user"] = has_rows(fit, "user", queries.user)[position]
+    if encoding.titles is not None:
+        frame["title"] = encoding.titles.to_numpy()[item]
+    return frame
+
+
+def _item_lists(
+    fit: Fit, given: Items, users: pd.Index, required: bool
+) -> tuple[Tensor | None, Sparse | None]:
+    """The distinct items named; and, for a (user, item) table, each of `users`' own list."""
+    if given is None:
+        return None, None
+    encoding = fit.encoding
+    if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
+        given = given[encoding.column(given, "item")]
+    ids = listed(
+        given[encoding.column(given, "item")] if isinstance(given, pd.DataFrame) else given
+    )
+    item = encoding.item_codes(ids)
+    if required and (item < 0).any():
+        raise DataError(
+            f"candidates: the model does not know the item {ids[item < 0].tolist()[0]!r}; "
+            "add it with fold_in(item_features=...)"
+        )
+    distinct = fit.codes(np.unique(item[item >= 0]))
+    if not isinstance(given, pd.DataFrame):
+        return distinct, None
+    # Unknown users all have code -1, so lists are matched to users by their ids.
+    named = pd.DataFrame(
+        {"key": given[encoding.column(given, "user")].map(key_of).to_numpy(object)}
+    )
+    asked = pd.DataFrame({"key": users.map(key_of).to_numpy(object), "position": range(len(users))})
+    matched = named.assign(item=item)[item >= 0].merge(asked, on="key")
+    position, item_code = (fit.codes(matched[name].to_numpy()) for name in ("position", "item"))
+    return distinct, Sparse.from_entries(
+        position, item_code, None, (len(users), len(encoding.items))
+    )

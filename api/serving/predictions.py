@@ -1,0 +1,97 @@
+"""Predictions and scores, in the user's ids and units."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from bpfis.data.encoding import Rows
+from bpfis.data.errors import DataError
+from bpfis.fitting.fit import Fit
+from bpfis.inference.scoring import Catalogue, row_scores, score_draws
+from bpfis.model.likelihoods.likelihood import Uncertain
+from bpfis.model.sparse.design import Observations
+
+DRAWS = 40
+MAX_SCORES = 500_000_000
+ROWS_AT_ONCE = 20_000
+Context = Mapping[str, Any] | None
+
+
+def in_context(fit: Fit, user: np.ndarray, item: np.ndarray, context: Context) -> Observations:
+    shape = (len(user), len(fit.encoding.features))
+    matrix = csr_array(shape, dtype=np.float32)
+    if context:
+        matrix = fit.encoding.context_row(context)[np.zeros(len(user), int)]
+    return fit.observations(Rows(user, item, None, matrix))
+
+
+def _uncertain(fit: Fit, rows: Observations) -> tuple[Tensor, Tensor, Uncertain]:
+    """The mean and the standard deviation of each score, and the likelihood's parameters."""
+    mean = row_scores(fit.posterior, rows, fit.ease).double()
+    sd = score_draws(fit.posterior, rows, DRAWS).double().std(1) if len(rows) else mean
+    given = fit.posterior.parameters(rows.user)
+    return mean, sd, {name: given[name] for name in fit.likelihood.points}
+
+
+def predictive(fit: Fit, rows: Observations, level: float) -> dict[str, np.ndarray]:
+    """The likelihood's summary of each row: mean, sd, lower and upper."""
+    parts = [
+        fit.likelihood.summary(*_uncertain(fit, rows.between(start, start + ROWS_AT_ONCE)), level)
+        for start in range(0, max(len(rows), 1), ROWS_AT_ONCE)
+    ]
+    columns = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
+    centre, spread = fit.tensorizer.centre, fit.tensorizer.spread
+    return {name: column * spread + (name != "sd") * centre for name, column in columns.items()}
+
+
+def predict(fit: Fit, pairs: pd.DataFrame, level: float) -> pd.DataFrame:
+    if not 0 < level < 1:
+        raise ValueError(f"level is {level!r}; it must be above 0 and below 1")
+    rows = fit.observations(fit.encoding.pairs(pairs))
+    ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in ("user", "item")}
+    known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in ids}
+    return pd.DataFrame(ids | predictive(fit, rows, level) | known, index=pairs.index)
+
+
+def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
+    """Whether the model has seen rows of each user or item."""
+    return torch.isin(codes, getattr(fit.posterior.rows, role).unique()).cpu().numpy()
+
+
+def scores(fit: Fit, users: pd.Index, items: pd.Index, context: Context) -> np.ndarray:
+    if len(users) * len(items) > MAX_SCORES:
+        raise DataError(
+            f"{len(users):,} users by {len(items):,} items is more than the {MAX_SCORES:,} scores "
+            "that one array holds; use recommend, or ask for fewer users at a time"
+        )
+    user = fit.encoding.user_codes(users)
+    item, place = fit.codes(fit.encoding.item_codes(items)).unique(return_inverse=True)
+    result = np.empty((len(users), len(items)))
+    if len(item):
+        catalogue = Catalogue(fit.posterior, item, fit.ease)
+        for span, part in catalogue.chunks(in_context(fit, user, user, context)):
+            result[span] = part.index_select(0, place).T.cpu().numpy()
+    result *= fit.tensorizer.spread
+    return np.add(result, fit.tensorizer.centre, out=result)
+
+
+def log_density(fit: Fit, frame: pd.DataFrame) -> np.ndarray:
+    """Each held-out row's log predictive density; a choice's is over the user's unseen items."""
+    rows = fit.observations(fit.encoding.held_out(frame))
+    if rows.response is not None:
+        density = fit.likelihood.log_predictive(rows.response.double(), *_uncertain(fit, rows))
+        return density.cpu().numpy() - np.log(fit.tensorizer.spread)
+    density = torch.full((len(rows),), torch.nan, device=fit.device)
+    scored = (rows.item >= 0).nonzero()[:, 0]
+    rows, items = rows.take(scored), torch.arange(len(fit.encoding.items), device=fit.device)
+    for span, part in Catalogue(fit.posterior, items).chunks(rows):
+        own = part.gather(0, rows.item[span][None])
+        query, seen = fit.posterior.rows.seen(rows.user[span])
+        part[seen, query] = -torch.inf
+        density[scored[span]] = own[0] - part.scatter_(0, rows.item[span][None], own).logsumexp(0)
+    return density.double().cpu().numpy()

@@ -1,0 +1,109 @@
+"""Gathering what the report shows from a fitted model."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bpfis.analysis.report import ReportData
+from bpfis.analysis.tables import explanation
+from bpfis.analysis.tables.selections import TOLERATED_DISPUTES
+from bpfis.fitting.fit import Fit
+from bpfis.serving import groups
+from bpfis.serving.lists import recommend
+from bpfis.serving.predictions import in_context
+from bpfis.serving.selections import inclusion, pairs_or_none
+
+# The report samples at most this many chunks, users and (user, feature) cells.
+CHUNKS, USERS, CELLS = 12, 1000, 100_000
+FEEDBACK = {"ratings": "ratings", "clicks": "clicks", "choices": "implicit feedback"}
+Health = list[tuple[Literal["ok", "warning"], str]]
+
+
+def sample_of_users(fit: Fit, chunks: int = CHUNKS) -> pd.Index:
+    """Everyone, or evenly spaced runs of users: the sampler works on a run at a time."""
+    design, edges = fit.posterior.design, fit.selections().edges
+    most = min(USERS, max(CELLS // max(design.features, 1), 3))
+    count = min(chunks, len(edges) - 1, max(most * (len(edges) - 1) // design.users, 1))
+    chosen = np.linspace(0, len(edges) - 2, count).round().astype(int)
+    codes = np.concatenate([np.arange(edges[c], edges[c + 1]) for c in chosen])
+    return fit.encoding.users[codes[:most]]
+
+
+def report_data(fit: Fit, users: Any = None) -> ReportData:
+    encoding, held = fit.encoding, "those asked for"
+    if users is None:
+        users, held = sample_of_users(fit), "runs of users, evenly spaced in the order of their ids"
+    known = fit.known(users)
+    users, rates = encoding.users[known.tolist()], groups.rates(fit)
+    features, lists = inclusion(fit, users), recommend(fit, users)
+    codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
+    terms = explanation.explain(fit.selections(), in_context(fit, *codes, None), fit.ease)
+    ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
+    grouped = rates["group"].nunique() > 1
+    return ReportData(
+        title=f"{fit.settings.model.upper()} on {FEEDBACK[encoding.feedback]}",
+        summary=describe(fit),
+        health=health(fit),
+        inclusion=features,
+        pairs=pairs_or_none(fit, users),
+        triples=inclusion(fit, users, 3) if 3 in fit.posterior.system.orders else None,
+        recommendations=lists.assign(title=fit.labels.titles[codes[1]]),
+        explanations=pd.concat([ids, terms], axis=1),
+        total_users=len(encoding.users),
+        held=held,
+        curves=fit.curves,
+        group_rates=rates if grouped else None,
+        membership=groups.membership(fit, known) if grouped else None,
+    )
+
+
+def describe(fit: Fit) -> dict[str, str]:
+    settings, labels, rule = fit.settings, fit.labels, fit.posterior.system.heredity
+    rows, users, items = len(fit.posterior.rows), len(labels.users), len(labels.items)
+    prior = f"heredity {rule.name}" if rule else "no selection"
+    return {
+        "Data": f"{rows:,} rows, {users:,} users, {items:,} items",
+        "Features": f"{len(fit.tensorizer.gated):,} gated, {len(labels.sides):,} always on",
+        "Model": f"{settings.model}, {prior}, k = {settings.k}",
+        "Negligible effect": f"below {fit.selections().epsilon:.2g}",
+    }
+
+
+def health(fit: Fit) -> Health:
+    """How far the fit can be trusted, in plain words. It covers the users sampled so far."""
+    settings, curves, selections = fit.settings, fit.curves, fit.selections()
+    notes: Health = []
+
+    def note(fine: bool, *words: str) -> None:
+        notes.append(("ok" if fine else "warning", " ".join(words)))
+
+    if curves["validation"].isna().all():
+        note(False, "The fit had no validation rows, so nothing checked for overfitting.")
+    else:
+        best = f"epoch {curves.attrs['best_epoch']} of {len(curves)}"
+        note(True, f"Validation {curves.attrs['metric']} was best at {best}, which was kept.")
+    if selections.source == "guide":
+        note(
+            False,
+            "The sampler does not cover this model, so these are the guide's probabilities,",
+            "which can be overconfident.",
+        )
+    elif selections.disputed > TOLERATED_DISPUTES:
+        share = f"{selections.disputed:.0%} of selections"
+        note(False, f"The sampler's chains disagree on {share}, so the probabilities are rough.")
+    else:
+        note(True, f"The sampler's chains agree on {1 - selections.disputed:.1%} of selections.")
+    if settings.refine:
+        note(True, "The shared weights were sampled too, so their uncertainty is included.")
+    elif settings.kl_weight != 1:
+        note(
+            False,
+            "The shared weights come from a tempered variational fit (KL weight",
+            f"{settings.kl_weight:g}), which understates their uncertainty.",
+        )
+    else:
+        note(True, "The shared weights come from a variational fit, not from the sampler.")
+    if settings.pairs == "pooled":
+        note(False, "Training pooled the pairs' coins, which is an approximation.")
+    return notes

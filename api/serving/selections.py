@@ -1,0 +1,48 @@
+"""What matters to each user: tables of selections, and explanations."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from bpfis.analysis.tables import explanation
+from bpfis.data.errors import DataError
+from bpfis.fitting.fit import Fit, listed
+from bpfis.serving.predictions import Context, has_rows, in_context
+
+
+def inclusion(
+    fit: Fit, users: Any, order: int = 1, features: Iterable[str] | None = None, **sampling: Any
+) -> pd.DataFrame:
+    """`sampling` are the arguments of `Fit.selections`."""
+    orders = (1, *fit.posterior.system.orders)
+    if order not in orders:
+        raise ValueError(f"order is {order!r}, and this model goes up to {orders[-1]}")
+    wanted = None
+    if features is not None:
+        names = listed(features)
+        codes = pd.Index(fit.labels.features).get_indexer(names)
+        for name in names[codes < 0]:
+            raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
+        wanted = fit.codes(codes)
+    return fit.selections(**sampling).table(fit.known(users), order, wanted)
+
+
+def pairs_or_none(fit: Fit, users: Any, features: Iterable[str] | None = None) -> pd.DataFrame:
+    """`inclusion` for pairs, which has no rows if the model has no pairs."""
+    if fit.posterior.system.orders:
+        return inclusion(fit, users, 2, features)
+    empty = inclusion(fit, users, 1, [])
+    return empty.rename(columns={"feature": "feature_a"}).assign(feature_b="", coin=0.0)
+
+
+def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
+    user_code, item_code = fit.encoding.user_codes(user), fit.encoding.item_codes(item)
+    if len(user_code) != 1 or len(item_code) != 1:
+        raise DataError("explain takes one user and one item")
+    if item_code[0] < 0:
+        raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
+    rows = in_context(fit, user_code, item_code, context)
+    frame = explanation.explain(fit.selections(), rows, fit.ease).drop(columns="row")
+    frame.attrs["known_user"] = bool(has_rows(fit, "user", rows.user)[0])
+    return frame

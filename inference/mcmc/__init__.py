@@ -1,0 +1,1 @@
+"""Gibbs sampling: small kernels, and the samplers that are lists of them."""

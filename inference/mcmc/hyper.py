@@ -1,0 +1,134 @@
+"""Kernels for the noise, and for the priors' scales and rates."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.slopes import heeded
+from bpfis.model.likelihoods.likelihood import response_of
+from bpfis.model.priors import by_column, normal_gamma
+from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
+from bpfis.model.sparse.batch import CELLS
+from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.terms.scoring import SELECTIONS
+
+LOGISTIC_WIDTH = 0.6  # about a standard Normal's
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """A Metropolis step on the log of the ratings' noise: everyone's, or each user's own part.
+
+    With n rows whose squared residuals, over the other part's variance, sum to S, the log-density
+    of x is −n x − S exp(−2x) / 2 plus its Normal prior's. The proposal is a heavy-tailed fit to
+    that, wherever the chain now is.
+    """
+
+    target: Target
+    name: str
+
+    def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
+        target, batch, old = self.target, self.target.batch, state.values[self.name]
+        if step.tempering:
+            return state, None
+        residual = response_of(batch, state.score) - state.score
+        squares = residual.square() * target.given(state, step)["precision"]
+        if site := target.system.weights.get(self.name):
+            users = batch.entries("users").T
+            squares, rows = (users @ squares)[..., None], users.lengths[:, None, None]
+            loc, scale = target.priors.of_weights(site, batch.keys["users"], state.values)
+        else:
+            squares, rows = squares.sum(0, keepdim=True), torch.full_like(old, len(batch))
+            loc, scale = (
+                torch.zeros_like(old),
+                torch.full_like(old, target.system.points[self.name]),
+            )
+        squares = squares.double() * (2 * old).exp()
+
+        # Newton's method, from where it would end if the prior were conjugate.
+        prior = scale**-2
+        mode = ((squares + prior / 2 * (2 * loc).exp()) / (rows + prior / 2)).log() / 2
+        for _ in range(3):
+            scaled = squares * (-2 * mode).exp()
+            curvature = 2 * scaled + prior
+            mode = mode + (scaled - rows - (mode - loc) * prior) / curvature
+        width = LOGISTIC_WIDTH * curvature.rsqrt()
+
+        def importance(x: Tensor) -> Tensor:
+            density = -rows * x - (squares * (-2 * x).exp() + prior * (x - loc) ** 2) / 2
+            return density - logsigmoid((x - mode) / width) - logsigmoid((mode - x) / width)
+
+        new = mode + width * logistic(old, step.rng)
+        accepted = uniform(old, step.rng).log() < importance(new) - importance(old.double())
+        state = state.moved({self.name: torch.where(accepted, new.float(), old)})
+        return state, accepted.float().mean(0).flatten()
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """An exact draw of every field's mean and precision, from their Normal-Gamma conditional."""
+
+    target: Target
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        drawn = {}
+        for name, site in self.target.system.weights.items():
+            table, keys = state.values[name], self.target.batch.keys[site.space]
+            moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
+            fields = len(state.values[f"{name}/loc"])
+            sums = self.target.priors.field_sums(site, keys, moments, fields)
+            centre, strength, shape, rate = normal_gamma(site, *sums.unbind(1))
+            scale = drawn[f"{name}/scale"] = by_column(site, rate / gamma(shape, step.rng)).sqrt()
+            drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
+        return state.moved(drawn), None
+
+
+@dataclass(frozen=True, eq=False)
+class GateRates:
+    """An exact draw of the gates' rates from their Betas, and of the groups' shares."""
+
+    target: Target
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        batch, priors, gates = (
+            self.target.batch,
+            self.target.priors,
+            state.values["gate"][..., None],
+        )
+        slots, drawn = priors.slots("gate"), {}
+        of_slot, members = Sparse.pick(batch.keys["cells"] % slots, slots).T, torch.ones_like(gates)
+        if priors.groups > 1:
+            users, group = batch.keys["users"], state.notes["group"]
+            members, segment = batch.cell_user @ group, priors.design.segment
+            free = group if segment is None else group[segment[users] < 0]
+            sizes = gamma(free.sum(0, keepdim=True) + 1, step.rng)
+            drawn["group_share"] = sizes / sizes.sum(-1, keepdim=True)
+            fitted = state.notes["membership"]
+            drawn["membership"] = state.values["membership"].index_copy(0, users, fitted)
+        counts = priors.rate_posterior("gate", of_slot @ (members * gates), of_slot @ members)
+        return state.moved(drawn | {"gate/rate": beta(*counts, step.rng)}), None
+
+
+@dataclass(frozen=True, eq=False)
+class CoinRates:
+    """An exact draw of the rates of one order's coins from their Betas.
+
+    Coins that their features overrule say nothing of the rate and would only slow the chain, so
+    the rate is drawn without them and they are then drawn afresh.
+    """
+
+    target: Target
+    order: int
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        target, name = self.target, SELECTIONS[self.order]
+        coins, counted = state.values[name], heeded(target.scope(state), self.order)
+        slots = target.priors.slots(name)
+        slot = Sparse.pick(target.batch.keys[CELLS[self.order]] % slots, slots)
+        counts = target.priors.rate_posterior(name, slot.T @ (coins * counted), slot.T @ counted)
+        rate = beta(*counts, step.rng)
+        coins = torch.where(counted > 0, coins, bernoulli(slot @ rate, step.rng))
+        return state.moved({name: coins, f"{name}/rate": rate}), None

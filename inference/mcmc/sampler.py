@@ -1,0 +1,116 @@
+"""A sampler is a list of kernels. Each takes a state to the next, and reports what it accepted.
+
+Every tensor of a state has chains in dimension 1, and no kernel changes one in place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.mcmc.schedule import Schedule
+from bpfis.model.generative import Model
+from bpfis.model.sparse.batch import Batch
+from bpfis.model.terms.scoring import Scope, Values
+
+# How much is added to the log of the noise when warm-up begins.
+FIRST_TEMPERING = 1.0
+
+
+class State(NamedTuple):
+    values: Values  # the sites and the hyperparameters
+    score: Tensor  # (rows, chains)
+    # What kernels leave for their next turn and for summaries: tuning, and conditionals.
+    notes: Values
+
+    def moved(self, values: Values, score: Tensor | None = None, **notes: Tensor) -> "State":
+        return State(
+            self.values | values, self.score if score is None else score, self.notes | notes
+        )
+
+
+class Step(NamedTuple):
+    rng: torch.Generator
+    warm_up: bool = False  # proposals may adapt
+    tempering: float = 0.0  # added to the log of the noise
+
+
+# It returns each chain's share of accepted proposals, or None for an exact draw.
+Kernel = Callable[[State, Step], tuple[State, Tensor | None]]
+Kernels = dict[str, Kernel]
+
+
+class Target:
+    """The posterior of a model given one batch, which lists the cells of every order."""
+
+    def __init__(self, model: Model, batch: Batch) -> None:
+        model = model.with_coins()
+        self.model, self.system, self.priors = model, model.system, model.priors
+        self.batch, self.likelihood = batch, model.system.likelihood
+        self._memo: dict[Any, Any] = {}
+
+    def start(self, values: Values) -> State:
+        return State(values, self.system.score(self.batch, values), {})
+
+    def scope(self, state: State) -> Scope:
+        return self.system.scope(self.batch, state.values, self._memo)
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        """Something that depends on the batch alone."""
+        return Scope(self.batch, {}, None, self._memo).cached(key, (), compute)
+
+    def schedule(self, entries: str) -> Schedule:
+        # Users' and items' side features are one table, drawn a side at a time.
+        every_key = not entries.endswith("_sides")
+        return self.once(entries, lambda: Schedule(self.batch.entries(entries), every_key))
+
+    def parameters(self, state: State, step: Step) -> Values:
+        """The likelihood's, for each row."""
+        values = state.values
+        if step.tempering and "log_noise" in values:
+            values = values | {"log_noise": values["log_noise"] + step.tempering}
+        return self.likelihood.parameters(self.batch, values)
+
+    def given(self, state: State, step: Step) -> Values:
+        """The arguments of the likelihood's `gain`, for each row."""
+        parameters = self.parameters(state, step)
+        given = self.likelihood.factorised(self.batch, state.score, parameters, step.rng)
+        return {name: value.expand_as(state.score) for name, value in given.items()}
+
+    def gain_by_user(self, state: State, step: Step, score: Tensor) -> Tensor:
+        """(users, chains): what each one's log-likelihood gains if the scores become `score`."""
+        parameters = self.parameters(state, step)
+        before, after = (
+            self.likelihood.log_prob(self.batch, one, parameters) for one in (state.score, score)
+        )
+        return self.batch.entries("users").T @ (after - before)
+
+    def rates(self, state: State, name: str) -> Tensor:
+        """The prior probability of each gate or coin, under its user's present group."""
+        keys = self.batch.keys[self.system.sites[name].space]
+        if name != "gate" or "group" not in state.notes:
+            return self.priors.rate(name, keys, state.values)
+        by_group = state.values["gate/rate"][keys % self.batch.features]
+        return (by_group * (self.batch.cell_user @ state.notes["group"])).sum(-1)
+
+
+def sweep(kernels: Kernels, state: State, step: Step) -> tuple[State, Values]:
+    """Give each kernel a turn. Also returns the acceptance rates of those that can reject."""
+    acceptance = {}
+    for name, kernel in kernels.items():
+        state, accepted = kernel(state, step)
+        if accepted is not None:
+            acceptance[name] = accepted
+    return state, acceptance
+
+
+def warm_up(kernels: Kernels, state: State, rng: torch.Generator, sweeps: int) -> State:
+    """Sweep while proposals adapt.
+
+    Where rows say much, a wrong gate is soon locked in by its coins and the user's vector.
+    So ratings begin by looking noisier than they are, and sharpen sweep by sweep.
+    """
+    for left in reversed(range(sweeps)):
+        state, _ = sweep(kernels, state, Step(rng, True, FIRST_TEMPERING * left / sweeps))
+    return state

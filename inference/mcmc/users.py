@@ -1,0 +1,106 @@
+"""Chains for some users of a fit, given draws of what users share."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.mcmc.kernels import of_users
+from bpfis.inference.mcmc.sampler import State, Step, Target, sweep, warm_up
+from bpfis.inference.mcmc.weights import Langevin
+from bpfis.inference.posterior import Posterior
+from bpfis.model.rng import bernoulli, generator_for
+from bpfis.model.sparse.alternatives import Proposal, choice_sets
+from bpfis.model.sparse.batch import CELLS, make_batch
+from bpfis.model.sparse.design import Observations
+from bpfis.model.terms.scoring import Values
+
+# A sampler needs a fixed target, so each user's alternatives are drawn once and frozen. Rows
+# with context are each a choice set of their own, and get fewer.
+ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
+
+
+def alternatives(posterior: Posterior) -> int:
+    return ALTERNATIVES_IN_CONTEXT if posterior.rows.side.entries else ALTERNATIVES
+
+
+def with_alternatives(posterior: Posterior, rows: Observations) -> Observations:
+    """Rows sorted by user; for implicit feedback, with what those users passed over too."""
+    if not posterior.system.likelihood.chooses or not len(rows):
+        return rows
+    proposal = Proposal.by_popularity(posterior.rows.item, posterior.design.items)
+    rng = generator_for(rows.user.device, posterior.seed, int(rows.user[0]))
+    return choice_sets(rows, proposal, alternatives(posterior), rng)
+
+
+def evidence_rows(posterior: Posterior, users: Tensor) -> Observations:
+    """The rows that bear on `users`."""
+    rows = posterior.rows.take(posterior.rows.index_of(users)[1])
+    if not len(rows) and posterior.system.likelihood.chooses:
+        nothing = torch.zeros(0, device=users.device)
+        return replace(rows, response=nothing, choice=rows.user, exposure=nothing)
+    return with_alternatives(posterior, rows)
+
+
+@dataclass(eq=False)
+class UserChains:
+    """A chain for each of `draws`, conditioned on that draw of the shared weights.
+
+    Chains that share a draw still start from different draws of the users' own variables, so
+    that their agreement means something.
+    """
+
+    posterior: Posterior
+    users: Tensor
+    draws: list[int]
+    every_cell: bool = True  # False leaves out the gates that none of a user's rows touches
+
+    def __post_init__(self) -> None:
+        posterior, users, draws = self.posterior, self.users, self.draws
+        rows, whole = evidence_rows(posterior, users), users if self.every_cell else None
+        self.batch = make_batch(posterior.design, rows, posterior.system.orders, whole)
+        self.target, keys = Target(posterior.model, self.batch), self.batch.keys
+        self.rng = generator_for(users.device, posterior.seed, int(users[0]), len(draws))
+        values = posterior.draws(keys, draws)
+        if len(set(draws)) < len(draws):
+            own = {space: keys[space] for space in ("users", *CELLS.values()) if space in keys}
+            starts = list(range(len(draws))) if len(posterior.hypers) == 1 else draws
+            values |= replace(posterior, seed=posterior.seed + 1).draws(own, starts)
+        self.kernels = of_users(self.target)
+        self.state = self.target.start(with_coins(self.target, values, self.rng))
+
+    def settle(self) -> None:
+        """Bring users who have no fit yet to where their rows put them."""
+        for kernel in self.kernels.values():
+            if isinstance(kernel, Langevin):
+                self.state = kernel.climb(self.state, Step(self.rng))
+
+    def warm_up(self, sweeps: int) -> None:
+        self.state = warm_up(self.kernels, self.state, self.rng, sweeps)
+
+    def sweep(self, warm: bool = False) -> State:
+        self.state, self.acceptance = sweep(self.kernels, self.state, Step(self.rng, warm))
+        return self.state
+
+
+def with_coins(target: Target, values: Values, rng: torch.Generator) -> Values:
+    """`values`, with coins from their prior where the fit pooled them."""
+    coins = {}
+    for name, site in target.system.selections.items():
+        if name not in values:
+            keys = target.batch.keys[site.space]
+            rate = target.priors.rate(name, keys, values)
+            coins[name] = bernoulli(rate.expand(len(keys), -1), rng)
+    return values | coins
+
+
+def user_chunks(posterior: Posterior, budget: float) -> Tensor:
+    """The first user of each chunk. A chunk's rows, cells and pairs number about `budget`."""
+    rows, design, system = posterior.rows, posterior.design, posterior.system
+    cost = design.entry_counts(rows, system.orders) + system.k / 4
+    of_users = rows.user.bincount(cost.double(), design.users) + design.features + 1
+    if system.likelihood.chooses:
+        sets = rows.user.bincount(minlength=design.users) if rows.side.entries else 1
+        of_users += sets * alternatives(posterior) * cost.mean()
+    chunk = (of_users.cumsum(0) - of_users) // budget
+    return torch.searchsorted(chunk, chunk.unique_consecutive())

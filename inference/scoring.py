@@ -1,0 +1,144 @@
+"""The scores that a posterior gives: of rows, and of whole catalogues."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import add
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.addons.ease import Ease
+from bpfis.inference.posterior import Posterior
+from bpfis.inference.svi.guide import places_of
+from bpfis.model.sparse.batch import Batch, Grid, GridItems, GridQueries, make_batch
+from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import Sparse, spans
+from bpfis.model.terms.scoring import Values
+
+# About how many numbers the largest tensor of a chunk holds.
+CHUNK = 1 << 22
+
+
+def _batches(posterior: Posterior, rows: Observations) -> Iterator[Batch]:
+    """`rows` in order, in batches that stay small."""
+    design, system = posterior.design, posterior.system
+    cost = (design.entry_counts(rows, system.listed_orders) + system.k).double().cumsum(0)
+    stops = (cost // CHUNK).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+    for start, stop in zip([0, *stops], stops, strict=False):
+        yield make_batch(design, rows.between(start, stop), system.listed_orders)
+
+
+@torch.no_grad()
+def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values]) -> Tensor:
+    total = reduce(add, (posterior.system.score(batch, one) for one in values))
+    return total if len(values) == 1 else total.div_(len(values))
+
+
+def row_scores(posterior: Posterior, rows: Observations, ease: Ease | None = None) -> Tensor:
+    """(rows,): the score at each member's mean, averaged over members."""
+    parts = [_mean_score(posterior, b, posterior.means(b.keys)) for b in _batches(posterior, rows)]
+    total = torch.cat([torch.zeros(0, device=rows.user.device), *parts])
+    return total + ease.scores(rows, posterior.rows) if ease and len(rows) else total
+
+
+def score_draws(posterior: Posterior, rows: Observations, count: int) -> Tensor:
+    """(rows, count)"""
+    parts = [torch.zeros(0, count, device=rows.user.device)]
+    for batch in _batches(posterior, rows):
+        places = places_of(posterior.keys, batch.keys)
+        draws = (posterior.draw(batch.keys, draw, places) for draw in range(count))
+        parts.append(torch.stack([_mean_score(posterior, batch, [one]) for one in draws], 1))
+    return torch.cat(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    """Scores queries against one list of items, a chunk at a time."""
+
+    posterior: Posterior
+    items: Tensor
+    ease: Ease | None = None
+
+    @cached_property
+    def _items(self) -> GridItems:
+        return GridItems(self.posterior.design, self.items, self.posterior.system.orders)
+
+    @cached_property
+    def _item_means(self) -> list[Values]:
+        return self.posterior.means({"items": self.items})
+
+    @cached_property
+    def _item_weights(self) -> Sparse | None:
+        return self.ease.of_items(self.items) if self.ease else None
+
+    def chunks(
+        self, queries: Observations, draw: int | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield spans of `queries` with their (items, queries) scores: the mean, or one draw."""
+        posterior, design = self.posterior, self.posterior.design
+        # A gated feature outside the item can pair with the item's, which a grid does not list.
+        by_rows = queries.gated.entries or design.user_gated.entries
+        height = len(self.items) + design.features
+        if not by_rows:
+            height += sum(sets.width for sets in self._items.sets.values())
+        if by_rows or posterior.system.network is not None:
+            height *= 4 + posterior.system.k // 2
+        size = max(CHUNK // max(height, 1), 1)
+        for start in range(0, len(queries), size):
+            part = queries.between(start, start + size)
+            scores = self._by_rows(part, draw) if by_rows else self._by_grid(part, draw)
+            scores = scores.view(len(self.items), len(part))
+            if self.ease and self._item_weights is not None:
+                scores += self._item_weights @ self.ease.chosen(posterior.rows, part.user)
+            yield slice(start, start + len(part)), scores
+
+    def _places(self, queries: int) -> tuple[Tensor, Tensor]:
+        query = torch.arange(queries, device=self.items.device).repeat(len(self.items))
+        return query, torch.arange(len(self.items), device=query.device).repeat_interleave(queries)
+
+    def _by_rows(self, queries: Observations, draw: int | None) -> Tensor:
+        posterior, (query, item) = self.posterior, self._places(len(queries))
+        rows = queries.take(query)
+        rows.item.copy_(self.items[item])
+        batch = make_batch(posterior.design, rows, posterior.system.listed_orders)
+        values = posterior.means(batch.keys) if draw is None else [posterior.draw(batch.keys, draw)]
+        return _mean_score(posterior, batch, values)
+
+    def _by_grid(self, queries: Observations, draw: int | None) -> Tensor:
+        posterior = self.posterior
+        of_queries = GridQueries(posterior.design, queries, posterior.system.orders)
+        grid = of_queries.against(self._items)
+        if draw is None:
+            means = zip(posterior.means(of_queries.keys), self._item_means, strict=True)
+            values = [of_query | of_item for of_query, of_item in means]
+        else:
+            values = [posterior.draw(grid.keys, draw)]
+        if posterior.system.network is None:
+            return _mean_score(posterior, grid, values)
+        return _mean_score(posterior, grid.rows(*self._places(len(queries))), values)
+
+
+def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The k best finite scores in each column: (column, row, rank from 1), column by column.
+
+    Ties go to the lower row. The k-th largest maximum of a block of rows cannot exceed the k-th
+    largest score, so only the few scores that reach it need sorting.
+    """
+    rows, columns = scores.shape
+    block = max(rows // (16 * k), 1)
+    whole = rows // block * block
+    maxima = torch.cat([scores[:whole].view(-1, block, columns).amax(1), scores[whole:]])
+    floor = maxima.T.topk(min(k, len(maxima))).values[:, -1].clamp_min(-torch.finfo().max)
+    column, which = (maxima >= floor).T.nonzero().unbind(1)
+    tail = which >= whole // block
+    first = torch.where(tail, which - whole // block + whole, which * block)
+    source, row = spans(first, torch.where(tail, 1, block))
+    column = column[source]
+    reaching = scores[row, column] >= floor[column]
+    row, column = row[reaching], column[reaching]
+    order = scores[row, column].argsort(descending=True, stable=True)
+    order = order[column[order].argsort(stable=True)]
+    row, column = row[order], column[order]
+    rank = torch.arange(1, len(row) + 1, device=row.device) - torch.searchsorted(column, column)
+    return column[rank <= k], row[rank <= k], rank[rank <= k]

@@ -1,0 +1,1 @@
+"""Stochastic variational inference with a mean-field guide."""

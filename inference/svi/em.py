@@ -1,0 +1,82 @@
+"""Closed-form updates of the hyperparameters, between epochs of SVI.
+
+Each is set to its posterior mean under the priors that Gibbs draws it from.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.team import Team
+from bpfis.model.priors import by_column, logit, normal_gamma
+from bpfis.model.rng import uniform
+from bpfis.model.sparse.matrix import Sparse
+
+
+def update_scales(guide: Guide, private: set[str], team: Team) -> None:
+    """Set each field's prior to the mean and spread of its weights under the guide."""
+    hyper = guide.hyper
+    for name, site in guide.sites.items():
+        if site.width:
+            loc, log_scale = guide.tables[name].unbind(1)
+            moments = torch.stack([torch.ones_like(loc), loc, loc**2 + (2 * log_scale).exp()], 1)
+            keys, fields = guide.keys[site.space], len(hyper[f"{name}/loc"])
+            sums = guide.model.priors.field_sums(site, keys, moments, fields)
+            sums = team.sum(sums) if site.space in private else sums
+            hyper[f"{name}/loc"], _, shape, rate = normal_gamma(site, *sums.unbind(1))
+            hyper[f"{name}/scale"] = by_column(site, (rate / shape).sqrt())
+
+
+def update_rates(guide: Guide, private: set[str], team: Team) -> None:
+    """A few steps of EM on the rates, holding each selection's evidence as it is."""
+    priors = guide.model.priors
+    for name, site in guide.sites.items():
+        if site.width or (name == "gate" and priors.groups > 1):
+            continue
+        slots = priors.slots(name)
+        slot, evidence = guide.keys[site.space] % slots, guide.tables[name]
+        rate = guide.hyper[f"{name}/rate"].flatten().expand(slots)
+        for _ in range(3):
+            probability = (evidence + logit(rate)[slot]).sigmoid()
+            sums = torch.stack([slot.bincount(probability, slots), slot.bincount(None, slots)])
+            sums = (team.sum(sums) if site.space in private else sums).float()
+            on, off = priors.rate_posterior(name, *sums)
+            rate = on / (on + off)
+        guide.hyper[f"{name}/rate"] = rate[:, None] if name == "gate" else rate
+
+
+def group_evidence(evidence: Tensor, rate: Tensor) -> Tensor:
+    """log p(rows | group) for a cell, up to a constant, with its gate summed out."""
+    log_odds = logit(rate)
+    return torch.logaddexp(logsigmoid(log_odds) + evidence, logsigmoid(-log_odds))
+
+
+def update_groups(guide: Guide, team: Team, rng: torch.Generator, restart: bool) -> None:
+    """EM for the mixture of users. With `restart`, take the best of several random starts."""
+    hyper, priors, features = guide.hyper, guide.model.priors, guide.model.design.features
+    cells, evidence = guide.keys["cells"], guide.tables["gate"][:, None]
+    users, user = (cells // features).unique(return_inverse=True)
+    of_user, of_feature = Sparse.pick(user, len(users)), Sparse.pick(cells % features, features)
+    allowed = priors.group_prior(users, hyper).log()
+
+    def improve(rate: Tensor, steps: int) -> tuple[float, Tensor, Tensor]:
+        for _ in range(steps):
+            of_cells = of_feature @ rate
+            joint = allowed + of_user.T @ group_evidence(evidence, of_cells)
+            members = joint.softmax(1)
+            weight = of_user @ members
+            selected = team.sum(of_feature.T @ (weight * (evidence + logit(of_cells)).sigmoid()))
+            on, off = priors.rate_posterior("gate", selected, team.sum(of_feature.T @ weight))
+            rate = on / (on + off)
+        return float(team.sum(joint.logsumexp(1).sum())), rate, members
+
+    starts = [hyper["gate/rate"]]
+    starts += [0.25 + 0.5 * uniform(starts[0], rng) for _ in range(8 * restart)]
+    results = [improve(start, 20 if restart else 2) for start in starts]
+    _, hyper["gate/rate"], members = max(results, key=lambda result: result[0])
+    sizes = team.sum(members.sum(0, keepdim=True)) + 1
+    hyper["group_share"] = sizes / sizes.sum()
+    fitted = team.sum(torch.zeros_like(hyper["membership"]).index_copy_(0, users, members))
+    prior = priors.group_prior(torch.arange(len(fitted), device=users.device), hyper)
+    hyper["membership"] = torch.where(fitted.sum(1, keepdim=True) == 0, prior, fitted)

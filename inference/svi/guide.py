@@ -1,0 +1,130 @@
+"""The mean-field guide: a table of parameters for each site of the model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bpfis.inference.svi.elbo import Weights
+from bpfis.inference.svi.paper_guide import PairGuide
+from bpfis.model.generative import Model
+from bpfis.model.priors import logit
+from bpfis.model.rng import generator_for, normal
+from bpfis.model.selection import RelaxedSelection
+from bpfis.model.sparse.batch import Keys
+from bpfis.model.sparse.design import set_members
+from bpfis.model.sparse.matrix import find, like, take
+from bpfis.model.terms.scoring import Values
+from bpfis.model.terms.term import Site
+
+# By space: where some keys are among the stored ones, and whether they are there at all.
+Places = dict[str, tuple[Tensor, Tensor]]
+
+
+def places_of(stored: Keys, keys: Keys) -> Places:
+    return {space: find(stored[space], keys[space]) for space in stored if space in keys}
+
+
+def stored_or(table: Tensor, place: tuple[Tensor, Tensor], otherwise: Tensor) -> Tensor:
+    """The rows of a table at some keys, and `otherwise` for the keys that it lacks."""
+    if not len(table):
+        return otherwise.expand(len(place[0]), *table.shape[1:])
+    return torch.where(like(place[1], table), take(table, place[0]), otherwise)
+
+
+@dataclass(eq=False)
+class Guide:
+    """Holds a row for each key that data touched. Every other key stays at its prior.
+
+    A weight's row is (2, width): means, and logs of scales. A selection's row is its evidence,
+    the posterior log-odds less the prior's, so that it follows a prior that is being learned.
+    The hyperparameters, the offset and the noise are points.
+    """
+
+    model: Model
+    hyper: Values
+    keys: Keys  # space: sorted keys
+    tables: Values  # site: rows
+    pair_guide: PairGuide | None = None
+
+    @cached_property
+    def sites(self) -> dict[str, Site]:
+        """The sites that have a table."""
+        derived = ("pair_weight", "coin2") if self.pair_guide else ()
+        return {n: site for n, site in self.model.system.sites.items() if n not in derived}
+
+    def __call__(self, keys: Keys, rows: Values, temperature: float, rng: torch.Generator) -> None:
+        """The Pyro guide for some keys, whose rows of the tables are given."""
+        for name, parameters in self.parameters(keys, rows).items():
+            if len(parameters) and parameters.ndim == 1:
+                pyro.sample(name, RelaxedSelection(parameters, temperature, rng))
+            elif len(parameters):
+                pyro.sample(name, Weights(parameters[:, 0], parameters[:, 1], rng))
+        for name in self.model.system.points:
+            pyro.sample(name, dist.Delta(self.hyper[name]))
+
+    def initialise(self, seed: int) -> None:
+        """Start with small, distinct embeddings and with no evidence on any selection."""
+        for name, site in self.sites.items():
+            self.tables[name] = self.prior_rows(site, self.keys[site.space])
+            if site.width:
+                log_scale = self.tables[name][:, 1]
+                # An embedding that stands alone is a factor of three, with no gradient near zero.
+                spread = log_scale.exp() * (0.1 if site.scalar else 0.7)
+                # Seeded by the table, so that workers agree on the tables that they share.
+                rng = generator_for(spread.device, seed, *name.encode())
+                loc = spread * normal(log_scale, rng)
+                self.tables[name] = torch.stack([loc, log_scale - 1.5], 1)
+
+    def prior_rows(self, site: Site, keys: Tensor) -> Tensor:
+        if not site.width:
+            return torch.zeros(len(keys), device=keys.device)
+        loc, scale = self.model.priors.of_weights(site, keys, self.hyper)
+        return torch.stack([loc, scale.log()], 1)
+
+    def rows(self, keys: Keys, places: Places | None = None) -> Values:
+        """The tables' rows for some keys of some spaces."""
+        places = places or places_of(self.keys, keys)
+        return {
+            name: stored_or(self.tables[name], places[s.space], self.prior_rows(s, keys[s.space]))
+            for name, s in self.sites.items()
+            if s.space in keys
+        }
+
+    def parameters(self, keys: Keys, rows: Values) -> Values:
+        """`rows`, with evidence turned into log-odds and the derived sites filled in."""
+        model, parameters = self.model, dict(rows)
+        for name, site in self.sites.items():
+            if not site.width and name in rows:
+                prior = model.priors.rate(name, keys[site.space], self.hyper)
+                parameters[name] = rows[name] + logit(prior)
+        if self.pair_guide and "pairs" in keys:
+            size = model.design.features
+            parameters["pair_weight"] = self.pair_guide(set_members(keys["pairs"], size, 2))
+            if model.system.coin_orders and "pair_cells" in keys:
+                first = keys["pair_cells"] // size
+                second = first // size * size + keys["pair_cells"] % size
+                cells = torch.searchsorted(keys["cells"], torch.stack([first, second]))
+                parameters["coin2"] = logit(parameters["gate"].sigmoid()[cells].prod(0))
+        return parameters
+
+    def modules(self) -> dict[str, torch.nn.Module]:
+        modules = {"network": self.model.system.network, "pair_guide": self.pair_guide}
+        return {name: module for name, module in modules.items() if module is not None}
+
+    def state(self) -> Values:
+        """Every fitted tensor but the keys, by name. They are not copies."""
+        state = self.hyper | {f"table/{name}": table for name, table in self.tables.items()}
+        for prefix, module in self.modules().items():
+            state |= {f"{prefix}/{name}": value for name, value in module.state_dict().items()}
+        return {name: tensor.detach() for name, tensor in state.items()}
+
+    def restore(self, state: Values) -> None:
+        """Take over the tensors of `state`."""
+        self.tables = {name: state[f"table/{name}"] for name in self.sites}
+        self.hyper = {name: state[name] for name in self.hyper}
+        for prefix, module in self.modules().items():
+            module.load_state_dict({n: state[f"{prefix}/{n}"] for n in module.state_dict()})

@@ -1,0 +1,282 @@
+"""Stochastic variational inference over blocks of users."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.errors import Diverged
+from bpfis.inference.nesting import nested, under
+from bpfis.inference.svi import em
+from bpfis.inference.svi.blocks import Blocks, Place
+from bpfis.inference.svi.elbo import elbo
+from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.optimizer import RowAdam
+from bpfis.inference.svi.stretch import stretch
+from bpfis.model.priors import logit
+from bpfis.model.rng import generator_for
+from bpfis.model.sparse.batch import Batch, Choices
+from bpfis.model.terms.scoring import SELECTIONS, Values
+
+FINAL_TEMPERATURE = 0.3
+# The part of a fit over which the weights' KL rises to its full weight. Without it, mean-field
+# gives up on the embeddings before they have found anything.
+WARM_UP = 0.3
+# Steps of the offset, the noise and a network, as a part of the learning rate.
+POINT_SPEED = 0.1
+# Log-odds have several units to travel.
+SELECTION_SPEED = 3.0
+STRETCH_RATE = 0.15
+VALIDATIONS, PATIENCE = 20, 6
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    learning_rate: float
+    kl_weight: float = 1.0
+    seed: int = 0
+    learn_priors: bool = True  # False keeps the priors and the noise as they are given
+    alternate: bool = False  # selections in odd epochs and weights in even ones
+    only_users: bool = False  # hold everything that users share
+
+
+Gradients = dict[str, tuple[Tensor, Place | None]]
+
+
+class Trainer:
+    """Fits a guide in place. Its whole state is `state()`, so a fit can stop after any epoch."""
+
+    def __init__(
+        self,
+        guide: Guide,
+        blocks: Blocks,
+        plan: Plan,
+        validate: Callable[[Guide], float] | None = None,
+    ) -> None:
+        """`validate` returns a loss: lower is better."""
+        self.guide, self.blocks, self.plan = guide, blocks, plan
+        self.validate, self.team, self.optimizer = validate, blocks.team, RowAdam()
+        self.records: list[list[float]] = []  # by epoch: ELBO, validation loss, temperature
+        self.best: Values = {}
+        self.stretches: Values = {}  # this epoch's gradient for `stretch`
+
+    def points(self) -> Values:
+        """The parameters that have no distribution in the guide."""
+        if self.plan.only_users:
+            return {}
+        guide, system = self.guide, self.guide.model.system
+        names = [name for name in system.points if name == "offset" or self.plan.learn_priors]
+        if system.pooled and guide.model.priors.learn_rates:
+            # With no coins to count, the rate is learned as the part of a weight that it lets in.
+            names += [f"{SELECTIONS[order]}/rate" for order in system.orders]
+        points = {name: guide.hyper[name] for name in names}
+        for prefix, module in guide.modules().items():
+            points |= {f"{prefix}/{name}": value for name, value in module.named_parameters()}
+        return points
+
+    def gradients(
+        self,
+        batch: Batch | Choices,
+        places: dict[str, Place],
+        temperature: float,
+        kl_weight: float,
+        rng: torch.Generator,
+    ) -> tuple[Tensor, Gradients, Values]:
+        """A block's part of the ELBO; the tempered one's gradients; and those for `stretch`."""
+        guide, part = self.guide, 1 / self.blocks.total
+        rows = {n: places[site.space].of(guide.tables[n]) for n, site in guide.sites.items()}
+        leaves = {name: rows[name] for name in self._moving_sites()} | self.points()
+        for leaf in leaves.values():
+            leaf.requires_grad_()
+        shares = {space: place.share for space, place in places.items()} | {"shared": part}
+        if guide.pair_guide:
+            shares["pairs"] = 0.0  # the estimate below covers every pair
+        estimate = elbo(
+            lambda: guide.model(batch, guide.hyper, shares),
+            lambda: guide(batch.keys, rows, temperature, rng),
+        )
+        if guide.pair_guide:
+            of_pairs = part * guide.pair_guide.total_kl(4096, rng)
+            estimate = estimate._replace(weights_kl=estimate.weights_kl + of_pairs)
+        draws = {name: draw for name, draw in estimate.weights.items() if name in leaves}
+        wanted = [*leaves.values(), *draws.values()]
+        found = torch.autograd.grad(estimate.tempered(kl_weight), wanted, materialize_grads=True)
+        for leaf in leaves.values():
+            leaf.requires_grad_(False)
+        gradients = {
+            name: (gradient, places[guide.sites[name].space] if name in rows else None)
+            for name, gradient in zip(leaves, found, strict=False)
+        }
+        stretches = {
+            name: (draw.detach() * gradient).sum(0)
+            for (name, draw), gradient in zip(draws.items(), found[len(leaves) :], strict=True)
+        }
+        return estimate.tempered().detach(), gradients, stretches
+
+    def _moving_sites(self) -> list[str]:
+        sites = self.guide.sites.items()
+        return [n for n, s in sites if not self.plan.only_users or s.space in self.blocks.private]
+
+    def shared(self, gradients: Gradients) -> Gradients:
+        """Add up the workers' gradients of what they share. Users' own never leave a worker."""
+        if self.team.size == 1:
+            return gradients
+        summed: Gradients = {}
+        for name, (gradient, place) in gradients.items():
+            if place is None:
+                gradient = self.team.sum(gradient)
+            elif isinstance(place.index, Tensor) and isinstance(place.share, Tensor):
+                index, row = self.team.concatenate(place.index).unique(return_inverse=True)
+                gathered, shares = (
+                    self.team.concatenate(gradient),
+                    self.team.concatenate(place.share),
+                )
+                gradient = gradient.new_zeros(len(index), *gradient.shape[1:])
+                gradient.index_add_(0, row, gathered)
+                place = Place(index, shares.new_zeros(len(index)).index_add_(0, row, shares))
+            summed[name] = gradient, place
+        return summed
+
+    def step(self, block: int, progress: float) -> Tensor:
+        """One update from one block, `progress` of the way through the fit."""
+        plan, guide, epoch = self.plan, self.guide, len(self.records)
+        rng = generator_for(guide.model.design.device, plan.seed, epoch, self.blocks.numbers[block])
+        warm_up = min(1.0, 0.1 + 0.9 * progress / WARM_UP) if plan.learn_priors else 1.0
+        batch, places = self.blocks.get(block, rng)
+        value, gradients, stretches = self.gradients(
+            batch, places, FINAL_TEMPERATURE**progress, plan.kl_weight * warm_up, rng
+        )
+        for name, gradient in stretches.items():
+            self.stretches[name] = gradient + self.stretches.get(name, 0)
+        rate, points = plan.learning_rate * (1 - progress), self.points()
+        for name, (gradient, place) in self.shared(gradients).items():
+            selection = name in guide.sites and not guide.sites[name].width
+            if plan.alternate and selection != bool(epoch % 2):
+                continue
+            # A row that moves in n steps of an epoch takes steps that are √n times shorter.
+            if place is not None:
+                size, units = rate * place.share**0.5, self._units(name, place)
+                self.optimizer.ascend(name, guide.tables[name], gradient, size, place.index, units)
+            elif name.endswith("/rate"):
+                self._step_rate(name, gradient, rate / len(self.blocks) ** 0.5)
+            else:
+                size = POINT_SPEED * rate / len(self.blocks) ** 0.5
+                self.optimizer.ascend(name, points[name], gradient, size)
+        return value
+
+    def _step_rate(self, name: str, gradient: Tensor, size: float) -> None:
+        """Move a pooled coins' rate on the scale of log-odds, under its Beta prior."""
+        rate, nothing = self.guide.hyper[name], torch.zeros_like(gradient)
+        on, off = self.guide.model.priors.rate_posterior(name, nothing, nothing)
+        gradient = gradient * rate * (1 - rate) + (on - (on + off) * rate) / len(self.blocks)
+        log_odds = logit(rate)
+        self.optimizer.ascend(name, log_odds, gradient, size)
+        self.guide.hyper[name] = log_odds.sigmoid()
+
+    def _units(self, name: str, place: Place) -> Tensor | float:
+        """A mean moves in units of its prior's scale, which differ tenfold between tables."""
+        guide, site = self.guide, self.guide.sites[name]
+        if not site.width:
+            return SELECTION_SPEED
+        keys = place.of(guide.keys[site.space])
+        _, scale = guide.model.priors.of_weights(site, keys, guide.hyper)
+        return torch.stack([scale, torch.ones_like(scale)], 1)
+
+    def epochs(self) -> Iterator[list[float]]:
+        """Run the epochs that remain, yielding each one's record; then restore the best state."""
+        plan, blocks = self.plan, len(self.blocks)
+        while len(self.records) < plan.epochs and not self._stalled():
+            epoch = len(self.records)
+            shuffle = generator_for(torch.device("cpu"), plan.seed, epoch)
+            values = [
+                self.step(block, (epoch + position / blocks) / plan.epochs)
+                for position, block in enumerate(torch.randperm(blocks, generator=shuffle).tolist())
+            ]
+            total = float(self.team.sum(torch.stack(values).sum()))
+            self._check(math.isfinite(total))
+            with torch.no_grad():
+                self._update_priors(epoch)
+                loss = self._validate(epoch)
+            self.records.append([total, loss, FINAL_TEMPERATURE ** (epoch / plan.epochs)])
+            yield self.records[-1]
+        if self.best:
+            self.guide.restore(self.best)
+        # Beyond this, sums of products overflow in single precision.
+        self._check(all(bool((t.abs() < 1e6).all()) for t in self.guide.state().values()))
+
+    def _check(self, healthy: bool) -> None:
+        if not healthy:
+            raise Diverged(
+                f"the fit diverged in epoch {min(len(self.records) + 1, self.plan.epochs)}: "
+                f"try a learning rate below {self.plan.learning_rate:g}"
+            )
+
+    def _update_priors(self, epoch: int) -> None:
+        plan, guide, private, team = self.plan, self.guide, self.blocks.private, self.team
+        noted, self.stretches = self.stretches, {}
+        if plan.only_users:
+            return
+        # Not at first: the likelihood would shrink weights that are still random to nothing.
+        if plan.learn_priors and epoch >= WARM_UP / 3 * plan.epochs:
+            gradients = {
+                name: team.sum(noted.get(name, torch.zeros_like(guide.hyper[f"{name}/loc"][0])))
+                for name in guide.model.system.weights
+            }
+            stretch(guide, gradients, self.optimizer, STRETCH_RATE * (1 - epoch / plan.epochs))
+        # Weights that have not yet moved from their start would mislead every prior.
+        settled = int(WARM_UP * plan.epochs)
+        if epoch >= settled and plan.learn_priors:
+            em.update_scales(guide, private, team)
+        if epoch >= settled and guide.model.priors.learn_rates:
+            em.update_rates(guide, private, team)
+        if epoch >= settled and guide.model.priors.groups > 1:
+            rng = generator_for(guide.model.design.device, plan.seed, epoch)
+            em.update_groups(guide, team, rng, restart=epoch in (settled, 2 * settled))
+
+    def _validate(self, epoch: int) -> float:
+        due = (self.plan.epochs - 1 - epoch) % max(self.plan.epochs // VALIDATIONS, 1) == 0
+        if self.validate is None or not due:
+            return math.nan
+        loss = self.validate(self.guide)
+        if epoch + 1 >= WARM_UP * self.plan.epochs and all(loss < old for old, _ in self._losses()):
+            self.best = {name: tensor.clone() for name, tensor in self.guide.state().items()}
+        return loss
+
+    def _losses(self) -> list[tuple[float, int]]:
+        """Validation losses and their epochs. A fit that is still warming up does not count."""
+        return [
+            (loss, epoch)
+            for epoch, (_, loss, _) in enumerate(self.records, 1)
+            if epoch >= WARM_UP * self.plan.epochs and not math.isnan(loss)
+        ]
+
+    @property
+    def best_epoch(self) -> int:
+        return min(self._losses())[1] if self._losses() else len(self.records)
+
+    def _stalled(self) -> bool:
+        return sum(epoch > self.best_epoch for _, epoch in self._losses()) >= PATIENCE
+
+    def state(self) -> Values:
+        state = nested(guide=self.guide.state(), best=self.best, adam=self.optimizer.moments)
+        return state | {"records": torch.tensor(self.records, dtype=torch.float64)}
+
+    def restore(self, state: Values) -> None:
+        self.guide.restore(under("guide", state))
+        self.best, self.optimizer.moments = under("best", state), under("adam", state)
+        self.records = state["records"].tolist()
+
+    def collect(self) -> None:
+        """Give every worker every user, so that the fit is an ordinary one."""
+        guide, team = self.guide, self.team
+        if team.size == 1:
+            return
+        guide.keys = dict(guide.keys)
+        for space in sorted(self.blocks.private & set(guide.keys)):
+            guide.keys[space], order = team.concatenate(guide.keys[space]).sort()
+            for name, site in guide.sites.items():
+                if site.space == space:
+                    guide.tables[name] = team.concatenate(guide.tables[name])[order]

@@ -1,0 +1,1 @@
+"""How a score becomes a response. `likelihood.py` has the contract."""

@@ -1,0 +1,164 @@
+"""What a likelihood must say, which is one distribution, and all that follows from that."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bpfis.model.rng import seeded
+from bpfis.model.sparse.batch import Batch
+from bpfis.model.sparse.matrix import like
+from bpfis.model.terms.scoring import Values
+from bpfis.model.terms.term import Site
+from bpfis.model.value import Value
+
+NODES, INTERVAL_DRAWS = 16, 1000
+# The step of the finite differences that shape a sampler's proposals.
+STEP = 0.1
+# By name: a parameter's mean and standard deviation in each draw of a fit, (rows, draws) each.
+Uncertain = dict[str, tuple[Tensor, Tensor]]
+
+
+class Likelihood(Value):
+    """How a row's score becomes its response.
+
+    For one of your own, subclass this and write `distribution`. Fitting, the sampler of users'
+    selections, predictions and the export to ArviZ then follow. The other methods are there to
+    be overridden by closed forms. Scores are (rows, ...), and responses broadcast against them.
+    """
+
+    # How tables are read: "ratings" (any number; a user's last for an item counts), "clicks" (0
+    # or 1; each row is a trial) or "choices" (no response).
+    feedback: ClassVar[str] = "ratings"
+    # Whether to shift and scale responses to a mean of 0 and a variance of 1 inside the model.
+    standardised: ClassVar[bool] = False
+    # Further real parameters of `distribution`, and the scale of each one's Normal(0, ·) prior.
+    points: ClassVar[dict[str, float]] = {}
+    observed: ClassVar[str] = "response"  # the name of its site
+    metric: ClassVar[str] = "log loss"  # the name of `loss`
+    conjugate: ClassVar[bool] = False  # whether it is Normal in the score, with a `precision`
+    starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
+
+    def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
+        """The distribution of each row's response."""
+        raise NotImplementedError
+
+    @property
+    def chooses(self) -> bool:
+        return self.feedback == "choices"
+
+    @property
+    def personal(self) -> dict[str, Site]:
+        """For some of `points`, a site that adds each user's own part."""
+        return {}
+
+    def parameters(self, batch: Any, values: Values) -> Values:
+        """Each of `points`, as (rows, ...) or (1, ...)."""
+        found = {name: values[name] for name in self.points}
+        for name, site in self.personal.items():
+            found[name] = found[name] + batch.entries("users") @ values[site.name][..., 0]
+        return found
+
+    def observe(self, batch: Any, score: Tensor, parameters: Values, observed: bool) -> None:
+        """The last line of the model. Parallel draws are on the left of `score` here."""
+        with pyro.plate("rows", len(batch), dim=-1, device=str(score.device)):
+            response = batch.response if observed else None
+            pyro.sample(self.observed, self.distribution(score, **parameters), obs=response)
+
+    def log_prob(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
+        return self._log_prob(response_of(batch, score), score, parameters)
+
+    def _log_prob(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
+        return self.distribution(score, **parameters).log_prob(response)
+
+    def sample(self, batch: Batch, score: Tensor, parameters: Values, seed: int) -> Tensor:
+        with seeded(seed, score.device):
+            return self.distribution(score, **parameters).sample()
+
+    def check(self, response: Tensor) -> Tensor:
+        """Whether each response is one that the distribution can give."""
+        zero = response.new_zeros(())
+        return self.distribution(zero, **dict.fromkeys(self.points, zero)).support.check(response)
+
+    def best_constant(self, response: Tensor) -> Tensor:
+        """(1,): the one score that fits best, from which a fit's offset starts."""
+        scores = torch.linspace(-12, 12, 97, device=response.device)
+        sample = response[:: -(-len(response) // 50_000), None]
+        fit = self._log_prob(sample, scores, dict.fromkeys(self.points, scores.new_zeros(())))
+        return scores[fit.mean(0).nan_to_num(-torch.inf).argmax(0, keepdim=True)]
+
+    def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
+        """Each row's part of the validation metric, which is `mean_loss` of their mean."""
+        return -self._log_prob(response, score, parameters)
+
+    def mean_loss(self, mean: float) -> float:
+        return mean
+
+    def loss_in_units(self, loss: Any, spread: float) -> Any:
+        """The metric, for responses that were divided by `spread`."""
+        return loss + math.log(spread)
+
+    # What the samplers need.
+
+    def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
+        """The arguments of `gain`, given which the rows are independent."""
+        return parameters
+
+    def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
+        """What a row's log-likelihood gains when `change` is added to its score."""
+        after = self._log_prob(response, score + change, given)
+        return after - self._log_prob(response, score, given)
+
+    def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
+        """Of the log-likelihood, in each row's score. It shapes proposals, and may be rough."""
+        above, below = (self.log_prob(batch, score + step, parameters) for step in (STEP, -STEP))
+        return (above - below) / (2 * STEP)
+
+    def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
+        """`slopes` (rows, ..., d), scaled so that their Gram matrix is about the curvature."""
+        above, below = (self.gradient(batch, score + step, parameters) for step in (STEP, -STEP))
+        return slopes * ((below - above) / (2 * STEP)).clamp_min(0).sqrt()[..., None]
+
+    # What predictions need. A row's score is Normal(mean, sd) under the posterior.
+
+    def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
+        """The mean and sd of each row's response, and the interval lower to upper."""
+        scores, weights = quadrature(mean, sd)
+        given = {name: loc.mean(1, keepdim=True) for name, (loc, _) in parameters.items()}
+        response = self.distribution(scores, **given)
+        expected = response.mean @ weights
+        variance = (response.variance + (response.mean - expected[:, None]).square()) @ weights
+        steps = torch.arange(INTERVAL_DRAWS, device=mean.device).to(mean) + 0.5
+        scores = mean[:, None] + sd[:, None] * torch.special.ndtri(steps / INTERVAL_DRAWS)
+        with seeded(0, mean.device):
+            draws = self.distribution(scores, **given).sample().sort(1).values
+        tail = int((1 - level) / 2 * INTERVAL_DRAWS)
+        ends = {"lower": draws[:, tail], "upper": draws[:, -1 - tail]}
+        return {"mean": expected, "sd": variance.sqrt()} | ends
+
+    def log_predictive(
+        self, response: Tensor, mean: Tensor, sd: Tensor, parameters: Uncertain
+    ) -> Tensor:
+        scores, weights = quadrature(mean, sd)
+        given = {name: loc.mean(1, keepdim=True) for name, (loc, _) in parameters.items()}
+        return (self._log_prob(response[:, None], scores, given) + weights.log()).logsumexp(1)
+
+
+def response_of(batch: Batch, score: Tensor) -> Tensor:
+    assert batch.response is not None, "these rows have no response"
+    return like(batch.response, score)
+
+
+def quadrature(mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Hermite points (rows, nodes), and their weights."""
+    nodes, weights = (mean.new_tensor(part) for part in np.polynomial.hermite_e.hermegauss(NODES))
+    return mean[:, None] + sd[:, None] * nodes, weights / math.sqrt(2 * math.pi)
+
+
+def normal_summary(mean: Tensor, sd: Tensor, level: float) -> Values:
+    half = torch.special.ndtri(mean.new_tensor(0.5 + level / 2)) * sd
+    return {"mean": mean, "sd": sd, "lower": mean - half, "upper": mean + half}

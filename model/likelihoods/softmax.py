@@ -1,0 +1,115 @@
+"""Implicit feedback: each choice is a softmax over the catalogue.
+
+A batch writes each choice set out as rows, whose response counts the times that they were chosen.
+"""
+
+from typing import Any, ClassVar
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain, normal_summary, response_of
+from bpfis.model.rng import gamma, seeded
+from bpfis.model.sparse.batch import Batch, Choices
+from bpfis.model.sparse.matrix import like
+from bpfis.model.terms.scoring import Values
+
+
+class Softmax(Likelihood):
+    feedback, observed, metric = "choices", "choice", "NDCG@10"
+    # Choices are decided by taste far more than ratings are.
+    starting_scales: ClassVar = {
+        "user": (0.4, 1.0),
+        "item": (0.5, 0.1),
+        "side": (0.1, 0.1),
+        "feature": (0.3, 0.1),
+    }
+
+    def observe(self, batch: Any, score: Tensor, parameters: Values, observed: bool) -> None:
+        if isinstance(batch, Choices):
+            normaliser = (score + batch.exposure[:, None]).logsumexp(0)
+            pyro.factor("choice", score.flatten()[batch.chosen].sum() - batch.counts @ normaliser)
+            return
+        chosen, by_row = chosen_rows(batch), score.movedim(-1, 0)
+        log_chance = (by_row + self._shift(batch, by_row)).movedim(0, -1)
+        with pyro.plate("choices", len(chosen), dim=-1, device=str(score.device)):
+            pyro.sample("choice", _Choice(batch, log_chance), obs=chosen if observed else None)
+
+    def log_prob(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
+        """An alternative that was not chosen has 0."""
+        return response_of(batch, score) * (score + self._shift(batch, score))
+
+    def sample(self, batch: Batch, score: Tensor, parameters: Values, seed: int) -> Tensor:
+        """(choices, ...): the row that each choice falls on."""
+        log_chance = (score + self._shift(batch, score)).movedim(0, -1)
+        with seeded(seed, score.device):
+            return _Choice(batch, log_chance).sample().movedim(-1, 0)
+
+    def _shift(self, batch: Batch, score: Tensor) -> Tensor:
+        """What turns a score into the log-probability of the items that its row stands for."""
+        assert batch.exposure is not None
+        exposure, query = like(batch.exposure, score), batch.query
+        exposed = score + exposure
+        top = score.new_zeros(query.width, *score.shape[1:])
+        index = like(query.columns.long(), score).expand_as(score)
+        top.scatter_reduce_(0, index, exposed.detach(), "amax", include_self=False)
+        return exposure - query @ (top + (query.T @ (exposed - query @ top).exp()).log())
+
+    def expected(self, batch: Batch, score: Tensor) -> Tensor:
+        """How many times each row is expected to be chosen."""
+        choices = batch.query @ (batch.query.T @ response_of(batch, score))
+        return choices * (score + self._shift(batch, score)).exp()
+
+    def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
+        """Given a Gamma rate for each choice set, its counts are independent Poissons."""
+        choices = (batch.query.T @ response_of(batch, score)).expand(-1, *score.shape[1:])
+        return {"shift": batch.query @ gamma(choices, rng).log() + self._shift(batch, score)}
+
+    def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
+        log_mean = score + given["shift"]
+        return response * change - (log_mean + change).clamp_(max=60).exp_() + log_mean.exp_()
+
+    def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
+        return response_of(batch, score) - self.expected(batch, score)
+
+    def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
+        mean, query = self.expected(batch, score)[..., None], batch.query
+        centred = slopes - query @ ((query.T @ (slopes * mean)) / (query.T @ mean))
+        return centred.mul_(mean.sqrt())
+
+    def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
+        """Of the score itself."""
+        return normal_summary(mean, sd, level)
+
+
+def chosen_rows(batch: Batch) -> Tensor:
+    """(choices,): the row of each choice that was made."""
+    assert batch.response is not None
+    return torch.repeat_interleave(batch.response.long())
+
+
+class _Choice(dist.TorchDistribution):
+    """For each choice, one row of its choice set. log_chance: (..., rows)"""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = dist.constraints.nonnegative_integer
+
+    def __init__(self, batch: Batch, log_chance: Tensor) -> None:
+        self.log_chance, self.row_set = log_chance, batch.query.columns.long()
+        self.sets = self.row_set[chosen_rows(batch)]
+        super().__init__(log_chance.shape[:-1] + self.sets.shape, validate_args=False)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        # Each set's probabilities add up to 1, so set n covers n to n + 1 of their running sum.
+        edges = self.log_chance.double().exp().cumsum(-1)
+        edges = edges.expand(*sample_shape, *edges.shape).contiguous()
+        spots = self.sets + torch.rand_like(
+            edges[..., :1].expand(*edges.shape[:-1], len(self.sets))
+        )
+        first, end = (torch.searchsorted(self.row_set, self.sets, right=r) for r in (False, True))
+        return torch.searchsorted(edges, spots.contiguous()).clamp(first, end - 1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.log_chance.gather(-1, value.expand(self.batch_shape))

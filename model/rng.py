@@ -1,0 +1,77 @@
+"""Random numbers that belong to one fit and leave the global generator alone."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def generator_for(device: torch.device, *path: int) -> torch.Generator:
+    """A generator seeded by a path such as (seed, epoch, block), so no state needs saving."""
+    seed = np.random.SeedSequence([step % 2**64 for step in path]).generate_state(1, np.uint64)
+    return torch.Generator(device).manual_seed(int(seed[0]) >> 1)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Borrow the global generator, for layers and distributions that take no other."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+        yield
+
+
+def normal(like: Tensor, rng: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=rng, dtype=like.dtype, device=like.device)
+
+
+def uniform(like: Tensor, rng: torch.Generator) -> Tensor:
+    return torch.rand(like.shape, generator=rng, dtype=like.dtype, device=like.device)
+
+
+def logistic(like: Tensor, rng: torch.Generator) -> Tensor:
+    return uniform(like, rng).logit_(eps=1e-7)
+
+
+def bernoulli(probability: Tensor, rng: torch.Generator) -> Tensor:
+    return (uniform(probability, rng) < probability).float()
+
+
+def gamma(shape: Tensor, rng: torch.Generator) -> Tensor:
+    # torch.distributions offers no way to pass a generator.
+    return torch._standard_gamma(shape.contiguous(), generator=rng).clamp_min(1e-30)
+
+
+def beta(on: Tensor, off: Tensor, rng: torch.Generator) -> Tensor:
+    first, second = gamma(on, rng), gamma(off, rng)
+    return (first / (first + second)).clamp(1e-6, 1 - 1e-6)
+
+
+def categorical(logits: Tensor, rng: torch.Generator) -> Tensor:
+    """One index along the last dimension."""
+    return (logits - (-uniform(logits, rng).clamp_min(1e-20).log()).log()).argmax(-1)
+
+
+def keyed_uniform(seed: int, site: str, keys: Tensor, draws: Tensor, width: int) -> Tensor:
+    """(keys, draws, width) uniforms, each a hash of its own coordinates.
+
+    Draw 3 of an item is then the same number in any batch, in any order and on any device,
+    without a whole table ever being drawn.
+    """
+    salt = _mix(keys.new_full((), (zlib.crc32(site.encode()) << 30) + seed % 2**30))
+    columns = torch.arange(width, device=keys.device)
+    bits = _mix(_mix(keys ^ salt)[:, None, None] + _mix(draws[:, None] * 65537 + columns))
+    return ((bits >> 20 & 2**23 - 1) + 0.5) / 2**23
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """SplitMix64's finaliser, on signed integers that wrap around."""
+    bits = bits - 0x61C8864680B583EB
+    bits = (bits ^ (bits >> 30 & 2**34 - 1)) * -0x40A7B892E31B1A47
+    bits = (bits ^ (bits >> 27 & 2**37 - 1)) * -0x6B2FB644ECCEEE15
+    return bits ^ (bits >> 31 & 2**33 - 1)

@@ -1,0 +1,81 @@
+"""Slabs: what lies under the selections, and its prior."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bpfis.model.terms import features
+from bpfis.model.terms.term import Term
+from bpfis.model.value import Value
+
+
+class Slab(Value):
+    """Features have Normal weights and embeddings, and a pair's weight is their inner product.
+
+    For a prior of your own, subclass this and override `distribution`.
+    """
+
+    def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        """The prior of features' weights, with this mean and standard deviation.
+
+        loc, scale: (features, width). A fit learns them for each source column.
+        """
+        return dist.Normal(loc, scale)
+
+    def terms(self, k: int, order: int) -> list[Term]:
+        """The terms that selections switch on and off."""
+        with_ids = [features.feature_ids(k)] if k else []
+        sets = [self.set_term(k, size) for size in range(2, order + 1)]
+        return [features.feature_weights(k), *with_ids, *sets]
+
+    def set_term(self, k: int, order: int) -> Term:
+        return features.embedding_products(k, order)
+
+    @property
+    def conjugate(self) -> bool:
+        """Whether the prior is the Normal, which Gibbs needs."""
+        return type(self).distribution is Slab.distribution
+
+
+class Independent(Slab):
+    """Each pair has a weight of its own, as in the paper."""
+
+    def set_term(self, k: int, order: int) -> Term:
+        return features.set_weights(order)
+
+
+class Laplace(Slab):
+    def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.Laplace(loc, scale / math.sqrt(2))
+
+
+class GroupLasso(Slab):
+    """A feature's weight and embedding shrink together."""
+
+    def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return _GroupLaplace(loc, scale)
+
+
+class _GroupLaplace(dist.TorchDistribution):
+    """The vector whose log-density is the group lasso's penalty."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = dist.constraints.real_vector
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self.loc, self.unit = loc, scale / math.sqrt(loc.shape[-1] + 1)
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        direction = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape))
+        length = dist.Gamma(torch.full_like(direction[..., :1], direction.shape[-1]), 1.0).sample()
+        return self.loc + self.unit * length * torch.nn.functional.normalize(direction, dim=-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        width = self.event_shape[0]
+        sphere = math.log(2) + width / 2 * math.log(math.pi) - math.lgamma(width / 2)
+        length = torch.linalg.vector_norm((value - self.loc) / self.unit, dim=-1)
+        return -length - self.unit.log().sum(-1) - sphere - math.lgamma(width)

@@ -1,0 +1,1 @@
+"""Rows, and the cells that they touch, as sparse matrices."""

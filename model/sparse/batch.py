@@ -1,0 +1,242 @@
+"""The cells that a set of rows touches, laid out as sparse matrices.
+
+Every table of the model belongs to a space, whose keys are sorted integers. With G gated features:
+
+| space                           | key                                                   |
+|---------------------------------|-------------------------------------------------------|
+| users, items, sides             | the code                                              |
+| features, pairs, triples        | f;  f G + g;  f G² + g G + h,  with f < g < h         |
+| cells, pair_cells, triple_cells | owner G + f;  owner G² + pair;  owner G³ + triple     |
+
+A cell is one owner's copy of a set of features, and an owner is usually one user. A batch lists
+the keys that it touches, and numbers everything by position in those lists.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bpfis.model.sparse.design import Design, Observations, set_keys, set_members
+from bpfis.model.sparse.matrix import Sparse, take
+
+# By order: the space of the sets, and that of their cells.
+SETS = {1: "features", 2: "pairs", 3: "triples"}
+CELLS = {1: "cells", 2: "pair_cells", 3: "triple_cells"}
+ORDER = {space: order for spaces in (SETS, CELLS) for order, space in spaces.items()}
+Keys = dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The cells of one order."""
+
+    entries: Sparse  # (rows, cells), holding the product of the features' values
+    parents: Tensor  # (order, cells) the first-order cells that each is made of
+    set_of: Tensor  # (cells,)
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """What rows and grids have in common. A query is a user in a context."""
+
+    keys: Keys
+    # "users" and "user_sides", each (queries, keys); and "item_sides", (items, keys)
+    sums: dict[str, Sparse]
+    members: dict[int, Tensor]  # order: (order, sets) the features of each listed set
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Scored):
+    """Rows of any kind."""
+
+    query: Sparse  # (rows, queries)
+    item: Sparse  # (rows, items)
+    cells: dict[int, Cells]
+    features: int  # G
+    response: Tensor | None
+    exposure: Tensor | None
+    _entries: dict[str, Sparse] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.item)
+
+    def entries(self, name: str) -> Sparse:
+        """(rows, keys): the keys of a space, or of one of `sums`, that each row touches."""
+        if name in CELLS.values():
+            return self.cells[ORDER[name]].entries
+        if name in ("queries", "items"):
+            return self.item if name == "items" else self.query
+        if name not in self._entries:
+            if name in SETS.values():
+                cells = self.cells[ORDER[name]]
+                sets = take(cells.set_of, cells.entries.columns)
+                matrix = cells.entries.renumbered(sets, len(self.keys[name]))
+            elif name == "users":
+                user = take(self.sums[name].columns, self.query.columns)
+                matrix = Sparse.pick(user, len(self.keys[name]))
+            else:
+                outer = self.item if name == "item_sides" else self.query
+                matrix = self.sums[name].take(outer.columns.long())
+            self._entries[name] = matrix
+        return self._entries[name]
+
+    @cached_property
+    def cell_user(self) -> Sparse:
+        """(cells, users), where each user owns their selections."""
+        user = torch.searchsorted(self.keys["users"], self.keys["cells"] // self.features)
+        return Sparse.pick(user, len(self.keys["users"]))
+
+    def own(self, table: Tensor, order: int) -> Tensor:
+        """A table by cell, as scoring wants it."""
+        return table
+
+    def shared(self, table: Tensor, order: int) -> Tensor:
+        """A table by set, as one by cell."""
+        return take(table, self.cells[order].set_of)
+
+    def parents(self, order: int) -> Tensor:
+        return self.cells[order].parents
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Scored):
+    """Every query against every item. Each owner has a cell for every set in the catalogue.
+
+    Cells are scored as (sets, queries) tables, so what is written for a batch serves here too.
+    """
+
+    query_owner: Tensor  # (queries,)
+    owners: int
+    item_sets: dict[int, Sparse]  # order: (items, sets)
+
+    def own(self, table: Tensor, order: int) -> Tensor:
+        by_owner = table.reshape(self.owners, self.item_sets[order].width, *table.shape[1:])
+        return take(by_owner, self.query_owner).transpose(0, 1).contiguous()
+
+    def shared(self, table: Tensor, order: int) -> Tensor:
+        return table[:, None]
+
+    def parents(self, order: int) -> Tensor:
+        return self.members[order]
+
+    def rows(
+        self,
+        query: Tensor,
+        item: Tensor,
+        response: Tensor | None = None,
+        exposure: Tensor | None = None,
+    ) -> Batch:
+        """Some of the grid's (query, item) places, as a batch over the same keys."""
+        owner, features, cells = self.query_owner[query], len(self.keys["features"]), {}
+        each = torch.arange(self.owners, device=query.device)[:, None]
+        for order, of_items in self.item_sets.items():
+            taken, sets = of_items.take(item), of_items.width
+            cells[order] = Cells(
+                taken.renumbered(owner[taken.rows] * sets + taken.columns, self.owners * sets),
+                (each * features + self.members[order][:, None]).flatten(1),
+                torch.arange(sets, device=query.device).repeat(self.owners),
+            )
+        picks = (
+            Sparse.pick(query, len(self.query_owner)),
+            Sparse.pick(item, len(self.keys["items"])),
+        )
+        return Batch(
+            self.keys, self.sums, self.members, *picks, cells, max(features, 1), response, exposure
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Choices(Grid):
+    """A grid in which each query chose some of the items."""
+
+    chosen: Tensor  # (choices,) flat positions in the (items, queries) grid
+    counts: Tensor  # (queries,)
+    exposure: Tensor  # (items,) log of how many items each stands for
+
+
+def make_batch(
+    design: Design, rows: Observations, orders: range, whole_users: Tensor | None = None
+) -> Batch:
+    """Lay out `rows`, listing the cells of features and of the given higher orders.
+
+    `whole_users` (sorted, and including the rows') get a cell for every feature, touched or not.
+    """
+    users = rows.user.unique() if whole_users is None else whole_users
+    user = torch.searchsorted(users, rows.user)
+    items, item = rows.item.unique(return_inverse=True)
+    if rows.choice is not None:
+        query = rows.choice
+    elif rows.side.entries:
+        query = torch.arange(len(rows), device=user.device)
+    else:
+        query = user.unique(return_inverse=True)[1]
+    queries = int(query.max()) + 1 if len(rows) else 0
+    example = query.new_empty(queries).scatter_(0, query, torch.arange(len(rows)).to(query))
+    user_side = design.user_side.take(rows.user[example]).joined(rows.side.take(example))
+    item_side = design.item_side.take(items)
+    sides, side = torch.cat([user_side.columns, item_side.columns]).unique(return_inverse=True)
+    keys = {"users": users, "items": items, "sides": sides.long()}
+    sums = {
+        "users": Sparse.pick(user[example], len(users)),
+        "user_sides": user_side.renumbered(side[: user_side.entries], len(sides)),
+        "item_sides": item_side.renumbered(side[user_side.entries :], len(sides)),
+    }
+
+    size = max(design.features, 1)
+    gated = design.item_gated.take(rows.item).joined(design.user_gated.take(rows.user))
+    gated = gated.joined(rows.gated)
+    entry_key = design.owners(rows.user)[gated.rows] * size + gated.columns
+    if whole_users is None:
+        keys["cells"], cell = entry_key.unique(return_inverse=True)
+    else:
+        every = torch.arange(design.features, device=users.device)
+        keys["cells"] = (design.owners(users).unique()[:, None] * size + every).flatten()
+        cell = torch.searchsorted(keys["cells"], entry_key)
+    each = torch.arange(len(keys["cells"]), device=users.device)
+    listed = {1: (gated.renumbered(cell, len(each)), each[None])}
+    for order in orders:
+        starts, entry, values = gated.combinations(order)
+        codes = [entry_key[entry[0]]] + [gated.columns[member] for member in entry[1:]]
+        keys[CELLS[order]], column = set_keys(codes, size).unique(return_inverse=True)
+        count = len(keys[CELLS[order]])
+        parents = [cell.new_empty(count).scatter_(0, column, cell[member]) for member in entry]
+        listed[order] = Sparse(starts, column.int(), values, count), torch.stack(parents)
+    cells, members = {}, {}
+    for order, matrices in listed.items():
+        sets, set_of = (keys[CELLS[order]] % size**order).unique(return_inverse=True)
+        keys[SETS[order]], cells[order] = sets, Cells(*matrices, set_of)
+        members[order] = torch.searchsorted(keys["features"], set_members(sets, size, order))
+    picks = Sparse.pick(query, queries), Sparse.pick(item, len(items))
+    return Batch(keys, sums, members, *picks, cells, size, rows.response, rows.exposure)
+
+
+class GridItems:
+    """What a grid needs of its items, for use in many grids."""
+
+    def __init__(self, design: Design, items: Tensor, orders: range) -> None:
+        self.items, self.sides = items, design.item_side.take(items)
+        self.sets = {1: design.item_gated.take(items)}
+        self.sets |= {order: design.item_sets(order)[1].take(items) for order in orders}
+
+
+class GridQueries:
+    """What a grid needs of its queries."""
+
+    def __init__(self, design: Design, queries: Observations, orders: range) -> None:
+        users, user = queries.user.unique(return_inverse=True)
+        owners, self.owner = design.owners(queries.user).unique(return_inverse=True)
+        self.owners, self.members = len(owners), {}
+        sides = design.user_side.take(queries.user).joined(queries.side)
+        self.sums = {"users": Sparse.pick(user, len(users)), "user_sides": sides}
+        self.keys = {"users": users, "sides": torch.arange(sides.width, device=users.device)}
+        features = torch.arange(design.features, device=users.device)
+        for order in (1, *orders):
+            sets = self.keys[SETS[order]] = features if order == 1 else design.item_sets(order)[0]
+            self.keys[CELLS[order]] = (owners[:, None] * design.features**order + sets).flatten()
+            self.members[order] = set_members(sets, max(design.features, 1), order)
+
+    def against(self, items: GridItems) -> Grid:
+        keys, sums = self.keys | {"items": items.items}, self.sums | {"item_sides": items.sides}
+        return Grid(keys, sums, self.members, self.owner, self.owners, items.sets)

@@ -1,0 +1,153 @@
+"""The data as the model sees it: codes, sparse features and responses."""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+
+import torch
+from torch import Tensor
+
+from bpfis.model.sparse.matrix import Sparse, spans
+
+
+def set_keys(members: list[Tensor], features: int) -> Tensor:
+    """One integer for each pair or triple of feature codes."""
+    key = members[0].long()
+    for member in members[1:]:
+        key = key * features + member
+    return key
+
+
+def set_members(keys: Tensor, features: int, order: int) -> Tensor:
+    """The inverse of `set_keys`, ignoring any owner above them: (order, sets)."""
+    return torch.stack([keys // features**place % features for place in reversed(range(order))])
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The features of every user and item.
+
+    Gated features have selections. The rest, the side features, are always on: their vectors
+    are added to the user's or the item's own. Each kind is numbered from 0, and gated codes run
+    through items' features, then users', then the context's, so that a row's are in order.
+    """
+
+    item_gated: Sparse  # (items, gated features)
+    user_gated: Sparse  # (users, gated features)
+    item_side: Sparse  # (items, side features)
+    user_side: Sparse  # (users, side features)
+    gated_field: Tensor  # (gated features,) the field, which has its own prior
+    side_field: Tensor  # (side features,)
+    owner: Tensor | None = None  # (users,) whose selections each user has; None: their own
+    segment: Tensor | None = None  # (users,) the group of each, where it is known; else -1
+    _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
+
+    @property
+    def users(self) -> int:
+        return len(self.user_side)
+
+    @property
+    def items(self) -> int:
+        return len(self.item_side)
+
+    @property
+    def features(self) -> int:
+        """The number of gated features."""
+        return len(self.gated_field)
+
+    @property
+    def device(self) -> torch.device:
+        return self.gated_field.device
+
+    def owners(self, users: Tensor) -> Tensor:
+        """Where selections are shared, an unknown user has those of owner 0."""
+        return users if self.owner is None else torch.where(users < 0, 0, self.owner[users])
+
+    def fields(self, space: str) -> Tensor | None:
+        """The field of every key of a space; None where they all have the same."""
+        return {"features": self.gated_field, "sides": self.side_field}.get(space)
+
+    def entry_counts(self, rows: "Observations", orders: range) -> Tensor:
+        """About how many entries each row has, its pairs and triples included."""
+        length = self.item_gated.lengths[rows.item] + self.user_gated.lengths[rows.user]
+        length = (length + rows.gated.lengths).float()
+        return 1 + length + sum(length**order / math.factorial(order) for order in orders)
+
+    def with_users(self, users: int) -> "Design":
+        """This design with more users, who have no features."""
+        gated, side = (
+            matrix.above(Sparse.empty(users - self.users, matrix.width, self.device))
+            for matrix in (self.user_gated, self.user_side)
+        )
+        return replace(self, user_gated=gated, user_side=side)
+
+    def item_sets(self, order: int) -> tuple[Tensor, Sparse]:
+        """The catalogue's distinct pairs or triples: their keys, and an (items, sets) matrix."""
+        if order not in self._item_sets:
+            starts, members, values = self.item_gated.combinations(order)
+            codes = [self.item_gated.columns[member] for member in members]
+            keys, column = set_keys(codes, self.features).unique(return_inverse=True)
+            self._item_sets[order] = keys, Sparse(starts, column.int(), values, len(keys))
+        return self._item_sets[order]
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """Rows. Code -1 is a user or an item that the model has never met."""
+
+    user: Tensor  # (rows,) int64
+    item: Tensor  # (rows,) int64
+    gated: Sparse  # (rows, gated features) the context
+    side: Sparse  # (rows, side features) the context
+    response: Tensor | None = None
+    # Implicit feedback written out as choices among alternatives:
+    choice: Tensor | None = None  # (rows,) the choice set of each row, in order
+    exposure: Tensor | None = None  # (rows,) log of how many items each stands for
+
+    @classmethod
+    def of(
+        cls, design: Design, user: Tensor, item: Tensor, response: Tensor | None = None
+    ) -> "Observations":
+        """Rows without context."""
+        gated = Sparse.empty(len(user), design.features, user.device)
+        side = Sparse.empty(len(user), len(design.side_field), user.device)
+        return cls(user, item, gated, side, response)
+
+    def __len__(self) -> int:
+        return len(self.user)
+
+    def take(self, index: Tensor) -> "Observations":
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        for name, part in parts.items():
+            if part is not None:
+                parts[name] = part.take(index) if isinstance(part, Sparse) else part[index]
+        return Observations(**parts)
+
+    def then(self, other: "Observations") -> "Observations":
+        """These rows, followed by the other's."""
+        response = None
+        if self.response is not None and other.response is not None:
+            response = torch.cat([self.response, other.response])
+        user, item = torch.cat([self.user, other.user]), torch.cat([self.item, other.item])
+        gated, side = self.gated.above(other.gated), self.side.above(other.side)
+        return Observations(user, item, gated, side, response)
+
+    def between(self, start: int, stop: int) -> "Observations":
+        return self.take(torch.arange(start, min(stop, len(self)), device=self.user.device))
+
+    def of_users(self, users: Tensor) -> "Observations":
+        return self.take(torch.isin(self.user, users).nonzero()[:, 0])
+
+    def index_of(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """Among rows sorted by user: how many each of `users` has, and where they all are."""
+        first = torch.searchsorted(self.user, users)
+        lengths = torch.searchsorted(self.user, users, right=True) - first
+        return lengths, spans(first, lengths)[1]
+
+    def seen(self, users: Tensor) -> tuple[Tensor, Tensor]:
+        """Among rows sorted by user: for each row of `users`, whose it is, and its item."""
+        lengths, index = self.index_of(users)
+        return torch.repeat_interleave(lengths), self.item[index]
+
+    def by_user(self) -> "Observations":
+        in_order = bool((self.user.diff() >= 0).all())
+        return self if in_order else self.take(self.user.argsort(stable=True))

@@ -1,0 +1,119 @@
+"""A system: a list of terms, a slab, a likelihood, and a heredity if it selects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from bpfis.model.heredity import Heredity
+from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.slabs import Slab
+from bpfis.model.sparse.batch import CELLS, Batch, Grid
+from bpfis.model.terms.grid import grid_scores
+from bpfis.model.terms.networks import Interaction, network_scores
+from bpfis.model.terms.parts import parts
+from bpfis.model.terms.scoring import SELECTIONS, Scope, Values, by_level
+from bpfis.model.terms.term import Lookup, Site, Term
+
+# The scale of the offset's Normal prior: wide enough for the log-odds of a rare click.
+OFFSET_SCALE = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    terms: tuple[Term, ...]
+    slab: Slab
+    likelihood: Likelihood
+    heredity: Heredity | None = None  # None: everything is on
+    network: Interaction | None = None  # it takes the terms that have embeddings
+    pooled: bool = False  # each coin is replaced by its mean
+
+    @property
+    def selects(self) -> bool:
+        return self.heredity is not None
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return [lookup for term in self.terms for lookup in term.lookups]
+
+    @property
+    def k(self) -> int:
+        return max(lookup.site.k for lookup in self.lookups)
+
+    @property
+    def orders(self) -> range:
+        """The sizes of the sets of features, from pairs up."""
+        return range(2, max(lookup.order for lookup in self.lookups) + 1)
+
+    @property
+    def coin_orders(self) -> range:
+        tossed = self.heredity is not None and self.heredity.has_coin and not self.pooled
+        return self.orders if tossed else range(0)
+
+    @property
+    def listed_orders(self) -> range:
+        """The orders whose cells must be listed one by one, because they do not pool."""
+        products = all(x.multiplies for x in self.lookups if x.order > 1)
+        pools = products and not self.coin_orders and (self.network is None or self.network.pools)
+        return range(0) if pools else self.orders
+
+    @cached_property
+    def weights(self) -> dict[str, Site]:
+        sites = [lookup.site for lookup in self.lookups] + list(self.likelihood.personal.values())
+        return {site.name: site for site in sites}
+
+    @cached_property
+    def selections(self) -> dict[str, Site]:
+        orders = (1, *self.coin_orders) if self.selects else ()
+        return {SELECTIONS[o]: Site(SELECTIONS[o], CELLS[o], scalar=False) for o in orders}
+
+    @cached_property
+    def sites(self) -> dict[str, Site]:
+        return self.selections | self.weights
+
+    @property
+    def points(self) -> dict[str, float]:
+        """The numbers that every row shares, and the scale of each one's Normal prior."""
+        return (
+            {} if self.likelihood.chooses else {"offset": OFFSET_SCALE}
+        ) | self.likelihood.points
+
+    @property
+    def spaces(self) -> list[str]:
+        return list(dict.fromkeys(site.space for site in self.sites.values()))
+
+    def scope(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Scope:
+        return Scope(batch, values, self.heredity, memo)
+
+    def score(self, batch: Batch | Grid, values: Values) -> Tensor:
+        """(rows, ...); or for a grid, which takes no network, (items, queries)."""
+        scope = self.scope(batch, values)
+        if isinstance(batch, Grid):
+            return grid_scores(self.terms, scope)
+        inner = [term for term in self.terms if self.network is not None and term.has_embeddings]
+        amounts = [x for term in self.terms if term not in inner for x in scope.amounts(term)]
+        if self.network is not None:
+            amounts.append(("rows", network_scores(self.network, inner, scope)))
+        return values["offset"] + scope.on_rows(amounts)
+
+    def parts(self, batch: Batch, values: Values) -> dict[str, Tensor]:
+        """The scores, taken apart as `terms.parts` does. A network gets what is left over."""
+        scope, network = self.scope(batch, values), self.network
+
+        def amounts() -> Iterator[tuple[str, Tensor]]:
+            yield "baseline", values["offset"].expand(len(batch))
+            for term in self.terms:
+                hidden = network is not None and term.has_embeddings and not network.includes_sum
+                yield from ((name, amount * (not hidden)) for name, amount in parts(term, scope))
+
+        found = by_level(amounts())
+        if network is not None:
+            rest = self.score(batch, values)
+            for name, amount in found.items():
+                if name in batch.sums or name in CELLS.values():
+                    rest = rest.index_add(0, batch.entries(name).rows, -amount)
+                else:
+                    rest = rest - amount
+            found["network"] = rest
+        return found

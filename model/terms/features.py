@@ -1,0 +1,45 @@
+"""What a row's gated features give, alone and in sets. `s` is the user's selection of the set."""
+
+from bpfis.model.sparse.batch import CELLS, SETS
+from bpfis.model.terms import ids
+from bpfis.model.terms.term import Lookup, Site, Term
+
+PREFIX = {1: "", 2: "pair_", 3: "triple_"}
+
+
+def _feature(k: int) -> Site:
+    return Site("feature", "features", k=k, scales=(0.3, 0.2))
+
+
+def population() -> Term:
+    """Σ_f x_f c_f: what a feature is to everyone, so that it does not pass for personal taste."""
+    return Term("population", (Lookup("features", Site("population", "features")),))
+
+
+def feature_weights(k: int) -> Term:
+    """Σ_f x_f s_f w_f"""
+    return Term("feature weights", (Lookup("features", _feature(k), gated=True),))
+
+
+def feature_ids(k: int) -> Term:
+    """Σ_f x_f s_f v_f · (p_u + q_i)"""
+    embeddings = Lookup("features", _feature(k), embedding=True, gated=True)
+    return Term("feature × ids", (embeddings,), ids.user(k) + ids.item(k))
+
+
+def embedding_products(k: int, order: int) -> Term:
+    """Σ_f<g x_f x_g s_fg v_f · v_g. Triples are alike, with embeddings of their own."""
+    site = _feature(k) if order == 2 else Site("triple", "features", False, k, (0.2, 0.2))
+    return Term(SETS[order], (Lookup(SETS[order], site, embedding=True, gated=True),))
+
+
+def set_weights(order: int) -> Term:
+    """Σ_f<g x_f x_g s_fg w_fg: a weight for each pair, or each triple."""
+    site = Site(f"{PREFIX[order]}weight", SETS[order])
+    return Term(SETS[order], (Lookup(SETS[order], site, gated=True),))
+
+
+def own_weights(order: int) -> Term:
+    """Σ_f x_f s_f a_uf: a weight for each user and feature, pair or triple."""
+    site = Site(f"own_{PREFIX[order]}weight", CELLS[order])
+    return Term(f"own {SETS[order]}", (Lookup(SETS[order], site, gated=True),))

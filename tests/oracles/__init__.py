@@ -1,0 +1,1 @@
+"""Independent truths that the tests and the benchmarks judge the package by."""
