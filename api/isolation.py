@@ -24,9 +24,9 @@ def _memory_advice() -> Iterator[None]:
             raise
         on_gpu = isinstance(error, torch.OutOfMemoryError)
         raise FitError(
-            f"{'the GPU' if on_gpu else 'the machine'} ran out of memory: lower batch_size, k or "
-            "max_gated, or choose pairs='pooled' or strong heredity"
-            + (", or use device='cpu'" if on_gpu else "")
+            f"{'the GPU' if on_gpu else 'the machine'} ran out of memory: lower `batch_size=`, "
+            "`k=` or `max_gated=`, or choose `pairs='pooled'` or `heredity='strong'`"
+            + (", or use `device='cpu'`" if on_gpu else "")
         ) from error
 
 

@@ -57,7 +57,7 @@ PAIRS = Needs("a model with pairs", lambda _, system: system.orders)
 EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.preset)
 NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
 RATINGS = Needs("the normal likelihood", lambda s, _: s.likelihood == "normal")
-GIBBS = Needs("refine to be gibbs", lambda s, _: s.refine)
+GIBBS = Needs("`refine='gibbs'`", lambda s, _: s.refine)
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
 MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
@@ -155,7 +155,7 @@ class Settings:
         for name in self.changed():
             unmet = [need.text for need in needs[name] if not need.met(resolved, system)]
             if unmet:
-                yield f"The setting {name} has no effect here: it needs {unmet[0]}."
+                yield f"The setting `{name}=` has no effect here: it needs {unmet[0]}."
 
     def resolved(self, feedback: str) -> "Settings":
         """These settings, with the defaults for ratings, clicks or choices filled in."""

@@ -39,7 +39,7 @@ class Summary:
 
 
 def _sums(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tensor]:
-    """What some sweeps observe, and the gaps between twin chains' probabilities of touched cells."""
+    """What some sweeps observe; and how far twin chains are apart on the cells that rows touch."""
     sums: Values = {}
     for _ in range(sweeps):
         for name, value in _observe(chains.target, chains.sweep(), epsilon).items():

@@ -26,9 +26,9 @@ from bpfis.model.terms.term import Site
 # A learned rate has a Beta prior whose mean is the given pi, worth this many observations.
 # Around 0.5 that is the uniform distribution.
 RATE_STRENGTH = 2.0
-# For each field: precision ~ Gamma(SHAPE, RATE), mean ~ Normal(0, 1 / (MEAN_STRENGTH precision)).
-# That is worth two weights of scale 0.1, and keeps a field of one feature from fitting itself.
-SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.01, 2.0
+# For each field and column of a table: precision ~ Gamma(SHAPE, RATE), and mean ~ Normal(0, 1 /
+# (MEAN_STRENGTH precision)). That keeps a field of one feature from fitting its prior to itself.
+SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,28 +113,14 @@ class Priors:
         return Sparse.pick(take(field, keys), fields).T @ table
 
 
-def normal_gamma(
-    site: Site, count: Tensor, total: Tensor, squares: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The posterior of each field's mean and precision, from the moments of its weights.
+def normal_gamma(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+    """The posterior of a prior's mean and precision, from the moments of its weights.
 
-    Returns the mean's centre and strength, (..., width), and the shape and rate of the precisions,
-    (..., parts). One precision serves a whole embedding, since with one for each dimension
-    mean-field prunes most of them. `by_column` spreads the parts out again.
+    Returns the mean's centre and strength, and the shape and the rate of the precision.
     """
     strength = count + MEAN_STRENGTH
     spread = (squares - total.square() / strength).clamp_min(0)
-    sizes = [size for size in (int(site.scalar), site.k) if size]
-    count, spread = (
-        torch.stack([part.sum(-1) for part in x.split(sizes, -1)], -1) for x in (count, spread)
-    )
     return total / strength, strength, SHAPE + count / 2, RATE + spread / 2
-
-
-def by_column(site: Site, parts: Tensor) -> Tensor:
-    """(..., parts) -> (..., width)"""
-    embedding = parts[..., -1:].expand(*parts.shape[:-1], site.k)
-    return torch.cat([parts[..., : int(site.scalar)], embedding], -1)
 
 
 def logit(rate: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def world(feedback="ratings"):
 def fit(feedback="ratings", **settings):
     """Not every system has a use for the quick settings."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The setting (k|min_support) has no effect")
+        warnings.filterwarnings("ignore", "The setting .(k|min_support)=. has no effect")
         return _fit(feedback, settings)
 
 

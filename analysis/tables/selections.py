@@ -61,7 +61,8 @@ class Selections:
         if fresh and self.disputed > TOLERATED_DISPUTES:
             warnings.warn(
                 f"The sampler's chains disagree on {self.disputed:.0%} of selections, so these "
-                f"probabilities are rough. Ask for more than {self.sweeps or summary.SWEEPS[-1]} sweeps.",
+                f"probabilities are rough. "
+                f"Ask for more than {self.sweeps or summary.SWEEPS[-1]} sweeps.",
                 stacklevel=4,
             )
         return found

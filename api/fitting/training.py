@@ -137,13 +137,13 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
     if system.selects and could_gate and settings.max_gated and not design.features:
         _log.warning(
             f"No feature has a selection, because none is in {settings.min_support} rows. "
-            "A lower min_support (--min-support) gives some of them one."
+            "A lower `min_support=` gives some of them one."
         )
     if system.pooled:
         learned = " One pi2 is learned for all pairs." if settings.learn_rates else ""
         _log.warning(
             "Pairs are pooled: training replaces each pair's coin by its mean, an approximation."
-            f"{learned} pairs='exact' keeps every coin."
+            f"{learned} `pairs='exact'` keeps every coin."
         )
 
 

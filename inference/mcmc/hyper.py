@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
 from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.priors import by_column, normal_gamma
+from bpfis.model.priors import normal_gamma
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse
@@ -80,8 +80,8 @@ class Scales:
             moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
             fields = len(state.values[f"{name}/loc"])
             sums = self.target.priors.field_sums(site, keys, moments, fields)
-            centre, strength, shape, rate = normal_gamma(site, *sums.unbind(1))
-            scale = drawn[f"{name}/scale"] = by_column(site, rate / gamma(shape, step.rng)).sqrt()
+            centre, strength, shape, rate = normal_gamma(*sums.unbind(1))
+            scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
         return state.moved(drawn), None
 

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
-from bpfis.model.priors import by_column, logit, normal_gamma
+from bpfis.model.priors import logit, normal_gamma
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse
 
@@ -24,8 +24,13 @@ def update_scales(guide: Guide, private: set[str], team: Team) -> None:
             keys, fields = guide.keys[site.space], len(hyper[f"{name}/loc"])
             sums = guide.model.priors.field_sums(site, keys, moments, fields)
             sums = team.sum(sums) if site.space in private else sums
-            hyper[f"{name}/loc"], _, shape, rate = normal_gamma(site, *sums.unbind(1))
-            hyper[f"{name}/scale"] = by_column(site, (rate / shape).sqrt())
+            hyper[f"{name}/loc"], _, shape, rate = normal_gamma(*sums.unbind(1))
+            variance = rate / shape
+            # One scale serves a whole embedding: with one for each dimension, mean-field prunes
+            # most of them.
+            embedding = variance[:, int(site.scalar) :]
+            embedding.copy_(embedding.mean(1, keepdim=True))
+            hyper[f"{name}/scale"] = variance.sqrt()
 
 
 def update_rates(guide: Guide, private: set[str], team: Team) -> None:

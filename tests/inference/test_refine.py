@@ -19,7 +19,7 @@ from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
-from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, by_column
+from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
 
@@ -73,8 +73,8 @@ class Joint:
                 values[name] = (tensor(random.random((len(keys[site.space]), n))) < rate).float()
                 continue
             fields = len(priors.start(self.system)[f"{name}/loc"])
-            precision = random.gamma(SHAPE, 1 / RATE, (fields, n, site.scalar + bool(site.k)))
-            scale = values[f"{name}/scale"] = by_column(site, tensor(precision).rsqrt())
+            precision = random.gamma(SHAPE, 1 / RATE, (fields, n, site.width))
+            scale = values[f"{name}/scale"] = tensor(precision).rsqrt()
             values[f"{name}/loc"] = (
                 scale * tensor(random.normal(size=scale.shape)) / MEAN_STRENGTH**0.5
             )
