@@ -7,6 +7,7 @@ Each (part, seed) is kept as a file under --out, so a run resumes, and two can s
 
 import argparse
 import json
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -24,13 +25,20 @@ from bpfis.analysis.tables.selections import Selections, discoveries
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.splits import random_split
+from bpfis.fitting.fit import Fit
+from bpfis.fitting.tables import fit_tables
 from bpfis.inference import summary
-from bpfis.inference.exact import exact_posterior
-from bpfis.inference.known import known_posterior
 from bpfis.inference.posterior import Posterior
 from bpfis.planted import Planted, feature_names
-from bpfis.serving import predictions as serving
 from bpfis.serving.comparison import judge
+from bpfis.serving.groups import membership
+from bpfis.serving.predictions import log_density
+from bpfis.serving.selections import inclusion
+from bpfis.settings import Settings
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from oracles.exact import exact_posterior
+from oracles.known import known_posterior
 
 Figures = dict[str, dict[str, float]]  # row: column: value
 REFINED: dict[str, Any] = {"refine": "gibbs", "sweeps": 100}
@@ -38,8 +46,8 @@ REFINED: dict[str, Any] = {"refine": "gibbs", "sweeps": 100}
 JUDGED = 100
 
 
-def fitted(ratings: pd.DataFrame, items: pd.DataFrame, **settings: Any) -> bpfis.Recommender:
-    return bpfis.Recommender(progress=False, **settings).fit(ratings, items, context=[])
+def fitted(ratings: pd.DataFrame, items: pd.DataFrame, **settings: Any) -> Fit:
+    return fit_tables(Settings(**settings), ratings, items, context=[])
 
 
 def item_matrix(planted: Planted) -> torch.Tensor:
@@ -52,10 +60,10 @@ def knowing(planted: Planted) -> Posterior:
     return known_posterior(planted.story, planted.sites, user, item_matrix(planted), item, rating)
 
 
-def with_true_weights(planted: Planted, like: bpfis.Recommender) -> Selections:
+def with_true_weights(planted: Planted, like: Fit) -> Selections:
     names = np.array(feature_names(len(planted.sites["weight"])), object)
-    labels = Labels(like.users, like.items, names, names, names[:0], 0.0, 1.0)
-    return Selections(knowing(planted), labels, "gibbs", 24, like._sampled().epsilon)
+    labels = Labels(like.labels.users, like.labels.items, names, names, names[:0], 0.0, 1.0)
+    return Selections(knowing(planted), labels, "gibbs", None, like.selections().epsilon)
 
 
 def true_effects(planted: Planted) -> pd.DataFrame:
@@ -89,9 +97,9 @@ def calibration(seed: int, rows: int = 100) -> Figures:
     refined = fitted(planted.ratings, planted.items, seed=seed, **REFINED)
     known = with_true_weights(planted, plain)
     tables: dict[str, Callable[[int], pd.DataFrame]] = {
-        "guide alone": lambda order: plain.inclusion(range(JUDGED), order=order, source="guide"),
-        "SVI, then Gibbs": lambda order: plain.inclusion(range(JUDGED), order=order),
-        "--refine gibbs": lambda order: refined.inclusion(range(JUDGED), order=order),
+        "guide alone": lambda order: inclusion(plain, range(JUDGED), order=order, source="guide"),
+        "SVI, then Gibbs": lambda order: inclusion(plain, range(JUDGED), order=order),
+        "--refine gibbs": lambda order: inclusion(refined, range(JUDGED), order=order),
         "true weights": lambda order: known.table(torch.arange(JUDGED), order),
     }
     return {
@@ -111,9 +119,9 @@ def enumeration(seed: int) -> Figures:
     features = torch.cat([one.selected for one in exact])
     pairs = torch.cat([one.set_selected[2] for one in exact])
     figures = {}
-    for sweeps in (12, 100, 300):
+    for sweeps in (None, 12, 100, 300):
         tables = summary.by_gibbs(posterior, torch.arange(len(exact)), sweeps, 0.0).tables
-        figures[f"{sweeps} sweeps"] = {
+        figures[f"{sweeps or 'default'} sweeps"] = {
             "feature error": float((tables[1]["probability"] - features).abs().mean()),
             "pair error": float((tables[2]["probability"] - pairs).abs().mean()),
         }
@@ -152,7 +160,7 @@ def copies(seed: int) -> Figures:
         planted |= {(user, copy) for user in some}
     figures = {}
     for name, settings in {"defaults": {}, "learned rates": {"learn_rates": "feature"}}.items():
-        table = fitted(ratings, items, seed=seed, **settings).inclusion(features=has.columns)
+        table = inclusion(fitted(ratings, items, seed=seed, **settings), None, 1, has.columns)
         table["planted"] = [
             cell in planted for cell in zip(table["user"], table["feature"], strict=True)
         ]
@@ -181,7 +189,7 @@ def halves(seed: int) -> Figures:
             user.map(user.value_counts()) >= 400, 1 + user.groupby(user).cumcount() % 2, 0
         )
         model = fitted(ratings.assign(user=half * 1000 + user), data.features()[0], seed=seed)
-        table = model.inclusion(model.users[model.users >= 1000])
+        table = inclusion(model, model.labels.users[model.labels.users >= 1000])
         table = table.assign(half=table["user"] // 1000, user=table["user"] % 1000)
         table["signed"] = table["probability"] * table["effect"]
         both = table[table["rows"] >= 20].pivot(index=["user", "feature"], columns="half").dropna()
@@ -210,11 +218,14 @@ def groups(seed: int) -> Figures:
     figures = {}
     for name, settings in variants.items():
         model = fitted(ratings[~held], planted.items, seed=seed, **settings)
-        figures[name] = {
-            "log density, 10 rows": serving.log_density(model._fit, ratings[held & few]).mean()
-        }
+        figures[name] = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
         if "groups" in settings:
-            group = model.membership()["probability"].to_numpy().reshape(600, -1).argmax(1)
+            group = (
+                membership(model, model.known(None))["probability"]
+                .to_numpy()
+                .reshape(600, -1)
+                .argmax(1)
+            )
             truth = planted.sites["group"].flatten().numpy()
             figures[name]["Rand, 50 rows"] = metrics.adjusted_rand_index(group[1::2], truth[1::2])
             figures[name]["Rand, 10 rows"] = metrics.adjusted_rand_index(group[::2], truth[::2])
@@ -225,7 +236,7 @@ def groups(seed: int) -> Figures:
     train = train[(train["user"] % 2 == 1) | (train.groupby("user").cumcount() < 10)]
     for name, settings in variants.items():
         model = fitted(train, data.features(split.held_out)[0], seed=seed, **settings)
-        density = serving.log_density(model._fit, split.test[split.test["user"] % 2 == 0])
+        density = log_density(model, split.test[split.test["user"] % 2 == 0])
         figures[name]["MovieLens, 10 rows"] = density.mean()
     return figures
 
@@ -245,8 +256,8 @@ def triples(seed: int) -> Figures:
         )
         truth, figures[rule] = planted.truth(3), {"time over order 2": seconds[3] / seconds[2]}
         for name, found in {
-            "AUC": model.inclusion(range(JUDGED), order=3),
-            "AUC, refined": refined.inclusion(range(JUDGED), order=3),
+            "AUC": inclusion(model, range(JUDGED), order=3),
+            "AUC, refined": inclusion(refined, range(JUDGED), order=3),
             "AUC, true weights": with_true_weights(planted, model).table(torch.arange(JUDGED), 3),
         }.items():
             table = found.merge(truth)

@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +22,17 @@ import pandas as pd
 import peers
 import torch
 from long_tail import long_tailed
-from torch.distributions import kl_divergence
+from torch.distributions import Independent, Normal, kl_divergence
 
 import bpfis
 from bpfis.analysis.evaluation import ranking_metrics
 from bpfis.analysis.metrics import rmse
-from bpfis.data.encoding import Encoding
 from bpfis.data.tables import read_table
-from bpfis.fitting import training as fitting
+from bpfis.fitting import reading, training
 from bpfis.inference.svi import trainer as svi
-from bpfis.inference.svi.elbo import RelaxedSelection, Weights
-from bpfis.model.likelihoods import log_density, row_noise
-from bpfis.model.scores import row_scores
+from bpfis.inference.svi.elbo import Weights, elbo
+from bpfis.model.priors import logit
+from bpfis.model.selection import RelaxedSelection, Selection
 from bpfis.model.sparse.batch import Batch
 from bpfis.settings import Settings
 
@@ -89,10 +87,10 @@ def to_accuracy(options: argparse.Namespace) -> None:
 def trainer_for(
     ratings: pd.DataFrame, items: pd.DataFrame, device: str, **settings: Any
 ) -> svi.Trainer:
-    encoding, rows = Encoding.fit(ratings, items, context=[])
-    resolved = Settings(**settings).resolved(encoding.likelihood)
-    trainer = fitting.prepare(resolved, fitting.Job(encoding, rows, None, torch.device(device)))[-1]
-    trainer.history = [[0.0] * 3] * (trainer.plan.epochs // 2)  # a step from the middle of a fit
+    data = reading.read(Settings(), ratings, items, None, context=[])
+    resolved = Settings(**settings).resolved(data.encoding.feedback)
+    trainer = training.prepare(resolved, training.Job(data, torch.device(device)))[-1]
+    trainer.records = [[0.0] * 3] * (trainer.plan.epochs // 2)  # a step from the middle of a fit
     return trainer
 
 
@@ -113,24 +111,28 @@ def show_ratios(times: dict[str, float]) -> None:
 
 def untraced_elbo(trainer: svi.Trainer, batch: Batch, shares: dict) -> torch.Tensor:
     """The same ELBO without Pyro's handlers, plates and traces."""
-    guide, model = trainer.guide, trainer.guide.model
-    values, total = model.constants(), torch.zeros(())
-    generator = torch.Generator(model.design.device)
+    guide, system, priors = trainer.guide, trainer.guide.model.system, trainer.guide.model.priors
+    values, total, rng = dict(guide.hyper), torch.zeros(()), torch.Generator(priors.design.device)
     for name, row in guide.parameters(batch.keys, guide.rows(batch.keys)).items():
-        space = guide.sites[name].space
-        posterior = (
-            RelaxedSelection(row, 0.5, generator)
-            if row.ndim == 1
-            else Weights(row[:, 0], row[:, 1], generator)
-        )
-        values[name] = posterior.rsample()
-        total = (
-            total
-            - (kl_divergence(posterior, model.prior(name, batch.keys[space])) * shares[space]).sum()
-        )
-    log_noise = row_noise(batch, values, model.hyper.log_noise)
-    score = row_scores(model.structure, batch, values)
-    return total + log_density("normal", batch, score, log_noise).sum()
+        site = guide.sites[name]
+        if site.width:
+            weights = Weights(row[:, 0], row[:, 1], rng)
+            moments = priors.of_weights(site, batch.keys[site.space], guide.hyper)
+            values[name] = weights.rsample()
+            kl = kl_divergence(weights, Independent(Normal(*moments, validate_args=False), 1))
+        else:
+            relaxed, rate = (
+                RelaxedSelection(row, 0.5, rng),
+                priors.rate(name, batch.keys[site.space], guide.hyper),
+            )
+            values[name], prior = (
+                relaxed.rsample(),
+                Selection(logits=logit(rate), validate_args=False),
+            )
+            kl = relaxed.log_prob(values[name]) - prior.log_prob(values[name])
+        total = total - (kl * shares[site.space]).sum()
+    given = system.likelihood.parameters(batch, values)
+    return total + system.likelihood.log_prob(batch, system.score(batch, values), given).sum()
 
 
 def steps(options: argparse.Namespace) -> None:
@@ -160,9 +162,10 @@ def steps(options: argparse.Namespace) -> None:
 
     def traced() -> torch.Tensor:
         rows = guide.rows(batch.keys)
-        return svi.elbo(
-            lambda: guide.model(batch, shares), lambda: guide(batch, rows, 0.5, generator)
-        )
+        return elbo(
+            lambda: guide.model(batch, guide.hyper, shares),
+            lambda: guide(batch.keys, rows, 0.5, generator),
+        ).tempered()
 
     gaps = [timed(traced)[0] - timed(untraced_elbo, trainer, batch, shares)[0] for _ in range(60)]
     print(f"Pyro's tracing: {statistics.median(gaps) / times['weak']:.0%} of a weak step")
@@ -188,20 +191,19 @@ def serving(options: argparse.Namespace) -> None:
     from threadpoolctl import threadpool_limits
 
     problem = accuracy.prepare(RANKING[1], 0)[0]
-    model = bpfis.Recommender(progress=False, epochs=4, device=options.device)
-    model.fit(problem.train, problem.items, problem.users)
     seen = problem.matrix()[:-1]
     with threadpool_limits(1, "blas"):
         peer = AlternatingLeastSquares(peers.FACTORS, iterations=2, num_threads=options.threads)
         peer.fit(seen, show_progress=False)
     theirs = min(timed(peer.recommend, np.arange(seen.shape[0]), seen)[0] for _ in range(3))
-    for label in ("with history", "without"):
+    for label, history in (("with history", True), ("without", False)):
+        model = bpfis.Recommender(progress=False, epochs=4, history=history, device=options.device)
+        model.fit(problem.train, problem.items, problem.users)
         ours = min(timed(model.recommend)[0] for _ in range(3))
         print(
             f"Last.fm top 10 for all, {label}: {ours:.2f} s, {len(model.users) / ours:,.0f} users "
             f"a second; implicit {theirs:.2f} s; ratio {ours / theirs:.1f}"
         )
-        model._set(replace(model._fit, posterior=replace(model._fit.posterior, history=None)))
 
 
 def fold_in(options: argparse.Namespace) -> None:
@@ -239,8 +241,10 @@ def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
     torch.set_num_threads(options.threads)
     started = time.perf_counter()
     model = bpfis.Recommender(progress=False, epochs=1, device=options.device)
-    model.fit(read_table(folder / "ratings.csv"), read_table(folder / "items.csv"))
-    seconds, rows = time.perf_counter() - started, len(model._fit.posterior.rows)
+    rows = len(ratings := read_table(folder / "ratings.csv"))
+    model.fit(ratings, read_table(folder / "items.csv"))
+    del ratings
+    seconds = time.perf_counter() - started
     posterior, _ = timed(model.inclusion, model.users[:100])
     lists, _ = timed(model.recommend, model.users[:1000])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,11 +1,13 @@
-"""From a fit, to ArviZ, to a prior and an interaction module of your own.
+"""From a fit, to ArviZ, to a heredity, a network, a likelihood and a slab of your own.
 
 The data is planted, so it needs no download and the right answer is known: a pair counts for a
 user as soon as either of its features does.
 """
 
 import arviz as az
+import pyro.distributions as dist
 import torch
+from pyro.infer import Predictive
 
 import bpfis
 from bpfis.data.splits import random_split
@@ -47,3 +49,36 @@ class Saturating(bpfis.Interaction):
 own = bpfis.Recommender(interaction=Saturating(), **settings).fit(split.train, planted.items)
 error = own.predict(split.test)["mean"] - split.test["rating"]
 print(f"RMSE with Saturating: {(error**2).mean() ** 0.5:.3f}, of {split.test['rating'].std():.3f}")
+
+
+# 5. Model counts with a likelihood of your own.
+class Poisson(bpfis.Likelihood):
+    """The score is the log of the expected count."""
+
+    def distribution(self, score: torch.Tensor) -> dist.Poisson:
+        return dist.Poisson(score.clamp(max=20).exp())
+
+
+# 6. Let a few features' weights be far larger than the rest, with a slab of your own.
+class StudentT(bpfis.Slab):
+    """Heavy tails, at the mean and standard deviation that the fit learns."""
+
+    def __init__(self, df: float = 4.0) -> None:
+        self.df = df
+
+    def distribution(self, loc: torch.Tensor, scale: torch.Tensor) -> dist.StudentT:
+        return dist.StudentT(self.df, loc, scale * ((self.df - 2) / self.df) ** 0.5)
+
+
+sizes = {"users": 150, "items": 300, "features": 8, "per_item": 2}
+plays = bpfis.plant(**sizes, likelihood=Poisson(), weight_scale=0.6, pair_scale=0.2)
+counts = bpfis.Recommender(likelihood=Poisson(), slab=StudentT(), **settings)
+counts.fit(plays.ratings, plays.items)
+print(counts.predict(plays.ratings.head(3)).round(2).to_string(index=False))
+claims = counts.discoveries(range(20)).merge(plays.truth())
+print(f"{claims['selected'].sum()} of {len(claims)} discoveries in the counts were planted")
+
+# 7. Hand the fit to Pyro: draw user 0's counts from the posterior predictive.
+programs = counts.to_pyro(plays.ratings.query("user == 0"))
+draws = Predictive(programs.model, guide=programs.guide, num_samples=200, parallel=True)()
+print(f"User 0's total: {draws['response'].sum(-1).mean():.0f} expected")

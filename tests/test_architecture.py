@@ -1,6 +1,8 @@
 """Imports point one way: api → analysis → inference → model. data stands alone."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,28 @@ def test_imports_point_one_way(folder):
 def test_the_mathematics_knows_only_tensors(folder):
     tables = {"pandas", "pyarrow", "xarray", "arviz", "matplotlib"}
     assert not [pair for pair in imports(folder) if pair[1].partition(".")[0] in tables]
+
+
+def test_no_module_imports_one_that_imports_it():
+    graph = {}
+    for folder in ("api", *MAY_IMPORT):
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            name = ".".join(("bpfis", *parts[folder == "api" :])).removesuffix(".__init__")
+            nodes = [
+                n for n in ast.parse(path.read_text("utf-8")).body if isinstance(n, ast.ImportFrom)
+            ]
+            graph[name] = [
+                (n.module, f"{n.module}.{alias.name}") for n in nodes for alias in n.names
+            ]
+    edges = {name: {b if b in graph else a for a, b in pairs} for name, pairs in graph.items()}
+    assert "bpfis.recommender" in TopologicalSorter(edges).static_order()
+
+
+def test_only_the_recommender_reaches_into_itself():
+    folders = ("api", "analysis", "benchmarks", "examples")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    reaching = [
+        path.name for path in paths if re.search(r"\._fit(ted)?\b", path.read_text("utf-8"))
+    ]
+    assert reaching == ["recommender.py"]

@@ -13,3 +13,6 @@ def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
     assert "r_hat" in printed
     error, spread = map(float, re.search(r"Saturating: (\S+), of (\S+)", printed).groups())
     assert error < 0.9 * spread
+    assert len(names["claims"]) > 20 and names["claims"]["selected"].mean() > 0.8
+    total = names["plays"].ratings.query("user == 0")["rating"].sum()
+    assert float(names["draws"]["response"].sum(-1).mean()) == pytest.approx(total, rel=0.15)

@@ -3,35 +3,36 @@
 import torch
 from torch import Tensor
 
-from bpfis.model.sparse.matrix import Sparse, starts_of
+from bpfis.model.sparse.matrix import Sparse, starts_of, take
 
 TILE = 32
 
 
-class Grams:
-    """Σ h hᵀ over each group's rows.
+class Tiles:
+    """Each key's entries, cut into tiles of one size so that they multiply as one batch.
 
-    Groups differ in size a hundredfold, so padding them to one length would waste the work.
-    Each is cut into tiles instead, which multiply as one batch.
+    Keys differ in size a hundredfold, so padding them to one length would waste the work.
     """
 
     def __init__(self, members: Sparse) -> None:
-        """members: (groups, rows)"""
-        tiles = (members.lengths + TILE - 1) // TILE
-        starts, group = starts_of(tiles), members.rows
-        self.tiles = int(starts[-1])
-        each = torch.arange(max(self.tiles, members.entries), device=starts.device)
-        slot = starts[group] * TILE + each[: members.entries] - members.starts[group]
-        self.spread = Sparse.from_entries(
-            slot, members.columns, None, (self.tiles * TILE, members.width)
-        )
-        self.total = Sparse(starts, each[: self.tiles].int(), None, self.tiles)
+        """members: (keys, entries), with the entries in order."""
+        starts, key = starts_of((members.lengths + TILE - 1) // TILE), members.rows
+        self.count = int(starts[-1])
+        each = torch.arange(max(self.count, members.entries), device=starts.device)
+        self.slot = starts[key] * TILE + each[: members.entries] - members.starts[key]
+        self.total = Sparse(starts, each[: self.count].int(), None, self.count)  # (keys, tiles)
+        self.key = self.total.rows
 
-    def __call__(self, design: Tensor) -> Tensor:
-        """design: (rows, chains, d) -> (groups, chains, d, d)"""
-        tiled = (self.spread @ design).view(self.tiles, TILE, *design.shape[1:]).transpose(1, 2)
-        tiled = tiled.contiguous()
-        return self.total @ (tiled.mT @ tiled)
+    def of(self, design: Tensor) -> Tensor:
+        """(entries, chains, d) -> (tiles, chains, TILE, d), padded with zeros."""
+        padded = design.new_zeros(self.count * TILE, *design.shape[1:])
+        padded = padded.index_copy_(0, self.slot, design).unflatten(0, (self.count, TILE))
+        return padded.transpose(1, 2).contiguous()
+
+    def times(self, tiled: Tensor, vectors: Tensor) -> Tensor:
+        """(entries, chains): each entry's design, times its key's vector (keys, chains, d)."""
+        products = (take(vectors, self.key)[..., None, :] @ tiled.mT)[..., 0, :]
+        return take(products.mT.flatten(0, 1), self.slot)
 
 
 def factor(gram: Tensor, prior_precision: Tensor) -> Tensor:

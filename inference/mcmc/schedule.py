@@ -42,7 +42,7 @@ def colours(entries: Sparse) -> Tensor:
 @dataclass(frozen=True, eq=False)
 class Colour:
     number: int
-    keys: Tensor
+    keys: slice  # of the schedule's order
     entries: slice  # of the schedule's
     row: Tensor | None  # (entries,); None if they are all the rows, in order
     key: Sparse  # (entries, the colour's keys)
@@ -61,7 +61,7 @@ class Links:
     """The cells of one order that a colour's keys are members of, each seen from that member."""
 
     cell: Tensor  # (links,)
-    others: tuple[Tensor, ...]  # (links,) for each other member, its key
+    others: tuple[Tensor, ...]  # (links,) for each other member, its place in the order
     entries: Sparse  # (the colour's entries, links), holding the product of the features' values
 
 
@@ -73,14 +73,14 @@ class Schedule:
         colour, self.rows = colours(entries), len(entries)
         if not every_key:
             colour = torch.where(entries.T.lengths > 0, colour, -1)
-        order = colour.argsort(stable=True)
-        self.rank = order.argsort()
-        rank, self.entry = take(self.rank, entries.columns).sort(stable=True)
-        self.row, self.key = take(entries.rows, self.entry).long(), take(order, rank)
+        self.order = colour.argsort(stable=True)
+        self.rank = self.order.argsort()
+        rank, self.entry = take(self.rank.int(), entries.columns).sort(stable=True)
+        self.row, self.key = take(entries.rows, self.entry).long(), take(self.order, rank)
         self.value = None if entries.values is None else take(entries.values, self.entry)[:, None]
 
         each = torch.arange(max(entries.width, len(rank), self.rows) + 1, device=rank.device)
-        starts = torch.searchsorted(rank, each[: entries.width + 1], out_int32=True)
+        starts = torch.searchsorted(rank, each[: entries.width + 1].int(), out_int32=True)
         self.edges = (colour + 1).bincount(minlength=1).cumsum(0).unique()
         firsts, self.starts = self.edges.tolist(), starts[self.edges].tolist()
         self.colours = []
@@ -91,15 +91,16 @@ class Schedule:
             key = Sparse.pick(rank[span] - first, size)
             total = Sparse(starts[first : last + 1] - span.start, each[:count].int(), None, count)
             self.colours.append(
-                Colour(number, order[first:last], span, None if whole else row, key, total)
+                Colour(number, slice(first, last), span, None if whole else row, key, total)
             )
 
     def links(self, members: Tensor, entries: Sparse) -> list[Links]:
         """For each colour. members: (order, cells) keys; entries: (rows, cells)."""
         order, count = members.shape
-        rank, by_rank = self.rank[members].flatten().sort(stable=True)
+        members = self.rank[members]
+        rank, by_rank = members.flatten().sort(stable=True)
         others = [members.roll(shift, 0).flatten()[by_rank] for shift in range(1, order)]
-        wanted = self.rank[members][:, entries.columns] * self.rows + entries.rows
+        wanted = members[:, entries.columns] * self.rows + entries.rows
         entry = torch.searchsorted(self.rank[self.key] * self.rows + self.row, wanted).flatten()
         roles = torch.arange(order, device=rank.device)[:, None]
         link = by_rank.argsort()[roles * count + entries.columns].flatten()

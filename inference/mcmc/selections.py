@@ -31,20 +31,24 @@ class Selections:
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, name = self.target, SELECTIONS[self.order]
         slope, given = selection_slope(target, state, self.order), target.given(state, step)
-        on, score = state.values[name].clone(), state.score.clone()
-        response = response_of(target.batch, score)
-        needed = logistic(on, step.rng) - logit(target.rates(state, name))
-        evidence = torch.zeros_like(on)
-        for colour in target.schedule(CELLS[self.order]).colours:
-            change, keys = slope(colour, on), colour.keys
-            off = colour.of_rows(score).addcmul_(colour.key @ take(on, keys), change, value=-1)
-            known = {name: colour.of_rows(value) for name, value in given.items()}
-            gains = target.likelihood.gain(colour.of_rows(response), off, change, **known)
-            gain = colour.total @ gains
-            now = (gain > take(needed, keys)).float()
-            evidence.index_copy_(0, keys, gain)
-            on.index_copy_(0, keys, now)
-            score = colour.into_rows(score, off.addcmul_(colour.key @ now, change))
+        schedule, score = target.schedule(CELLS[self.order]), state.score.clone()
+        on, evidence = (
+            take(state.values[name], schedule.order),
+            torch.zeros_like(state.values[name]),
+        )
+        needed = take(logistic(on, step.rng) - logit(target.rates(state, name)), schedule.order)
+        was = take(state.values[name], schedule.key)
+        response = take(response_of(target.batch, score), schedule.row)
+        given = {part: take(value, schedule.row) for part, value in given.items()}
+        for colour in schedule.colours:
+            change, entries = slope(colour, on), colour.entries
+            off = colour.of_rows(score).addcmul_(was[entries], change, value=-1)
+            known = {part: value[entries] for part, value in given.items()}
+            gain = colour.total @ target.likelihood.gain(response[entries], off, change, **known)
+            evidence[colour.keys] = gain
+            now = torch.gt(gain, needed[colour.keys], out=on[colour.keys])
+            score = colour.into_rows(score, off.addcmul_(take(now, colour.key.columns), change))
+        on, evidence = take(on, schedule.rank), take(evidence, schedule.rank)
         return state.moved({name: on}, score, **{f"{name}/evidence": evidence}), None
 
 

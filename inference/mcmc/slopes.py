@@ -1,8 +1,8 @@
 """The slope of the score in a site, derived from the terms' declarations.
 
 A score is linear in each key of a site given the others, so a slope is all that a kernel needs to
-know of the model. One is a function of a colour, and of the site's present values, because a
-pair's slope in one of its features depends on the other.
+know of the model. One is a function of a colour, and of the site's present values in the
+schedule's order, because a pair's slope in one of its features depends on the other.
 """
 
 from collections.abc import Callable, Sequence

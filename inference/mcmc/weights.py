@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.regression import Grams, factor, unwhiten, whiten
+from bpfis.inference.mcmc.regression import Tiles, factor, unwhiten, whiten
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import weight_slope
@@ -18,8 +18,8 @@ from bpfis.model.terms.term import Site
 ACCEPTANCE = 0.6
 
 
-def _grams(target: Target, entries: str, colour: Colour) -> Grams:
-    return target.once(("grams", entries, colour.number), lambda: Grams(colour.total))
+def _tiles(target: Target, entries: str, colour: Colour) -> Tiles:
+    return target.once(("tiles", entries, colour.number), lambda: Tiles(colour.total))
 
 
 def _prior(target: Target, state: State, sites: Sequence[Site]) -> tuple[Tensor, Tensor]:
@@ -48,43 +48,49 @@ class Regression:
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, sites = self.target, self.sites
         slope = weight_slope(target, state, sites, self.entries)
-        table = torch.cat([state.values[site.name] for site in sites], -1)
-        loc, prior = _prior(target, state, sites)
-        centre, noise = table.clone(), normal(table, step.rng)
-        root = target.given(state, step)["precision"].sqrt()
+        schedule, values = target.schedule(self.entries), [state.values[s.name] for s in sites]
+        parts = (torch.cat(values, -1), *_prior(target, state, sites))
+        table, loc, precision = (take(part, schedule.order) for part in parts)
+        of_keys = (precision, precision * (loc - table), normal(table, step.rng))
+        centre, root = table.clone(), target.given(state, step)["precision"].sqrt()
         response = response_of(target.batch, root)
         residual = (response - state.score) * root
-        for colour in target.schedule(self.entries).colours:
+        draw = self._coordinates if self.by_coordinate else self._vectors
+        for colour in schedule.colours:
             design = slope(colour, table).mul_(colour.of_rows(root)[..., None])
-            old, precision = take(table, colour.keys), take(prior, colour.keys)
-            gradient = precision * (take(loc, colour.keys) - old)
-            draw = self._coordinates if self.by_coordinate else self._vectors
-            known = (colour, design, colour.of_rows(residual), precision, gradient)
-            mean, change, after = draw(*known, take(noise, colour.keys))
-            centre.index_copy_(0, colour.keys, old + mean)
-            table.index_copy_(0, colour.keys, old + change)
+            mine = (part[colour.keys] for part in of_keys)
+            mean, change, after = draw(colour, design, colour.of_rows(residual), *mine)
+            centre[colour.keys] += mean
+            table[colour.keys] += change
             residual = colour.into_rows(residual, after)
+        table, centre = take(table, schedule.rank), take(centre, schedule.rank)
         names, widths = [site.name for site in sites], [site.width for site in sites]
         tables, centres = (zip(names, x.split(widths, -1), strict=True) for x in (table, centre))
         notes = {f"{name}/centre": value for name, value in centres}
         return state.moved(dict(tables), response - residual / root, **notes), None
 
     def _vectors(
-        self, colour: Colour, design: Tensor, residual: Tensor, *normal_parts: Tensor
+        self, colour: Colour, design: Tensor, residual: Tensor, *of_keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        precision, gradient, noise = normal_parts
-        lower = factor(_grams(self.target, self.entries, colour)(design), precision)
-        mean = whiten(lower, gradient + colour.total @ (design * residual[..., None]))
-        change = unwhiten(lower, mean + noise)
-        after = residual - (colour.key @ change).mul_(design).sum(-1)
-        return unwhiten(lower, mean), change, after
+        """The conditional mean's change, the draw's, and the new residuals.
+
+        of_keys: the prior's precision, its gradient, and standard Normal draws.
+        """
+        precision, gradient, standard = of_keys
+        tiles = _tiles(self.target, self.entries, colour)
+        tiled = tiles.of(design)
+        lower = factor(tiles.total @ (tiled.mT @ tiled), precision)
+        of_rows = tiles.total @ (tiles.of(residual[..., None]).mT @ tiled)[..., 0, :]
+        mean = whiten(lower, gradient + of_rows)
+        change = unwhiten(lower, mean + standard)
+        return unwhiten(lower, mean), change, residual - tiles.times(tiled, change)
 
     def _coordinates(
-        self, colour: Colour, design: Tensor, residual: Tensor, *normal_parts: Tensor
+        self, colour: Colour, design: Tensor, residual: Tensor, *of_keys: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        precision, gradient, noise = normal_parts
+        precision, gradient, standard = of_keys
         precision = precision + colour.total @ design.square()
-        spread, changes = noise * precision.rsqrt(), []
+        spread, changes = standard * precision.rsqrt(), []
         for d, slope in enumerate(design.movedim(-1, 0).contiguous()):
             mean = (gradient[..., d] + colour.total @ (slope * residual)) / precision[..., d]
             changes.append(mean + spread[..., d])
@@ -174,8 +180,9 @@ class Langevin:
     def _curvature(self, state: State, step: Step, slopes: Tensor) -> Tensor:
         target, parameters = self.target, self.target.parameters(state, step)
         design = target.likelihood.whitened(target.batch, state.score, parameters, slopes)
-        gram = _grams(target, "users", self._colour)(design)
-        return factor(gram, _prior(target, state, [self.site])[1])
+        tiles = _tiles(target, "users", self._colour)
+        tiled = tiles.of(design)
+        return factor(tiles.total @ (tiled.mT @ tiled), _prior(target, state, [self.site])[1])
 
 
 @dataclass(frozen=True, eq=False)

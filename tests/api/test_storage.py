@@ -7,10 +7,12 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from worlds import QUICK, Pooled, fit, shared_fit, world
 
 import bpfis
 from bpfis import DataError
+from bpfis.cli import main
 from bpfis.storage import archive, checkpoint, models
 
 
@@ -215,3 +217,33 @@ def test_another_fits_checkpoint_is_refused_and_kept(interrupted, saved):
         run(checkpoint=saved)
     assert saved.exists()
     run()
+
+
+def test_a_failed_save_keeps_the_checkpoint(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError("disk full")
+
+    world().train.to_csv(tmp_path / "ratings.csv", index=False)
+    command = [
+        "fit",
+        str(tmp_path / "ratings.csv"),
+        "--out",
+        str(tmp_path / "model"),
+        "--epochs",
+        "2",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(models, "save", full)
+        assert main(command) == 1
+    assert (tmp_path / "model.checkpoint").exists()
+    assert main(command) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"ratings.csv", "model"}
+
+
+def test_running_out_of_memory_on_loading_is_not_called_damage(saved, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch, "from_numpy", full)
+    with pytest.raises(bpfis.FitError, match="ran out of memory"):
+        bpfis.load(saved)

@@ -52,8 +52,8 @@ def assert_is_the_jacobian(target, values, site, entries, slope):
     for colour in schedule.colours:
         rows, keys = schedule.row[colour.entries], schedule.key[colour.entries]
         assert len(rows.unique()) == len(rows)
-        found[rows, keys] = slope(colour, table)[:, 1]
-    drawn = torch.cat([colour.keys for colour in schedule.colours])
+        found[rows, keys] = slope(colour, table[schedule.order])[:, 1]
+    drawn = torch.cat([schedule.order[colour.keys] for colour in schedule.colours])
     assert jacobian[:, drawn].abs().max() > 0
     assert_close(found[:, drawn], jacobian[:, drawn], atol=1e-4, rtol=1e-4)
 

@@ -1,0 +1,85 @@
+"""A likelihood or a slab from outside the package."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import Counts, Heavy, world
+
+import bpfis
+from bpfis.analysis.baselines import tuned_biases
+from bpfis.data.splits import random_split
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
+
+
+@pytest.fixture(scope="module")
+def counted():
+    """Counts with a dispersion of 3, drawn by NumPy around a taste for each user."""
+    random, told = np.random.default_rng(0), world()
+    rows = pd.merge(pd.Series(range(40), name="user"), told.items, how="cross")
+    war = rows["tags"].map(lambda tags: "war" in tags)
+    mean = np.exp(1.5 + 1.2 * war * (rows["user"] % 2))
+    rows = rows[["user", "item"]].assign(plays=random.negative_binomial(3, 3 / (3 + mean)))
+    split = random_split(rows, 0)
+    model = bpfis.Recommender(likelihood=Counts(), slab=Heavy(), k=2, progress=False)
+    return model.fit(split.train, told.items, response="plays", validation=split.validation), split
+
+
+def test_predictions_are_of_the_response(counted):
+    model, split = counted
+    predicted, plays = model.predict(split.test), split.test["plays"]
+    train, test = (rows.rename(columns={"plays": "rating"}) for rows in (split.train, split.test))
+    biases = tuned_biases(train, test).predict(test)
+    assert (predicted["mean"] - plays).std() < 0.95 * (biases - plays).std()
+    assert (predicted[["lower", "upper"]] % 1 == 0).all(axis=None)
+    assert 0.88 < plays.between(predicted["lower"], predicted["upper"]).mean() < 0.97
+    # A Poisson would give about 1.7 here, so the dispersion was learned.
+    assert ((predicted["mean"] - plays) / predicted["sd"]).std() == pytest.approx(1, abs=0.15)
+    assert model.curves.attrs["metric"] == "log loss"
+
+
+def test_the_sampler_and_the_export_follow(counted):
+    model, _ = counted
+    table = model.inclusion(range(20), features="war")
+    assert table.attrs["source"] == "gibbs"
+    personal = (table["probability"] * table["effect"]).to_numpy()
+    assert personal[1::2].mean() - personal[::2].mean() == pytest.approx(1.2, abs=0.3)
+    data = model.to_arviz([0, 1], chains=2, draws=40)
+    drawn, seen = data.posterior_predictive["response"], data.observed_data["response"]
+    assert float(drawn.mean()) == pytest.approx(float(seen.mean()), rel=0.15)
+    assert 0.3 < float(data.sample_stats["user_acceptance"].mean()) < 1
+
+
+def test_a_file_needs_the_same_parts(counted, tmp_path):
+    model, split = counted
+    model.save(tmp_path / "model")
+    loaded = bpfis.load(tmp_path / "model", likelihood=Counts(), slab=Heavy())
+    pd.testing.assert_frame_equal(loaded.predict(split.test), model.predict(split.test))
+    assert repr(loaded) == "Recommender(likelihood=Counts(), slab=Heavy(df=4.0), k=2)"
+    with pytest.raises(bpfis.DataError, match=r"likelihood Counts\(\); pass one .* likelihood="):
+        bpfis.load(tmp_path / "model", slab=Heavy())
+    with pytest.raises(bpfis.DataError, match=r"slab Heavy\(df=4.0\)"):
+        bpfis.load(tmp_path / "model", likelihood=Counts(), slab=Heavy(df=3.0))
+
+
+def test_an_impossible_response_is_refused_by_its_row(counted):
+    rows = pd.DataFrame({"user": 1, "item": [1, 2], "plays": [2, 2.5]})
+    with pytest.raises(bpfis.DataError, match=r"row 1: plays is '2\.5'.* Counts cannot give"):
+        bpfis.Recommender(likelihood=Counts()).fit(rows, response="plays")
+    with pytest.raises(bpfis.DataError, match="Counts cannot give"):
+        counted[0].fold_in(rows)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"likelihood": Counts}, "an instance of a bpfis.Likelihood"),
+        ({"slab": Counts()}, "an instance of a bpfis.Slab"),
+        ({"likelihood": Counts(), "refine": "gibbs"}, "normal likelihood"),
+        ({"slab": Heavy(), "refine": "gibbs"}, "Normal slab"),
+        ({"likelihood": Counts(), "preset": "paper"}, "likelihood of your own"),
+    ],
+)
+def test_refusals(settings, message):
+    with pytest.raises(ValueError, match=message):
+        bpfis.Recommender(**settings)
