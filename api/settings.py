@@ -18,7 +18,10 @@ from bpfis.model.names import LIKELIHOODS, SLABS, SYSTEMS
 if TYPE_CHECKING:
     from bpfis.model.system import System
 
-    SystemName = LikelihoodName = SlabName = HeredityName = str
+    SystemName = str
+    LikelihoodName = str
+    SlabName = str
+    HeredityName = str
 else:
     SystemName, SlabName = Literal[*SYSTEMS], Literal[*SLABS]
     LikelihoodName, HeredityName = Literal["auto", *LIKELIHOODS], Literal[*HEREDITIES]
@@ -109,7 +112,9 @@ class Settings:
     groups: Count | Literal["auto"] | None = setting(
         None, SELECTION, "a number of groups of users, or auto"
     )
-    segments: Text | None = setting(None, SELECTION, "the user table's column of known groups")
+    segments: Text | Natural | None = setting(
+        None, SELECTION, "the user table's column of known groups"
+    )
     share_selections: Switch = setting(False, SELECTION, "each group has one set of selections")
 
     epochs: Count | None = setting(None, FITTING, "passes of SVI")
@@ -166,7 +171,9 @@ class Settings:
         )
         if self.refine:
             defaults["epochs"] = 20  # SVI then only has to find the chain a start
-        unset = {n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")}
+        unset: Any = {
+            n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")
+        }
         return replace(self, **unset)
 
     def as_json(self) -> dict[str, Any]:
@@ -194,7 +201,8 @@ def _validator(name: str) -> Callable[[Any], Any]:
         own = [mark for mark in getattr(hint, "__metadata__", ()) if isinstance(mark, Own)]
         return InstanceOf[getattr(bpfis, own[0].name)] if own else hint  # type: ignore[misc]
 
-    return TypeAdapter(Union[*map(concrete, alternatives(name))]).validate_python
+    either: Any = Union[*map(concrete, alternatives(name))]
+    return TypeAdapter(either).validate_python
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -56,12 +56,12 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
     chains, lengths = UserChains(posterior, users, DRAWS), SWEEPS if sweeps is None else (sweeps,)
     batch, rule = chains.batch, posterior.system.heredity or STRONG
     chains.warm_up(max(lengths[0] * 3 // 4, 4))
-    for sweeps in lengths:
-        sums, gaps = _sums(chains, sweeps, epsilon)
+    for length in lengths:
+        sums, gaps = _sums(chains, length, epsilon)
         error = (gaps.square().mean(1) / (2 * len(DRAWS))).sqrt().mean()
         if not error > TOLERATED_ERROR:
             break
-    mean = {name: total.mean(1) / sweeps for name, total in sums.items()}
+    mean = {name: total.mean(1) / length for name, total in sums.items()}
     chance = mean["probability"]
     effect = torch.where(chance > 1e-6, mean["effect"] / chance.clamp_min(1e-30), mean["weight1"])
     tables = {1: {"probability": chance, "effect": effect, "matters": mean["matters"]}}
@@ -82,9 +82,9 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
 def _observe(target: Target, state: State, epsilon: float) -> Values:
     """One sweep's terms. Conditional probabilities stand in for draws wherever they can."""
     system, scope = target.system, target.scope(state)
-    effect, seen = mean_effects(system.terms, scope, 1), {}
+    effect = mean_effects(system.terms, scope, 1)
     on = probability(target, state, "gate") if system.selects else torch.ones_like(effect)
-    seen |= {"probability": on, "gate": state.values.get("gate", on), "weight1": effect}
+    seen = {"probability": on, "gate": state.values.get("gate", on), "weight1": effect}
     seen |= {"effect": on * effect, "matters": on * (effect.abs() > epsilon)}
     for order in system.orders:
         weight = seen[f"weight{order}"] = mean_effects(system.terms, scope, order)

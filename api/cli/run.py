@@ -66,7 +66,8 @@ def run(options: Namespace) -> None:
     _check_names(options, data, items)
 
     shared: dict[str, Any] = {"validation": split.validation, "context": []}
-    comparison, shown = None, shared | {"progress": not options.quiet}
+    shown: dict[str, Any] = shared | {"progress": not options.quiet}
+    comparison = None
     if len(priors) > 1:
         tables = (split.train, split.test, items, users)
         comparison = compare_fits(asked, priors, options.match_density, *tables, **shown)
@@ -160,7 +161,7 @@ def _everything_selected(asked: Settings) -> Settings | None:
     of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
     of_selection |= {"heredity", "pi1", "pi2", "pairs"}
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}
-    return Settings(**kept | {"model": name})
+    return replace(Settings(**kept), model=name)
 
 
 def _accuracy_lines(results: dict[str, dict[str, float]], fit: Fit, rated: bool) -> dict[str, str]:

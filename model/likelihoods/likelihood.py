@@ -82,7 +82,8 @@ class Likelihood(Value):
     def check(self, response: Tensor) -> Tensor:
         """Whether each response is one that the distribution can give."""
         zero = response.new_zeros(())
-        return self.distribution(zero, **dict.fromkeys(self.points, zero)).support.check(response)
+        support = self.distribution(zero, **dict.fromkeys(self.points, zero)).support
+        return (support or dist.constraints.real).check(response)
 
     def best_constant(self, response: Tensor) -> Tensor:
         """(1,): the one score that fits best, from which a fit's offset starts."""

@@ -23,10 +23,9 @@ def parts(term: Term, scope: Scope) -> Iterator[tuple[str, Tensor]]:
     for each row. A product goes to the feature in it, or else to the term's own name.
     """
     for lookup in scope.present(term.left):
+        pairs: list[tuple[Lookup, Sum]] = [(lookup, term.right)]
         if _is_id(lookup) and term.right:
             pairs = [(other, (lookup,)) for other in scope.present(term.right)]
-        else:
-            pairs = [(lookup, term.right)]
         for one, partners in pairs:
             entries = scope.batch.entries(_entries(one))
             amount = _dots(scope, one, partners)

@@ -30,8 +30,14 @@ class Scope:
     nothing that a scope returns may be changed in place.
     """
 
-    def __init__(self, batch: Any, values: Values, heredity: Heredity | None, memo: Any = None):
-        self.batch: Batch | Grid | Any = batch
+    def __init__(
+        self,
+        batch: Batch | Grid,
+        values: Values,
+        heredity: Heredity | None,
+        memo: dict | None = None,
+    ) -> None:
+        self.batch: Any = batch  # whoever made the scope knows which
         self.values, self.heredity = values, heredity
         self.memo: dict[Hashable, tuple[list, Any]] = {} if memo is None else memo
 
