@@ -83,14 +83,18 @@ def auc(score: ArrayLike, truth: ArrayLike) -> float:
 
     A pair with a NaN score is lost. NaN when there is only one class.
     """
+    from scipy.stats import rankdata  # these two are slow to import
+    from sklearn.metrics import roc_auc_score
+
     scores, actual = _aligned(score, truth)
-    positives, negatives = scores[actual > 0], np.sort(scores[actual <= 0])
-    pairs = len(positives) * len(negatives)
-    if not pairs:
+    known = ~np.isnan(actual)
+    scores, positive = scores[known], actual[known] > 0
+    if positive.all() or not positive.any():
         return float("nan")
-    scored = positives[~np.isnan(positives)]
-    below, up_to = np.searchsorted(negatives, scored), np.searchsorted(negatives, scored, "right")
-    return float((below.sum() + up_to.sum()) / (2 * pairs))
+    # scikit-learn takes finite scores only. Ranks keep the order, and leave room at both ends.
+    ranks = rankdata(scores, nan_policy="omit")
+    losing = np.where(positive, 0, len(ranks) + 1)
+    return float(roc_auc_score(positive, np.where(np.isnan(ranks), losing, ranks)))
 
 
 def adjusted_rand_index(labels: ArrayLike, truth: ArrayLike) -> float:
@@ -98,18 +102,10 @@ def adjusted_rand_index(labels: ArrayLike, truth: ArrayLike) -> float:
 
     1 for the same partition under any names (two trivial ones too), and 0 on average by chance.
     """
+    from sklearn.metrics import adjusted_rand_score  # slow to import
+
     first, second = _aligned(_codes(labels), _codes(truth))
-
-    def together(codes: np.ndarray) -> float:
-        sizes = np.unique(codes, return_counts=True)[1]
-        return float((sizes * (sizes - 1) / 2).sum())
-
-    in_first, in_second = together(first), together(second)
-    expected = in_first * in_second / max(len(first) * (len(first) - 1) / 2, 1)
-    most = (in_first + in_second) / 2
-    if most == expected:
-        return 1.0
-    return (together(first * len(second) + second) - expected) / (most - expected)
+    return float(adjusted_rand_score(second.astype(np.int64), first.astype(np.int64)))
 
 
 def paired_difference(a: ArrayLike, b: ArrayLike, clusters: ArrayLike) -> tuple[float, float]:

@@ -1,9 +1,7 @@
 """Downloading a data set's zip archive, so that its folder appears whole or not at all."""
 
-import http.client
 import shutil
 import tempfile
-import urllib.error
 import urllib.request
 import zipfile
 import zlib
@@ -45,23 +43,18 @@ def downloaded(url: str, files: Sequence[str], target: Path) -> Iterator[Path]:
 
 
 def _fetch(url: str, archive: Path) -> None:
-    with archive.open("wb") as written:
-        try:
-            with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
-                promised = response.headers.get("Content-Length", "")
-                while block := response.read(1 << 20):
-                    written.write(block)
-                    if written.tell() > MAX_BYTES:
-                        raise DataError("the reply is larger than any known data set")
-        except urllib.error.HTTPError as error:
-            error.close()
-            raise DataError(f"HTTP {error.code} {error.reason}") from error
-        except urllib.error.URLError as error:
-            raise DataError(str(error.reason)) from error
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise DataError(" ".join(str(error).split()) or type(error).__name__) from error
-        if promised.isdigit() and written.tell() < int(promised):
-            raise DataError(f"the reply stopped after {written.tell()} of {promised} bytes")
+    import pooch  # slow to import, and most runs download nothing
+
+    def copy(url: str, path: str, _: object) -> None:
+        urllib.request.urlretrieve(url, path)  # pooch has no downloader for a file: mirror
+
+    pooch.get_logger().setLevel("WARNING")
+    http = pooch.HTTPDownloader(timeout=TIMEOUT, chunk_size=1 << 20)
+    downloader = http if url.lower().startswith("http") else copy
+    try:
+        pooch.retrieve(url, None, archive.name, archive.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        raise DataError(" ".join(str(error).split())) from error
 
 
 def _unpack(archive: Path, files: Sequence[str], folder: Path) -> None:

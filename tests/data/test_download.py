@@ -87,9 +87,9 @@ def test_members_cannot_choose_where_they_go(mirror, tmp_path, folder):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ({"status": 404}, "HTTP 404"),
+        ({"status": 404}, "404 Client Error"),
         ({"silent": True}, "timed out"),
-        ({"withheld": 10}, r"stopped after \d+ of \d+ bytes"),
+        ({"withheld": 10}, "10 more expected"),
         ({"body": b"<html>Please sign in</html>"}, "not a sound zip archive"),
         ({"body": archive(FILES).replace(b"Lake", b"Fake")}, "Bad CRC"),
         ({"body": archive({"movies.csv": ""})}, "the archive has no ratings.csv, tags.csv"),
@@ -110,10 +110,16 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(mirror, monkeypatc
     assert not list(mirror.cache.iterdir())
 
 
-def test_an_endless_reply_is_cut_off(mirror, monkeypatch):
-    monkeypatch.setattr(download, "MAX_BYTES", 100)
+def test_an_oversized_member_is_not_unpacked(mirror, monkeypatch):
+    monkeypatch.setattr(download, "MAX_BYTES", 10)
     with pytest.raises(DataError, match="larger than any known data set"):
         load("movielens")
+
+
+def test_a_folder_can_be_the_mirror(mirror, tmp_path):
+    (tmp_path / "ml-latest-small.zip").write_bytes(mirror.body)
+    assert len(load("movielens", mirror=tmp_path.as_uri()).interactions) == 1
+    assert not mirror.paths
 
 
 def test_a_mirror_that_is_no_url(mirror):
@@ -142,12 +148,12 @@ def test_the_2016_edition_stands_in_and_says_so(mirror, monkeypatch, caplog):
     data = load("movielens")
     assert "2016" in data.edition
     (warning,) = [record for record in caplog.records if record.levelname == "WARNING"]
-    assert "HTTP 503" in warning.message and "2016 edition" in warning.message
+    assert "503 Server Error" in warning.message and "2016 edition" in warning.message
     assert len(data.interactions) == 100004
     items = data.features()[0].set_index("item")
     assert items.loc[1, ["title", "decade"]].tolist() == ["Toy Story (1995)", "1990s"]
     assert items.loc[108583, "title"] == "Movie 108583"
-    with pytest.raises(DataError, match="HTTP 503"):
+    with pytest.raises(DataError, match="503 Server Error"):
         load("movielens-1m")
 
 
