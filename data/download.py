@@ -1,5 +1,6 @@
 """Downloading a data set's zip archive, so that its folder appears whole or not at all."""
 
+import re
 import shutil
 import tempfile
 import urllib.request
@@ -16,7 +17,9 @@ MAX_BYTES = 2 << 30  # three times the largest file of any known set
 
 
 @contextmanager
-def downloaded(url: str, files: Sequence[str], target: Path) -> Iterator[Path]:
+def downloaded(
+    url: str, files: Sequence[str], target: Path, checksum: str | None = None
+) -> Iterator[Path]:
     """Yield a scratch folder with `files` from the zip at `url`; it becomes `target` on success.
 
     Reading the files inside the block is the content check: if the block raises, nothing is kept.
@@ -26,7 +29,7 @@ def downloaded(url: str, files: Sequence[str], target: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             archive, folder = Path(scratch, "archive.zip"), Path(scratch, target.name)
-            _fetch(url, archive)
+            _fetch(url, archive, checksum)
             _unpack(archive, files, folder)
             try:
                 yield folder
@@ -42,7 +45,7 @@ def downloaded(url: str, files: Sequence[str], target: Path) -> Iterator[Path]:
         raise DataError(f"cannot write to {target.parent}: {error.strerror or error}") from error
 
 
-def _fetch(url: str, archive: Path) -> None:
+def _fetch(url: str, archive: Path, checksum: str | None) -> None:
     import pooch  # slow to import, and most runs download nothing
 
     def copy(url: str, path: str, _: object) -> None:
@@ -52,9 +55,14 @@ def _fetch(url: str, archive: Path) -> None:
     http = pooch.HTTPDownloader(timeout=TIMEOUT, chunk_size=1 << 20)
     downloader = http if url.lower().startswith("http") else copy
     try:
-        pooch.retrieve(url, None, archive.name, archive.parent, downloader=downloader)
+        pooch.retrieve(url, checksum, archive.name, archive.parent, downloader=downloader)
     except (OSError, ValueError) as error:
-        raise DataError(" ".join(str(error).split())) from error
+        cause = " ".join(str(error).split())
+        if reason := re.search(r"certificate verify failed: ([\w ,-]+)", cause):
+            cause = f"the server's certificate is not valid: {reason[1].strip()}"
+        elif "does not match the known hash" in cause:
+            cause = f"the archive is not the published one, whose checksum is {checksum}"
+        raise DataError(cause) from error
 
 
 def _unpack(archive: Path, files: Sequence[str], folder: Path) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from bpfis.data.errors import DataError
 from bpfis.data.movielens import NO_GENRE
-from bpfis.data.records import Records, Tables, decades, lists_by
+from bpfis.data.records import Records, Tables, lists_by
 
 FILES_LASTFM = (
     "user_artists.dat",
@@ -45,7 +45,8 @@ def read_lastfm(folder: Path) -> Tables:
 
 
 def read_movielens(folder: Path) -> Tables:
-    movies = _open(folder / "movies.dat", "id", "title", "year")
+    # Many rows have the year of another film (47, Se7en, has 1954), so there is no decade.
+    movies = _open(folder / "movies.dat", "id", "title")
     ids = movies.keys("id")
     genres = _open(folder / "movie_genres.dat", "movieID", "genre")
     listed = lists_by(genres.integers("movieID"), genres.text("genre"), ids)
@@ -54,7 +55,6 @@ def read_movielens(folder: Path) -> Tables:
             "item": ids,
             "title": movies.text("title"),
             "genres": [[genre for genre in row if genre != NO_GENRE] for row in listed],
-            "decade": decades(movies.text("year")),
         }
     )
     rated = _open(folder / "user_ratedmovies.dat", "userID", "movieID", "rating")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bpfis.data.records import Records, Tables, decades
+from bpfis.data.records import Records, Tables
 
 FILES_CSV = ("ratings.csv", "movies.csv", "tags.csv")
 FILES_1M = ("ratings.dat", "movies.dat", "users.dat")
@@ -18,7 +18,8 @@ FILES_100K = ("u.data", "u.item", "u.user")
 NO_GENRE = "(no genres listed)"
 _RATING_COLUMNS = ("userId", "movieId", "rating", "timestamp")
 _MOVIE_COLUMNS = ("movieId", "title", "genres")
-_YEAR = re.compile(r"\((\d{4})(?:[-–]\d{0,4})?\)+$")  # a series has a range: (2006–2007)
+# A series has a range, (2006–2007), and a video a mark after its year: (1995) (V).
+_YEAR = re.compile(r"\(((?:18|19|20|21)\d)\d(?:[-–]\d{0,4})?\)+(?: ?\([A-Z]+\))?$")
 
 _GENRES_100K = (
     "Action|Adventure|Animation|Children's|Comedy|Crime|Documentary|Drama|Fantasy|Film-Noir|"
@@ -112,7 +113,7 @@ def _items(ids: np.ndarray, titles: list[str], genres: Iterable[str]) -> pd.Data
             "item": ids,
             "title": titles,
             "genres": [[g for g in cell.split("|") if g not in ("", NO_GENRE)] for cell in genres],
-            "decade": decades(match and match[1] for match in map(_YEAR.search, titles)),
+            "decade": [year and f"{year[1]}0s" for year in map(_YEAR.search, titles)],
         }
     )
 

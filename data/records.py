@@ -73,9 +73,3 @@ def lists_by(keys: Iterable[Any], values: Iterable[Any], wanted: Iterable[Any]) 
     for key, value in zip(keys, values, strict=True):
         grouped.setdefault(key, []).append(value)
     return [grouped.get(key, []) for key in wanted]
-
-
-def decades(years: Iterable[Any]) -> list[str | None]:
-    """1995 becomes "1990s"; what is not a year becomes None."""
-    parsed = pd.to_numeric(pd.Series(list(years), dtype=object), errors="coerce")
-    return [f"{int(year) // 10}0s" if 1800 <= year < 2200 else None for year in parsed]

@@ -80,6 +80,16 @@ def test_movielens_100k(tmp_path):
     assert rows(data.users) == [[5, "M", "18-24", "technician"], [6, "F", "56+", "other"]]
 
 
+@pytest.mark.parametrize(
+    ("title", "decade"),
+    [("Lake (1995) (V)", "1990s"), ("1984 (1956)", "1950s"), ("Years (2006–2007)", "2000s")],
+)
+def test_the_decade_is_that_of_the_year_at_the_end(tmp_path, title, decade):
+    files = {"movies.dat": f"1::{title}::War\n", "ratings.dat": "1::1::5::9\n"}
+    place = write(tmp_path / "ml-1m", files | {"users.dat": "1::F::1::10::4\n"}, "utf-8")
+    assert load("movielens-1m", place).items["decade"].tolist() == [decade]
+
+
 def test_movielens_1m(tmp_path):
     files = {
         "movies.dat": "1::Cité: Two, The (1979)::Children's|Comedy\n",
@@ -96,7 +106,7 @@ def test_movielens_1m(tmp_path):
 def test_hetrec_movielens(tmp_path):
     place = write(tmp_path / "hetrec2011-movielens-2k-v2", HETREC_MOVIELENS, "latin-1")
     data = load("movielens-hetrec", place)
-    assert rows(data.items) == [[1, '"Été', ["Drama", "War"], "1980s"], [2, "Two", [], None]]
+    assert rows(data.items) == [[1, '"Été', ["Drama", "War"]], [2, "Two", []]]
     assert rows(data.interactions) == [[75, 1, 4.5, 86400 + 3600 + 120 + 3]]
     assert rows(data.tags) == [[75, 1, "café"]]
 

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import sys
 import threading
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import platformdirs
 import pytest
+import requests
 
 from bpfis.data import datasets, download
 from bpfis.data.datasets import load
@@ -72,6 +74,7 @@ def test_a_set_is_downloaded_once(mirror):
 def test_the_argument_names_a_mirror_before_the_variable(mirror, monkeypatch):
     monkeypatch.setenv("BPFIS_MIRROR", f"{mirror.url}/variable/")
     load("movielens")
+    monkeypatch.setitem(datasets.CHECKSUMS, "ml-25m", hashlib.sha256(mirror.body).hexdigest())
     load("movielens-25m", mirror=f"{mirror.url}/argument")
     assert mirror.paths == ["/variable/ml-latest-small.zip", "/argument/ml-25m.zip"]
 
@@ -113,6 +116,26 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(mirror, monkeypatc
 def test_an_oversized_member_is_not_unpacked(mirror, monkeypatch):
     monkeypatch.setattr(download, "MAX_BYTES", 10)
     with pytest.raises(DataError, match="larger than any known data set"):
+        load("movielens")
+
+
+def test_an_archive_that_is_not_the_published_one_is_refused(mirror):
+    with pytest.raises(DataError, match="not the published one, whose checksum is sha256:8b21"):
+        load("movielens-25m")
+    assert not list(mirror.cache.iterdir())
+
+
+def test_a_lapsed_certificate_is_named_with_the_ways_round_it(mirror, monkeypatch):
+    def refuse(*arguments, **options):
+        raise requests.exceptions.SSLError(
+            "Max retries (Caused by SSLError(SSLCertVerificationError(1, '[SSL: CERTIFICATE"
+            "_VERIFY_FAILED] certificate verify failed: certificate has expired (_ssl.c:1006)')))"
+        )
+
+    monkeypatch.setattr(requests, "get", refuse)
+    with pytest.raises(
+        DataError, match=r"not valid: certificate has expired\).*mirror=.*data_dir="
+    ):
         load("movielens")
 
 
