@@ -1,6 +1,6 @@
 """From the user's tables to codes and sparse matrices, and back to the user's ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -8,38 +8,49 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from bpfis.data.cells import labelled, numbers, refuse, source_of
+from bpfis.data.cells import Notation
 from bpfis.data.columns import (
     NAMES,
-    IdColumn,
-    Ids,
+    Reading,
     find_column,
     folded,
     match_column,
     no_column,
     prepared,
-    read_ids,
 )
-from bpfis.data.errors import DataError
+from bpfis.data.errors import DataError, warn
 from bpfis.data.features import (
-    FeatureTable,
-    Matrices,
-    Reading,
-    Tables,
-    checked_kinds,
+    check_kinds,
     describe,
-    feature_tables,
-    judge_column,
+    judge_context,
     judge_tables,
+    role_readings,
+    titles_of,
 )
 from bpfis.data.fields import Field
-from bpfis.data.rows import Rows, repeats
+from bpfis.data.ids import IdColumn, Ids, read_ids
+from bpfis.data.interactions import (
+    FEEDBACK,
+    Columns,
+    Interactions,
+    RowRules,
+    judge_interactions,
+    read_interactions,
+)
+from bpfis.data.matrices import Matrices
+from bpfis.data.rows import Rows, repeats, without_repeats
+from bpfis.data.shapes import (
+    Tables,
+    feature_tables,
+    merged_table,
+    names_and_values,
+    pivoted,
+)
 
-__all__ = ["FEEDBACK", "Encoding", "Rows", "repeats"]
+__all__ = ["FEEDBACK", "Encoding", "Rows", "Tables", "repeats"]
 
-FEEDBACK = ("ratings", "clicks", "choices")
-MAX_RESPONSE = 1e100  # the variance of anything much larger overflows
 _MATRICES = ("item_features", "user_features")
+_SIDES = ("item", "user")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +67,10 @@ class Encoding:
     feedback: str  # what a row is: one of FEEDBACK
     columns: pd.DataFrame  # how each column was read: table, column, kind, features, note
     roles: dict[str, str]  # what the ratings call the user, the item and the response
+    time: str | None  # and the time
+    rules: RowRules
+    merged: dict[str, list[str]]  # by side, the columns of the ratings that describe it
+    pivots: dict[str, list[list[str]]]  # by side, each table's columns of names and of values
 
     @property
     def users(self) -> pd.Index:
@@ -77,74 +92,94 @@ class Encoding:
         item_features: Tables = None,
         user_features: Tables = None,
         *,
-        user: str | None = None,
-        item: str | None = None,
-        response: str | None = None,
-        context: Sequence[str] | None = None,
         feedback: str = "auto",
-        kinds: Mapping[str, str] | None = None,
+        **columns: Any,
     ) -> tuple[Self, Rows]:
-        """Learn how to read the tables, and encode the ratings. docs/input.md has the rules."""
+        """Learn how to read the tables, and encode the ratings. docs/input.md has the rules.
+
+        The other keywords are the fields of `Columns`.
+        """
         if feedback not in ("auto", *FEEDBACK):
             choices = ", ".join(FEEDBACK)
             raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
-        frame = prepared(ratings, "ratings")
-        roles = _find_roles(frame, user, item, response, context)
-        if not len(frame):
-            raise DataError(f"{source_of(frame)}: the table has no rows")
-        feedback, values = _responses(frame, roles.get("response"), feedback)
-        users, items = read_ids(frame, roles["user"]), read_ids(frame, roles["item"])
-        item_tables = feature_tables(item_features, "item", roles["item"])
-        user_tables = feature_tables(user_features, "user", roles["user"])
-        chosen = checked_kinds(kinds, [frame, *(t.frame for t in item_tables + user_tables)])
+        asked = Columns.of(**columns)
+        read = judge_interactions(prepared(ratings, "ratings"), asked, feedback)
+        frame, rated = read.frame, {"item": read.items, "user": read.users}
+        tables = {}
+        for side, given in zip(_SIDES, (item_features, user_features), strict=True):
+            as_given = feature_tables(given, side, read.roles[side])
+            tables[side] = [pivoted(t, names_and_values(t, asked.kinds)) for t in as_given]
+        every = tables["item"] + tables["user"]
+        check_kinds(columns.get("kinds") or {}, [frame, *(table.frame for table in every)])
 
-        item_fields, item_readings = judge_tables(item_tables, items, chosen)
-        user_fields, user_readings = judge_tables(user_tables, users, chosen)
-        row_fields, row_readings = _judge_context(frame, roles, context, feedback, chosen)
-        fields = (*item_fields, *user_fields, *row_fields)
-        user_ids = Ids.of([]).extended([users, *(table.ids for table in user_tables)])
-        item_ids = Ids.of([]).extended([items, *(table.ids for table in item_tables)])
+        context, merged = judge_context(read, asked, every)
+        for side in (side for side in _SIDES if merged[side]):
+            tables[side].append(
+                merged_table(frame, side, read.roles[side], merged[side], rated[side])
+            )
+        found = {side: judge_tables(tables[side], rated[side], asked) for side in _SIDES}
+        described = found["item"] + found["user"]
+        fields = tuple(field for table in (*described, context) for field in table.entries)
 
+        ids = {s: Ids.of([]).extended([rated[s], *(t.ids for t in tables[s])]) for s in _SIDES}
         matrices = Matrices(fields)
-        item_matrix = matrices.updated(None, item_tables, item_ids)
-        user_matrix = matrices.updated(None, user_tables, user_ids)
-        rows = Rows(user_ids.codes(users), item_ids.codes(items), values, matrices.context(frame))
-        del users, items, values  # so that dropping repeats does not hold two copies
-        rows = rows.where(repeats(rows, feedback))
+        item_matrix, user_matrix = (
+            matrices.updated(
+                None, tables[side], [table.entries for table in found[side]], ids[side]
+            )
+            for side in _SIDES
+        )
+        time = find_column(frame, "time", asked.time)
+        rows = _rows(read, ids["user"], ids["item"], matrices.context(frame, context.entries))
+        context.entries.clear()  # so that looking for repeats does not hold two copies
+        rows = without_repeats(rows, read, time)
         matrices.warn()
 
-        readings = _role_readings(frame, roles, feedback, len(frame) - len(rows))
+        readings = role_readings(read, rows)
+        readings += [reading for table in (context, *described) for reading in table.readings]
         encoding = cls(
-            user_ids=user_ids,
-            item_ids=item_ids,
+            user_ids=ids["user"],
+            item_ids=ids["item"],
             fields=fields,
             features=describe(fields),
             item_features=item_matrix,
             user_features=user_matrix,
-            titles=_titles(None, item_tables, item_ids, fields),
-            feedback=feedback,
-            columns=pd.DataFrame(readings + row_readings + item_readings + user_readings),
-            roles={role: str(column) for role, column in roles.items()},
+            titles=titles_of(None, tables["item"], ids["item"], fields),
+            feedback=read.feedback,
+            columns=pd.DataFrame(readings),
+            roles={role: str(column) for role, column in read.roles.items()},
+            time=None if time is None else str(time),
+            rules=read.rules,
+            merged={side: list(map(str, merged[side])) for side in _SIDES},
+            pivots={s: [list(t.pivoted) for t in tables[s] if t.pivoted] for s in _SIDES},
         )
         return encoding, rows
 
     def pairs(self, frame: pd.DataFrame) -> Rows:
         """Rows to predict, in order, with none dropped. Context columns are optional."""
         frame = prepared(frame, "pairs")
-        matrices = Matrices(self.fields)
-        user = self.user_ids.codes(read_ids(frame, self.column(frame, "user")))
-        item = self.item_ids.codes(read_ids(frame, self.column(frame, "item")))
-        rows = Rows(user, item, None, matrices.context(frame))
-        matrices.warn()
-        return rows
+        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        users, items = (read_ids(frame, column) for column in roles.values())
+        return self._known(Interactions(frame, roles, users, items, None, "choices", self.rules))
 
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
-        rows, frame = self.pairs(frame), prepared(frame, "held-out rows")
-        if self.feedback == "choices":
-            return rows
-        _, response = _responses(frame, self.column(frame, "response"), self.feedback)
-        return replace(rows, response=response)
+        every_row = RowRules(notation=self.rules.notation)
+        return self._known(self._read(prepared(frame, "held-out rows"), every_row))
+
+    def validation(self, frame: pd.DataFrame, training: Rows) -> Rows:
+        """The held-out rows that count, with a warning if they are also among `training`."""
+        read = self._read(prepared(frame, "validation"), self.rules)
+        rows = self._known(read)
+        shared = int(np.isin(rows.keys(), training.keys()).sum())
+        # The same click is often tried again, so only a wholesale copy is a sign of a mistake.
+        if shared > (0.9 * len(rows) if self.feedback == "clicks" else 0):
+            warn(
+                read.frame,
+                f"{shared:,} of its {len(rows):,} rows are also training rows, so the fit will "
+                "look better than it is and stop late; give `validation=` rows of its own",
+            )
+        return rows
 
     def add(
         self, rows: pd.DataFrame | None, item_features: Tables = None, user_features: Tables = None
@@ -154,38 +189,63 @@ class Encoding:
         Old codes, the features and their scaling stay as they are. A known id's new feature row
         replaces what it had from the fitted table with those columns.
         """
-        matrices = Matrices(self.fields)
-        values = None if self.feedback == "choices" else np.empty(0)
-        users = items = IdColumn(np.empty(0, np.int64), [], [])
-        context = None
-        if rows is not None:
-            frame = prepared(rows, "rows")
-            users = read_ids(frame, self.column(frame, "user"))
-            items = read_ids(frame, self.column(frame, "item"))
-            if values is not None:
-                _, values = _responses(frame, self.column(frame, "response"), self.feedback)
-            context = matrices.context(frame)
-        item_tables = feature_tables(item_features, "item", self.roles["item"])
-        user_tables = feature_tables(user_features, "user", self.roles["user"])
-        for table in item_tables + user_tables:
-            known = {*map(folded, [*self.columns["column"], table.id_column, table.title_column()])}
-            matrices.left_out += [f"column {c!r}" for c in table.frame if folded(c) not in known]
-
-        user_ids = self.user_ids.extended([users, *(table.ids for table in user_tables)])
-        item_ids = self.item_ids.extended([items, *(table.ids for table in item_tables)])
-        grown = replace(
-            self,
-            user_ids=user_ids,
-            item_ids=item_ids,
-            item_features=matrices.updated(self.item_features, item_tables, item_ids),
-            user_features=matrices.updated(self.user_features, user_tables, user_ids),
-            titles=_titles(self.titles, item_tables, item_ids, self.fields),
-        )
-        if context is None:
-            context = csr_array((0, matrices.width), dtype=np.float32)
-        encoded = Rows(user_ids.codes(users), item_ids.codes(items), values, context)
+        if rows is None:
+            rows = pd.DataFrame(columns=list(self.roles.values()))
+        read, matrices = self._read(prepared(rows, "rows"), self.rules), Matrices(self.fields)
+        frame, grown = read.frame, {}
+        for side, given, rated in zip(
+            _SIDES, (item_features, user_features), (read.items, read.users), strict=True
+        ):
+            ids, tables = (
+                getattr(self, f"{side}_ids"),
+                feature_tables(given, side, self.roles[side]),
+            )
+            for pair in self.pivots[side]:
+                tables = [pivoted(table, pair) for table in tables]
+            for table in tables:
+                known = {
+                    *map(folded, [*self.columns["column"], table.id_column, table.title_column()])
+                }
+                matrices.left_out += [
+                    f"column {c!r}" for c in table.frame if folded(c) not in known
+                ]
+            if (columns := self._merged(frame, side)) and (new := ids.codes(rated) < 0).any():
+                newcomers = read_ids(frame[new], read.roles[side])
+                tables.insert(
+                    0, merged_table(frame[new], side, read.roles[side], columns, newcomers)
+                )
+            ids = grown[f"{side}_ids"] = ids.extended([rated, *(table.ids for table in tables)])
+            found = [matrices.read(table.frame, side) for table in tables]
+            old = getattr(self, f"{side}_features")
+            grown[f"{side}_features"] = matrices.updated(old, tables, found, ids)
+            if side == "item":
+                grown["titles"] = titles_of(self.titles, tables, ids, self.fields)
+        encoding = replace(self, **grown)
+        encoded = _rows(read, encoding.user_ids, encoding.item_ids, matrices.context(frame))
         matrices.warn()
-        return grown, encoded.where(repeats(encoded, self.feedback))
+        time = None if self.time is None else match_column(frame, [self.time])
+        return encoding, without_repeats(encoded, read, time)
+
+    def _read(self, frame: pd.DataFrame, rules: RowRules) -> Interactions:
+        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        if self.feedback != "choices":
+            roles["response"] = self.column(frame, "response")
+        elif "response" in self.roles:
+            roles["response"] = match_column(frame, [self.roles["response"]])
+        return read_interactions(frame, roles, self.feedback, rules)
+
+    def _known(self, read: Interactions) -> Rows:
+        matrices = Matrices(self.fields)
+        rows = _rows(read, self.user_ids, self.item_ids, matrices.context(read.frame))
+        for side in _SIDES:
+            if (columns := self._merged(read.frame, side)) and (getattr(rows, side) < 0).any():
+                matrices.left_out += [f"{c} of a new {side} (fold it in first)" for c in columns]
+        matrices.warn()
+        return rows
+
+    def _merged(self, frame: pd.DataFrame, side: str) -> list[Any]:
+        found = (match_column(frame, [name]) for name in self.merged[side])
+        return [column for column in found if column is not None]
 
     def context_row(self, values: Mapping[str, object]) -> csr_array:
         """(1, features): the context in which to score, by column."""
@@ -196,7 +256,7 @@ class Encoding:
                 raise DataError(f"context: the model has no context column {column!r}; {has}")
         cells = {column: pd.Series([value]) for column, value in values.items()}
         matrices = Matrices(self.fields)
-        row = matrices.context(labelled(pd.DataFrame(cells, index=[0]), "context"))
+        row = matrices.context(prepared(pd.DataFrame(cells, index=[0]), "context"))
         matrices.warn()
         return row
 
@@ -212,12 +272,16 @@ class Encoding:
         meta = {
             "users": self.users.tolist(),
             "items": self.items.tolist(),
-            "fields": [asdict(field) | {"values": list(field.values)} for field in self.fields],
+            "fields": [_stored(field) for field in self.fields],
             "names": self.features["name"].tolist(),
             "titles": None if self.titles is None else self.titles.tolist(),
             "feedback": self.feedback,
             "columns": self.columns.to_dict("list"),
             "roles": dict(self.roles),
+            "time": self.time,
+            "rules": _stored(self.rules),
+            "merged": self.merged,
+            "pivots": self.pivots,
         }
         arrays = {
             f"{name}_{part}": getattr(getattr(self, name), part)
@@ -228,7 +292,8 @@ class Encoding:
 
     @classmethod
     def from_state(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
-        fields = tuple(Field(**f | {"values": tuple(f["values"])}) for f in meta["fields"])
+        """The first release's state lacks the later keys, and the defaults read as it did."""
+        fields = tuple(Field(**_restored(field)) for field in meta["fields"])
         # Names are stored, so that a saved model keeps them if the rules for naming change.
         features = describe(fields).assign(name=pd.Series(meta["names"], dtype=str))
         matrices = {}
@@ -245,6 +310,10 @@ class Encoding:
             feedback=meta["feedback"],
             columns=pd.DataFrame(meta["columns"])[list(Reading._fields)],
             roles=dict(meta["roles"]),
+            time=meta.get("time"),
+            rules=RowRules(**_restored(meta.get("rules", {}))),
+            merged=meta.get("merged", {"item": [], "user": []}),
+            pivots=meta.get("pivots", {"item": [], "user": []}),
             **matrices,
         )
 
@@ -264,102 +333,17 @@ def _listed(ids: Any, side: str) -> IdColumn:
         ids = [ids]
     typed = isinstance(ids, np.ndarray | pd.Series | pd.Index)
     column = pd.Series(ids) if typed else pd.Series(list(ids), dtype=object)
-    return read_ids(labelled(column.to_frame(side), f"{side}s"), side)
+    return read_ids(prepared(column.reset_index(drop=True).to_frame(side), f"{side}s"), side)
 
 
-def _find_roles(
-    frame: pd.DataFrame, user: Any, item: Any, response: Any, context: Sequence[str] | None
-) -> dict[str, Any]:
-    roles = {"user": find_column(frame, "user", user), "item": find_column(frame, "item", item)}
-    found = find_column(frame, "response", response)
-    # A column that the user has given another part is not the response, whatever its name.
-    taken = {folded(column) for column in (*roles.values(), *(context or ()))}
-    if found is not None and (response is not None or folded(found) not in taken):
-        roles["response"] = found
-    if len(set(roles.values())) < len(roles):
-        parts = ", ".join(f"{role}={column!r}" for role, column in roles.items())
-        raise DataError(f"{source_of(frame)}: one column cannot play two parts ({parts})")
-    return roles
+def _stored(value: Field | RowRules) -> dict[str, Any]:
+    return {key: list(part) if type(part) is tuple else part for key, part in asdict(value).items()}
 
 
-def _responses(frame: pd.DataFrame, column: Any, feedback: str) -> tuple[str, np.ndarray | None]:
-    if feedback == "choices" or (column is None and feedback == "auto"):
-        return "choices", None
-    if column is None:
-        raise no_column(frame, "response column", f"; {feedback} need one, named with response=")
-    values = numbers(frame, column)
-    if max(values.max(initial=0), -values.min(initial=0)) > MAX_RESPONSE:
-        raise refuse(frame, column, abs(values) > MAX_RESPONSE, "is {}, which is too large")
-    other = (values != 0) & (values != 1)
-    if feedback == "auto":
-        feedback = "ratings" if other.any() or values.min() == values.max() else "clicks"
-    if feedback == "clicks" and other.any():
-        raise refuse(frame, column, other, "is {}, but a click is 0 or 1")
-    return feedback, values
+def _restored(stored: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {key: tuple(part) if type(part) is list else part for key, part in stored.items()}
+    return parts | {"notation": Notation(**stored.get("notation", {}))}
 
 
-def _role_readings(
-    frame: pd.DataFrame, roles: dict[str, Any], feedback: str, dropped: int
-) -> list[Reading]:
-    source = source_of(frame)
-    note = f"repeated rows dropped, keeping the last: {dropped:,}" if dropped else ""
-    readings = [
-        Reading(source, str(roles["user"]), "user id"),
-        Reading(source, str(roles["item"]), "item id", 0, note),
-    ]
-    if "response" in roles:
-        kind, note = "response", feedback
-        if feedback == "choices":
-            kind, note = (
-                "ignored",
-                "implicit feedback has no response: each row is a choice",
-            )
-        readings.append(Reading(source, str(roles["response"]), kind, 0, note))
-    return readings
-
-
-def _judge_context(
-    frame: pd.DataFrame,
-    roles: dict[str, Any],
-    context: Sequence[str] | None,
-    feedback: str,
-    kinds: dict[str, str],
-) -> tuple[list[Field], list[Reading]]:
-    others = [column for column in frame.columns if column not in roles.values()]
-    wanted = others if context is None and feedback != "choices" else []
-    for name in [context] if isinstance(context, str) else context or ():
-        column = match_column(frame, [name])
-        if column is None:
-            raise no_column(frame, f"context column named {name!r}")
-        if column not in others:
-            raise DataError(f"{source_of(frame)}: {name!r} is an id or the response, not context")
-        wanted.append(column)
-    fields, readings = [], []
-    for column in others:
-        if column in wanted:
-            field, reading = judge_column(frame, column, "context", kinds.get(folded(column)))
-            fields += [field] if field else []
-        else:
-            note = "not named in context="
-            if context is None:
-                note = "implicit feedback: to use it, name it in context= or as response="
-            reading = Reading(source_of(frame), str(column), "ignored", 0, note)
-        readings.append(reading)
-    return fields, readings
-
-
-def _titles(
-    old: pd.Series | None, tables: list[FeatureTable], ids: Ids, fields: Sequence[Field]
-) -> pd.Series | None:
-    used = {folded(field.column) for field in fields if field.side == "item"}
-    titled = [(t, c) for t in tables if (c := t.title_column()) and folded(c) not in used]
-    if not titled and (old is None or len(old) == len(ids.index)):
-        return old
-    titles = np.full(len(ids.index), None, object)
-    if old is not None:
-        titles[: len(old)] = old.to_numpy()
-    for table, column in reversed(titled):
-        cells = table.frame[column]
-        given = cells.notna().to_numpy()
-        titles[ids.codes(table.ids)[given]] = [str(cell) for cell in cells[given].tolist()]
-    return pd.Series(titles, dtype=object)
+def _rows(read: Interactions, users: Ids, items: Ids, context: csr_array) -> Rows:
+    return Rows(users.codes(read.users), items.codes(read.items), read.response, context)

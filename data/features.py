@@ -1,187 +1,163 @@
-"""Tables as sparse feature matrices: which columns count, and what the features are called."""
+"""Which columns become features, of the item, the user or the context, and what they are called."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
 
-from bpfis.data.cells import FLAGS, NO_VALUE, place, shown, source_of, try_numbers
-from bpfis.data.columns import (
-    NAMES,
-    IdColumn,
-    Ids,
-    folded,
-    match_column,
-    no_column,
-    prepared,
-    read_ids,
-)
-from bpfis.data.errors import DataError
-from bpfis.data.fields import Field, entries, judge
+from bpfis.data.cells import NO_VALUE
+from bpfis.data.columns import Reading, find_column, folded, match_column, no_column
+from bpfis.data.errors import DataError, source_of, warn
+from bpfis.data.fields import Entries, Field, judge
+from bpfis.data.ids import IdColumn, Ids
+from bpfis.data.interactions import Columns, Interactions
+from bpfis.data.numbers import FLAGS
+from bpfis.data.rows import Rows
+from bpfis.data.shapes import WEIGHTS, FeatureTable, Tables, check_join, describes
 
-MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
+__all__ = ["Tables"]
+
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
 
-Tables: TypeAlias = pd.DataFrame | Sequence[pd.DataFrame] | None
-
-_TITLES = ("title", "name", *(noun + end for noun in NAMES["item"] for end in ("title", "name")))
-_PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email")
-_WEIGHTS = ("weight", "count", "relevance", "tagweight", "tagcount", "frequency", "n")
+_PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "reviewername")
 
 
-class Reading(NamedTuple):
-    """How one column was read: a row of `Encoding.columns`."""
+class Found:
+    """What one table gave: each field with its entries, and a line on each column."""
 
-    table: str
-    column: str
-    kind: str
-    features: int = 0
-    note: str = ""
+    def __init__(self) -> None:
+        self.entries: dict[Field, Entries] = {}
+        self.readings: list[Reading] = []
 
+    def skip(self, frame: pd.DataFrame, column: Any, note: str, kind: str = "ignored") -> None:
+        self.readings.append(Reading(source_of(frame), str(column), kind, 0, note))
 
-@dataclass(frozen=True)
-class FeatureTable:
-    """A table that describes items or users. It is long if an id has several rows."""
-
-    frame: pd.DataFrame
-    side: str
-    id_column: Any
-    ids: IdColumn
-
-    @property
-    def long(self) -> bool:
-        return len(set(self.ids.keys)) < len(self.frame)
-
-    def title_column(self) -> Any | None:
-        column = match_column(self.frame, _TITLES) if self.side == "item" else None
-        if column is None or column == self.id_column:
-            return None
-        if not self.long:
-            return column
-        # In a long table, "name" may be the name of a tag.
-        per_id = self.frame[column].groupby(self.ids.codes).nunique()
-        return column if (per_id <= 1).mean() > 0.9 else None
+    def read(
+        self,
+        frame: pd.DataFrame,
+        column: Any,
+        side: str,
+        asked: Columns,
+        codes: bool = False,
+        **place: Any,
+    ) -> None:
+        note, field, entries = judge(
+            frame, column, side, asked.kinds.get(folded(column)), codes=codes
+        )
+        if field is None or entries is None:
+            return self.skip(frame, column, note)
+        self.entries[replace(field, **place)] = entries
+        kind = "numeric" if field.numeric else field.kind.replace("indicator", "categorical")
+        self.readings.append(Reading(source_of(frame), str(column), kind, field.width, note))
 
 
-def feature_tables(tables: Tables, side: str, id_name: str) -> list[FeatureTable]:
-    """`id_name` is what the ratings call this side's ids."""
-    if tables is None:
-        return []
-    frames = list(tables) if isinstance(tables, list | tuple) else [tables]
-    found = []
-    for number, given in enumerate(frames):
-        frame = prepared(given, f"{side}_features" + f"[{number}]" * (len(frames) > 1))
-        column = match_column(frame, (id_name, *NAMES[side][:2], "id", *NAMES[side]))
-        if column is None:
-            raise no_column(frame, f"{side} column", f"; call it, or the index, {id_name!r}")
-        found.append(FeatureTable(frame, side, column, read_ids(frame, column)))
+def check_kinds(kinds: Mapping[str, str], frames: list[pd.DataFrame]) -> None:
+    for column, kind in kinds.items():
+        if kind not in KINDS:
+            raise DataError(f"`kinds=`: {kind!r} for {column!r} is not one of {', '.join(KINDS)}")
+        if all(match_column(frame, [column]) is None for frame in frames):
+            raise DataError(f"`kinds=`: no table has a column named {column!r}")
+
+
+def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
+    source, dropped = source_of(read.frame), len(read.frame) - len(rows)
+    notes = {"user": f"rows left out: {read.left_out:,}" * bool(read.left_out)}
+    notes["item"] = f"repeated rows dropped, keeping the last: {dropped:,}" * bool(dropped)
+    readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
+    if "response" in read.roles:
+        kind, note = "ignored", "implicit feedback has no response: each row is a choice"
+        if rows.response is not None:
+            kind = "response"
+            note = f"{read.feedback} from {rows.response.min():g} to {rows.response.max():g}"
+        readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
+    return readings
+
+
+def judge_context(
+    read: Interactions, asked: Columns, tables: list[FeatureTable]
+) -> tuple[Found, dict[str, list[Any]]]:
+    """The context; and by side, the columns merged in from a table of items or of users."""
+    frame, found = read.frame, Found()
+    others = [column for column in frame.columns if column not in read.roles.values()]
+    wanted = others if asked.context is None and read.feedback != "choices" else []
+    for name in asked.context or ():
+        if (column := match_column(frame, [name])) is None:
+            raise no_column(frame, f"context column named {name!r}")
+        if column not in others:
+            raise DataError(f"{source_of(frame)}: {name!r} is an id or the response, not context")
+        wanted.append(column)
+
+    sides, time = {"item": read.items, "user": read.users}, find_column(frame, "time", asked.time)
+    merged: dict[str, list[Any]] = {side: [] for side in sides}
+    for column in others:
+        in_doubt = asked.context is None and column != time
+        side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
+        if any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
+            found.skip(frame, column, f"the {side} table has it too")
+        elif side is not None:
+            merged[side].append(column)
+        elif column in wanted:
+            found.read(frame, column, "context", asked)
+        else:
+            implicit = "implicit feedback: to use it, name it as context or as the response"
+            found.skip(frame, column, implicit if asked.context is None else "not named as context")
+    if read.response is not None and asked.response is None:
+        column = read.roles["response"]
+        if others and describes(read.items, frame[column]):
+            warn(
+                frame,
+                f"{column} has one value for each item, like an average and not a user's own; "
+                "name the response with `response=`",
+            )
+    return found, merged
+
+
+def judge_tables(tables: list[FeatureTable], rated: IdColumn, asked: Columns) -> list[Found]:
+    """One side's tables. `rated` holds that side's ids in the ratings."""
+    found, taken = [], set()
+    for number, table in enumerate(tables):
+        found.append(_judge_table(table, number, check_join(table, rated), asked))
+        for new in found[-1].entries:
+            if folded(new.column) in taken:
+                raise DataError(
+                    f"{source_of(table.frame)}: another {table.side} column is also called "
+                    f"{new.column!r}; rename one, or join the tables"
+                )
+            taken.add(folded(new.column))
     return found
 
 
-def checked_kinds(kinds: Mapping[str, str] | None, frames: list[pd.DataFrame]) -> dict[str, str]:
-    """`kinds` by folded column name."""
-    for column, kind in (kinds or {}).items():
-        if kind not in KINDS:
-            raise DataError(f"kinds: {kind!r} for {column!r} is not one of {', '.join(KINDS)}")
-        if all(match_column(frame, [column]) is None for frame in frames):
-            raise DataError(f"kinds: no table has a column named {column!r}")
-    return {folded(column): kind for column, kind in (kinds or {}).items()}
-
-
-def judge_column(
-    frame: pd.DataFrame, column: Any, side: str, kind: str | None, *, codes: bool = False
-) -> tuple[Field | None, Reading]:
-    field = None
-    if kind == "ignored":
-        note = "as asked"
-    elif kind is None and (str(column).startswith("Unnamed: ") or column == "index"):
-        note = "a saved row number"
-    else:
-        field, note = judge(frame, column, side, kind, codes=codes)
-    if field is None:
-        return None, Reading(source_of(frame), str(column), "ignored", 0, note)
-    told = {"indicator": "categorical", "date": "numeric"}.get(field.kind, field.kind)
-    return field, Reading(source_of(frame), str(column), told, field.width, note)
-
-
-def judge_tables(
-    tables: list[FeatureTable], rated: IdColumn, kinds: dict[str, str]
-) -> tuple[list[Field], list[Reading]]:
-    """The fields of one side's tables. `rated` holds that side's ids in the ratings."""
-    fields: dict[str, Field] = {}
-    readings = []
-    for number, table in enumerate(tables):
-        readings.append(_judge_ids(table, rated))
-        for field, reading in _judge_table(table, kinds):
-            readings.append(reading)
-            if field is None:
-                continue
-            if folded(field.column) in fields:
-                raise DataError(
-                    f"{reading.table}: another {table.side} column is also called "
-                    f"{field.column!r}; rename one, or join the tables"
-                )
-            fields[folded(field.column)] = replace(field, table=number)
-    return list(fields.values()), readings
-
-
-def _judge_ids(table: FeatureTable, rated: IdColumn) -> Reading:
-    source, side = source_of(table.frame), table.side
-    listed, wanted = set(table.ids.keys), set(rated.keys)
-    if not listed:
-        raise DataError(f"{source}: the table has no rows")
-    if not listed & wanted:
-        raise DataError(
-            f"{source}: no id in {table.id_column} matches the ratings' {side}s "
-            f"({shown(table.ids.keys[0])} here, {shown(rated.keys[0])} there)"
-        )
-    notes = ["long table"] if table.long else []
-    if missing := len(wanted - listed):
-        notes.append(f"{side}s missing from this table, with no features from it: {missing:,}")
-    if cold := len(listed - wanted):
-        notes.append(f"{side}s with no ratings: {cold:,}")
-    return Reading(source, str(table.id_column), f"{side} id", 0, "; ".join(notes))
-
-
-def _judge_table(table: FeatureTable, kinds: dict[str, str]) -> list[tuple[Field | None, Reading]]:
-    frame, side, long = table.frame, table.side, table.long
-    aside = {table.title_column(): ("title", "")}
+def _judge_table(table: FeatureTable, number: int, note: str, asked: Columns) -> Found:
+    frame, side, found = table.frame, table.side, Found()
+    found.skip(frame, table.id_column, note, f"{side} id")
+    aside = dict.fromkeys(table.about_the_row(), ("about the row", "ignored"))
+    aside[table.title_column()] = ("", "title")
     if side == "user":
-        aside |= {c: ("ignored", "a name") for c in frame.columns if folded(c) in _PERSONAL}
-    weight = match_column(frame, _WEIGHTS) if long else None
-    if long:
-        aside[weight] = ("ignored", "a weight: rows at 0 or less are left out, others count alike")
-        # Who gave a tag, and when, is about the row and not about the item.
-        for role in ("time", "user") if side == "item" else ("time",):
-            aside.setdefault(match_column(frame, NAMES[role][:2]), ("ignored", "about the row"))
-    if weight is not None and folded(weight) in kinds:
-        weight = None
-    aside = {column: why for column, why in aside.items() if folded(column) not in kinds}
+        aside |= {c: ("a name", "ignored") for c in frame.columns if folded(c) in _PERSONAL}
+    weight = match_column(frame, [name for name in WEIGHTS if name not in asked.kinds])
+    if weight is not None and table.long:
+        aside[weight] = ("a weight: rows at 0 or less are left out, others count alike", "ignored")
+    aside = {column: why for column, why in aside.items() if folded(column) not in asked.kinds}
     columns = [column for column in frame.columns if column != table.id_column]
     # The one column of a long table lists members, even if they are numbers.
-    codes = long and sum(column not in aside for column in columns) == 1
+    codes = table.long and sum(column not in aside for column in columns) == 1
+    codes = codes and len(frame) > 1.2 * len(table.ids.keys)
+    filters = str(weight) if weight is not None and table.long else None
 
-    judged: list[tuple[Field | None, Reading]] = []
     for column in columns:
         if column in aside:
-            kind, note = aside[column]
-            judged.append((None, Reading(source_of(frame), str(column), kind, 0, note)))
+            found.skip(frame, column, *aside[column])
             continue
-        listed = codes and len(frame) > 1.2 * len(table.ids.keys)
-        field, reading = judge_column(frame, column, side, kinds.get(folded(column)), codes=listed)
-        if field and long:
-            field = replace(field, weight=None if weight is None else str(weight))
-            if field.values:
-                reading = reading._replace(kind="multi-valued")
-            elif field.numeric:
-                reading = reading._replace(note=f"{reading.note}; the mean of an id's rows")
-        judged.append((field, reading))
-    return judged
+        found.read(frame, column, side, asked, codes, table=number, weight=filters)
+        last = found.readings[-1]
+        if last.features and table.conflicts and table.ids.conflicts(frame[column]):
+            mean = last._replace(note=f"{last.note}; the mean of an id's rows")
+            several = last._replace(kind="multi-valued")
+            found.readings[-1] = mean if last.kind == "numeric" else several
+    return found
 
 
 def describe(fields: Sequence[Field]) -> pd.DataFrame:
@@ -191,6 +167,8 @@ def describe(fields: Sequence[Field]) -> pd.DataFrame:
     names = [
         field.column
         if value is None
+        else f"{field.column}[{value}]"
+        if field.numeric
         else value
         if taken[value] == 1 and _speaks_for_itself(value)
         else f"{field.column}={value}"
@@ -220,102 +198,18 @@ def _speaks_for_itself(value: str) -> bool:
     return bool(word.strip("0123456789.,+- "))
 
 
-class Matrices:
-    """Builds matrices over fixed fields, and gathers what it leaves out into one warning."""
-
-    def __init__(self, fields: Sequence[Field]) -> None:
-        self.fields = fields
-        self.starts = np.cumsum([0, *(field.width for field in fields)]).tolist()
-        self.width: int = self.starts[-1]
-        self.left_out: list[str] = []
-
-    def context(self, frame: pd.DataFrame) -> csr_array:
-        """(rows, features), from whichever context columns `frame` has."""
-        matrix = self._matrix(frame, self._present(frame, "context"), None, len(frame))
-        if (row := _crowded(matrix)) is not None:
-            raise _too_many(place(frame, row), "the row", matrix, row)
-        return matrix
-
-    def updated(self, old: csr_array | None, tables: list[FeatureTable], ids: Ids) -> csr_array:
-        """(ids, features): `old`, grown to hold every id, with the rows of `tables` put in."""
-        count = len(ids.index)
-        if old is None:
-            old = csr_array((count, self.width), dtype=np.float32)
-        elif old.shape[0] < count:
-            ends = np.append(old.indptr, np.full(count - old.shape[0], old.nnz, old.indptr.dtype))
-            old = csr_array((old.data, old.indices, ends), shape=(count, self.width))
-        if not tables:
-            return old
-
-        matrix = old.copy()
-        owner = np.repeat(np.arange(count), np.diff(old.indptr))
-        table_of = np.repeat([field.table for field in self.fields], np.diff(self.starts))
-        given = []
-        for table in tables:
-            present, owners = self._present(table.frame, table.side), ids.codes(table.ids)
-            replaced = np.isin(table_of, [self.fields[number].table for number in present])
-            matrix.data[replaced[old.indices] & np.isin(owner, owners)] = 0
-            given.append((table, owners, present))
-        new = csr_array((count, self.width), dtype=np.float32)
-        for table, owners, present in given:
-            part = self._matrix(table.frame, present, owners, count)
-            new = new - new.multiply(part != 0) + part
-            if (code := _crowded(total := matrix + new)) is not None:
-                where = place(table.frame, int((owners == code).argmax()))
-                raise _too_many(where, f"{table.side} {shown(ids.index[code])}", total, code)
-        total.sort_indices()
-        return total
-
-    def warn(self) -> None:
-        if self.left_out:
-            examples = ", ".join(self.left_out[:5]) + (", ..." if len(self.left_out) > 5 else "")
-            message = f"ignored what the model has no feature for: {examples}"
-            warnings.warn(message, UserWarning, stacklevel=3)
-
-    def _present(self, frame: pd.DataFrame, side: str) -> dict[int, Any]:
-        """The column of `frame` for each field that it has, by the field's number."""
-        exact = {str(column): column for column in frame.columns.tolist()}
-        loose = {folded(column): column for column in exact.values()}
-        return {
-            number: exact.get(field.column, loose[folded(field.column)])
-            for number, field in enumerate(self.fields)
-            if field.side == side and folded(field.column) in loose
-        }
-
-    def _matrix(
-        self, frame: pd.DataFrame, present: dict[int, Any], owners: np.ndarray | None, count: int
-    ) -> csr_array:
-        parts = []
-        for number, column in present.items():
-            field = self.fields[number]
-            found = entries(field, frame, column)
-            self.left_out += [f"{column}={shown(value)}" for value in found.unknown]
-            row, code, value = found.row, found.code + self.starts[number], found.value
-            if field.weight and (weight := match_column(frame, [field.weight])) is not None:
-                counts = ~(try_numbers(frame, weight)[0][row] <= 0)
-                row, code, value = row[counts], code[counts], value[counts]
-            if owners is not None:
-                # The mean over an id's rows, which for a category listed twice is still 1.
-                cells, cell = np.unique(owners[row] * self.width + code, return_inverse=True)
-                row, code = np.divmod(cells, self.width)
-                value = np.bincount(cell, value) / np.bincount(cell)
-            parts.append((row.astype(np.int32), code.astype(np.int32), value.astype(np.float32)))
-        if not parts:
-            return csr_array((count, self.width), dtype=np.float32)
-        row, code, value = map(np.concatenate, zip(*parts, strict=True))
-        matrix = csr_array((value, (row, code)), shape=(count, self.width))
-        matrix.eliminate_zeros()
-        return matrix
-
-
-def _crowded(matrix: csr_array) -> int | None:
-    """The first row with too many features."""
-    if matrix.nnz <= MAX_FEATURES:
-        return None
-    over = np.diff(matrix.indptr) > MAX_FEATURES
-    return int(over.argmax()) if over.any() else None
-
-
-def _too_many(where: str, what: str, matrix: csr_array, row: int) -> DataError:
-    count = matrix.indptr[row + 1] - matrix.indptr[row]
-    return DataError(f"{where}: {what} has {count:,} features; the limit is {MAX_FEATURES:,}")
+def titles_of(
+    old: pd.Series | None, tables: list[FeatureTable], ids: Ids, fields: Sequence[Field]
+) -> pd.Series | None:
+    used = {folded(field.column) for field in fields if field.side == "item"}
+    titled = [(t, c) for t in tables if (c := t.title_column()) and folded(c) not in used]
+    if not titled and (old is None or len(old) == len(ids.index)):
+        return old
+    titles = np.full(len(ids.index), None, object)
+    if old is not None:
+        titles[: len(old)] = old.to_numpy()
+    for table, column in reversed(titled):
+        cells = table.frame[column]
+        given = cells.notna().to_numpy()
+        titles[ids.codes(table.ids)[given]] = [str(cell) for cell in cells[given].tolist()]
+    return pd.Series(titles, dtype=object)

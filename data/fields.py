@@ -1,30 +1,35 @@
 """One column as features: judging its kind when fitting, and reading it the same way later."""
 
-import ast
+import dataclasses
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import apparent_kind, distinct, refuse, shown, try_dates, try_numbers
-from bpfis.data.columns import key_of, natural_order
+from bpfis.data.cells import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of
+from bpfis.data.columns import folded, name_and_type, words_of
+from bpfis.data.dates import apparent_kind, try_dates, try_times
+from bpfis.data.errors import refuse, shown
+from bpfis.data.ids import natural_order
+from bpfis.data.lists import as_vector, list_style, members, vector_size
+from bpfis.data.numbers import try_numbers
 
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
 NEARLY_ALL = 0.9
 
 _IDENTIFIER = "nearly all distinct, like an identifier or free text"
-_LISTS = (list, tuple, set, frozenset, np.ndarray)
 _CODE_WORDS = frozenset(
     {"id", "ids", "zip", "zipcode", "postcode", "postal", "code", "isbn", "sku", "phone"}
     | {"tag", "tags", "genre", "genres", "category", "categories", "cluster", "type", "occupation"}
 )
 _AMOUNT_WORDS = frozenset({"n", "num", "count", "is", "has"})
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_ROW_NUMBERS = ("index", "level0", "rowname", "rownames", "rownumber", "rowid", "indexlevel0")
 _ZERO_PADDED = re.compile(r"0\d{2,}")
+_PARSERS = {"date": try_dates, "time": try_times}
 
 
 @dataclass(frozen=True)
@@ -33,17 +38,18 @@ class Field:
 
     side: str  # "item", "user" or "context"
     column: str
-    kind: str  # "categorical", "multi-valued", "indicator", "numeric" or "date"
+    kind: str  # categorical, multi-valued, indicator, numeric, date, time or vector
     table: int = 0  # which of its side's tables it came from
     weight: str | None = None  # a long table's weight column
-    values: tuple[str, ...] = ()  # the categories
+    values: tuple[str, ...] = ()  # the categories, or a vector's positions
     separator: str = ""  # between the categories of one cell
-    centre: float = 0.0
-    scale: float = 1.0
+    centre: Any = 0.0  # for a vector, a tuple
+    scale: Any = 1.0
+    notation: Notation = dataclasses.field(default=UNSETTLED, compare=False)
 
     @property
     def numeric(self) -> bool:
-        return self.kind in ("numeric", "date")
+        return self.kind in ("numeric", "date", "time", "vector")
 
     @property
     def width(self) -> int:
@@ -54,8 +60,7 @@ class Field:
         return {value: code for code, value in enumerate(self.values)}
 
 
-@dataclass(frozen=True)
-class Entries:
+class Entries(NamedTuple):
     """The non-zero cells that a column gives: the table's row, the field's code, the value."""
 
     row: np.ndarray
@@ -64,186 +69,197 @@ class Entries:
     unknown: list[str]  # what was left out, because the field has no feature for it
 
 
+class Judged(NamedTuple):
+    """A column, read once: a note on the reading, and its field and entries if it is of use."""
+
+    note: str
+    field: Field | None = None
+    entries: Entries | None = None
+
+
+def is_row_number(frame: pd.DataFrame, column: Any) -> bool:
+    if str(column).startswith("Unnamed: ") or folded(column) in _ROW_NUMBERS:
+        return True
+    if len(frame) < 10 or column != frame.columns[0]:
+        return False
+    keys = list(map(key_of, frame[column].iloc[:1000].tolist()))
+    return any(keys == [str(start + n) for n in range(len(keys))] for start in (0, 1))
+
+
 def judge(
     frame: pd.DataFrame, column: Any, side: str, kind: str | None, *, codes: bool = False
-) -> tuple[Field | None, str]:
-    """The field for a column, or None if it is of no use, and a note on the reading.
-
-    `kind` is the user's own choice. With `codes`, numbers are taken to stand for categories.
-    """
-    cells = frame[column]
-    if cells.dtype == object or isinstance(cells.dtype, pd.ArrowDtype):
-        has_lists = any(isinstance(cell, _LISTS) for cell in cells)
-    else:
-        has_lists = False
+) -> Judged:
+    """`kind` is the user's own choice. With `codes`, numbers are taken to stand for categories."""
+    cells, (name, declared) = frame[column], name_and_type(column)
+    if kind == "ignored":
+        return Judged("as asked")
+    if kind is None and is_row_number(frame, column):
+        return Judged("a row number, or a column with no name")
     if not cells.notna().any():
-        return None, "empty"
-    if kind == "numeric" or (kind is None and not has_lists and not _zero_padded(cells)):
-        coded = kind is None and (codes or _named_like_code(column))
-        if judged := _judge_numbers(frame, column, side, forced=kind is not None, coded=coded):
+        return Judged("empty")
+    boxed = cells.dtype == object or isinstance(cells.dtype, pd.ArrowDtype)
+    has_lists = boxed and any(isinstance(cell, LISTS) for cell in cells)
+    field, words = Field(side, name, "numeric"), words_of(column)
+    coded = codes or (words[-1] in _CODE_WORDS and words[0] not in _AMOUNT_WORDS)
+    coded = kind is None and (declared == "token" or (coded and declared != "float"))
+    if kind == "numeric" or (kind is None and declared != "token_seq"):
+        single = not has_lists and declared != "float_seq" and (kind or not _zero_padded(cells))
+        if single and (judged := _judge_numbers(frame, column, field, bool(kind), coded)):
             return judged
+        if size := vector_size(cells):
+            return _judge_vectors(cells, field, size)
+        if kind:
+            refuse(
+                frame, column, try_numbers(frame, column).textual, "is {}, which is not a number"
+            )
+    listed = declared if declared == "token_seq" else None
+    return _judge_categories(cells, field, kind or listed, has_lists, forced=kind is not None)
 
-    if kind is None and not has_lists and _one_word_each(cells):
-        return None, _IDENTIFIER
 
-    rows, parts = _cells(cells)
-    separator = "" if kind == "categorical" else _separator(parts, forced=kind is not None)
-    split = [_split(cell, separator) for cell in parts]
-    values = sorted({value for cell in split for value in cell}, key=natural_order)
-    uses = int(np.bincount(rows[rows >= 0], minlength=len(split)) @ [len(cell) for cell in split])
-    if not values:
-        return None, "empty"
-    if kind is None and uses >= SIZEABLE and len(values) > NEARLY_ALL * uses:
-        return None, _IDENTIFIER
-    several = has_lists or kind == "multi-valued" or any(len(cell) > 1 for cell in split)
-    field = Field(side, str(column), "categorical", values=tuple(values), separator=separator)
-    if several:
-        return replace(field, kind="multi-valued"), f"split at {separator!r}" * (separator != "|")
-    is_coded = kind is None and all(value.isdigit() for value in values)
-    return field, "numbers read as codes" if is_coded else ""
+def _judge_categories(
+    cells: pd.Series, field: Field, kind: str | None, has_lists: bool, forced: bool
+) -> Judged:
+    rows, found = distinct(cells)
+    counts = np.bincount(rows[rows >= 0])
+    # Event ids and the like would be slow to split by the million.
+    if not forced and not has_lists and _nearly_all_distinct(counts):
+        plain = not found.astype(str).str.contains(r"[|;,\[{ ]").any()
+        if plain:
+            return Judged(_IDENTIFIER)
+    separator, notation = list_style(found.tolist(), kind)
+    split = [members(cell, separator, notation) for cell in found.tolist()]
+    uses: dict[str, int] = {}
+    for cell, count in zip(split, counts.tolist(), strict=True):
+        uses.update((value, uses.get(value, 0) + count) for value in cell)
+    if not uses:
+        return Judged("empty")
+    if not forced and _nearly_all_distinct(np.array(list(uses.values()))):
+        return Judged(_IDENTIFIER)
+    if has_lists or kind == "multi-valued" or any(len(cell) > 1 for cell in split):
+        kind, note = "multi-valued", f"split at {separator!r}" * (separator != "|")
+    else:
+        coded = not forced and all(value.isdigit() for value in uses)
+        kind, note = "categorical", "numbers read as codes" * coded
+    values = tuple(sorted(uses, key=natural_order))
+    field = dataclasses.replace(
+        field, kind=kind, values=values, separator=separator, notation=notation
+    )
+    return Judged(note, field, _category_entries(field, rows, split))
+
+
+def _nearly_all_distinct(counts: np.ndarray) -> bool:
+    """The commonest value may be a placeholder, such as `none.png`, so it has no say."""
+    uses = int(counts.sum() - counts.max()) + 1
+    return uses >= SIZEABLE and len(counts) > NEARLY_ALL * uses
 
 
 def _judge_numbers(
-    frame: pd.DataFrame, column: Any, side: str, *, forced: bool, coded: bool
-) -> tuple[Field | None, str] | None:
-    """As `judge`, for a column of numbers, flags or dates; None for any other."""
+    frame: pd.DataFrame, column: Any, field: Field, forced: bool, coded: bool
+) -> Judged | None:
+    """For a column of numbers, flags, dates or times; None for any other."""
     cells = frame[column]
-    if coded and cells.dtype.kind not in "biuf" and cells.nunique() > 3:
+    if coded and cells.dtype.kind not in "biuf" and len(distinct(cells)[1]) > 3:
         return None
-    kind = apparent_kind(cells) or ("numeric" if forced else None)
-    if kind is None:
+    if (kind := apparent_kind(cells)) is None:
         return None
-    values, textual = (try_dates if kind == "date" else try_numbers)(frame, column)
-    known = values[~np.isnan(values)]
+    parsed = values, textual, notation = _PARSERS.get(kind, try_numbers)(frame, column)
+    known, note = values[~np.isnan(values)], ""
     if textual.any():
-        if forced:
-            raise refuse(frame, column, textual, "is {}, which is not a number")
         # Words among measurements ("unknown", "?") stand for missing ones. Whole numbers may be
         # labels like the words (sizes 38, 40, XL), so it takes more of them to decide.
-        measured = kind == "date" or (known != known.round()).any()
-        if coded or len(known) <= (0.5 if measured else NEARLY_ALL) * (len(known) + textual.sum()):
+        measured = kind != "numeric" or (known != known.round()).any()
+        share = len(known) / (len(known) + textual.sum())
+        if forced or coded or share <= (0.5 if measured else NEARLY_ALL):
             return None
-    if not len(known):
-        return (None, "empty") if forced else None
-    note = ""
-    if textual.any():
         example = shown(cells.iloc[int(textual.argmax())])
         note = f"; text such as {example} read as missing in {textual.sum():,} of the rows"
+    if not len(known):
+        return Judged("empty") if forced else None
     if not forced and kind == "numeric" and ((known == 0) | (known == 1)).all():
-        return Field(side, str(column), "indicator"), "yes or no" + note
+        field = dataclasses.replace(field, kind="indicator", notation=notation)
+        return Judged("yes or no" + note, field, _number_entries(field, cells, parsed))
     if coded:
         return None
-
-    # Squares of anything larger would overflow.
-    known = known[np.isfinite(known)].clip(-1e150, 1e150)
-    if not len(known) or known.min() == known.max():
-        return None, "constant"
-    low, centre, high = np.quantile(known, [0.25, 0.5, 0.75])
-    # Both estimate a Normal's sd; the second serves when most values are equal.
-    scale = (high - low) / 1.349 or np.abs(known - centre).mean() * 1.253 or 1.0
+    if (scaling := _centre_and_scale(known)) is None:
+        return Judged("constant")
+    centre, scale = scaling
+    told = f"centre {centre:.6g}, scale {scale:.4g}"
     if kind == "date":
         day = np.datetime64(int(centre // 86400), "D")
-        note = f"dates; centre {day}, scale {scale / 86400:.4g} days{note}"
-    else:
-        note = f"centre {centre:.6g}, scale {scale:.4g}{note}"
-    return Field(side, str(column), kind, centre=float(centre), scale=float(scale)), note
+        told = f"dates; centre {day}, scale {scale / 86400:.4g} days"
+    elif kind == "time":
+        told = f"times; centre {centre / 3600:.4g}, scale {scale / 3600:.4g} hours"
+    field = dataclasses.replace(field, kind=kind, centre=centre, scale=scale, notation=notation)
+    return Judged(told + note, field, _number_entries(field, cells, parsed))
+
+
+def _judge_vectors(cells: pd.Series, field: Field, size: int) -> Judged:
+    parsed = _vectors(cells, size)
+    centre, scale = zip(
+        *(_centre_and_scale(x) or (float(np.nan_to_num(x[0])), 1.0) for x in parsed.values.T),
+        strict=True,
+    )
+    positions = tuple(map(str, range(size)))
+    field = dataclasses.replace(field, kind="vector", values=positions, centre=centre, scale=scale)
+    return Judged(f"vectors of {size} numbers", field, _number_entries(field, cells, parsed))
+
+
+def _centre_and_scale(values: np.ndarray) -> tuple[float, float] | None:
+    values = values[np.isfinite(values)].clip(-1e150, 1e150)  # larger squares would overflow
+    if not len(values) or values.min() == values.max():
+        return None
+    low, centre, high = np.quantile(values, [0.25, 0.5, 0.75])
+    # Both estimate a Normal's sd; the second serves when most values are equal.
+    return float(centre), float((high - low) / 1.349 or np.abs(values - centre).mean() * 1.253 or 1)
 
 
 def entries(field: Field, frame: pd.DataFrame, column: Any) -> Entries:
+    """A later table's column, read as the fitted one was."""
+    cells = frame[column]
+    if field.kind == "vector":
+        return _number_entries(field, cells, _vectors(cells, field.width))
     if field.values:
-        return _category_entries(field, frame[column])
-    is_date = field.kind == "date" and frame[column].dtype.kind not in "iuf"
-    values, strange = (try_dates if is_date else try_numbers)(frame, column)
+        rows, found = distinct(cells)
+        split = [members(cell, field.separator, field.notation) for cell in found.tolist()]
+        return _category_entries(field, rows, split)
+    parse = try_numbers if cells.dtype.kind in "iuf" else _PARSERS.get(field.kind, try_numbers)
+    return _number_entries(field, cells, parse(frame, column, field.notation))
+
+
+def _vectors(cells: pd.Series, size: int) -> Parsed:
+    """The values are (rows, size)."""
+    values, strange = np.full((len(cells), size), np.nan), np.zeros(len(cells), bool)
+    for row, cell in zip(np.flatnonzero(cells.notna()), cells.dropna(), strict=True):
+        if (vector := as_vector(cell)) is not None and len(vector) == size:
+            values[row] = vector
+        else:
+            strange[row] = vector is None or len(vector) > 0
+    return Parsed(values, strange)
+
+
+def _number_entries(field: Field, cells: pd.Series, parsed: Parsed) -> Entries:
+    values, strange, _ = parsed
     if field.kind == "indicator":
         strange = strange | (~np.isnan(values) & (values != 0) & (values != 1))
-        row = np.flatnonzero(values == 1)
-    else:
-        with np.errstate(over="ignore"):
-            values = ((values - field.centre) / field.scale).clip(-CLIP, CLIP)
-        row = np.flatnonzero(~np.isnan(values))
-    unknown = sorted(set(map(str, frame[column][strange]))) if strange.any() else []
-    return Entries(row, np.zeros(len(row), np.int32), values[row].astype(np.float32), unknown)
+        values = np.where(values == 1, 1.0, np.nan)
+    with np.errstate(over="ignore"):
+        values = ((values - field.centre) / field.scale).clip(-CLIP, CLIP).astype(np.float32)
+    values = values.reshape(len(cells), field.width)
+    row, code = np.nonzero(~np.isnan(values))
+    unknown = sorted(set(map(str, cells[strange]))) if strange.any() else []
+    return Entries(row.astype(np.int32), code.astype(np.int32), values[row, code], unknown)
 
 
-def _category_entries(field: Field, cells: pd.Series) -> Entries:
-    rows, parts = _cells(cells)
-    split = [_split(cell, field.separator) for cell in parts]
+def _category_entries(field: Field, rows: np.ndarray, split: list[list[str]]) -> Entries:
     unknown = sorted({value for cell in split for value in cell if value not in field.code_of})
     known = [[field.code_of[value] for value in cell if value in field.code_of] for cell in split]
     sizes = np.array([*map(len, known), 0])  # the last is for missing cells
     flat = np.array([code for cell in known for code in cell], np.int32)
     size = sizes[rows]
-    row = np.repeat(np.arange(len(rows)), size)
+    row = np.repeat(np.arange(len(rows), dtype=np.int32), size)
     # Each row copies its cell's stretch of `flat`.
     shift = np.cumsum(sizes)[rows] - np.cumsum(size)
     return Entries(row, flat[np.arange(len(row)) + shift[row]], np.ones(len(row), "f4"), unknown)
-
-
-def _cells(column: pd.Series) -> tuple[np.ndarray, list[str | tuple[str, ...]]]:
-    """Each row's code, and the distinct cells: text, or the members of a list."""
-    try:
-        rows, cells = distinct(column)
-    except (TypeError, NotImplementedError):  # lists cannot be hashed
-        rows, cells = distinct(pd.Series([_hashable(cell) for cell in column], dtype=object))
-    return rows, [_cell(cell) for cell in cells.tolist()]
-
-
-def _hashable(cell: object) -> object:
-    if isinstance(cell, _LISTS):
-        return tuple(key_of(member) for member in cell if pd.isna(member) is not True)
-    return str(cell) if isinstance(cell, dict) else cell
-
-
-def _cell(cell: object) -> str | tuple[str, ...]:
-    if isinstance(cell, _LISTS):
-        return tuple(key_of(member) for member in cell if pd.isna(member) is not True)
-    text = key_of(cell)
-    if not (text.startswith("[") and text.endswith("]")):
-        return text
-    # A list or an array that was saved to CSV.
-    if re.fullmatch(r"[-\d.,\s]*", text[1:-1]):
-        return tuple(map(key_of, text[1:-1].replace(",", " ").split()))
-    if _QUOTED.sub("", text[1:-1]).strip(", \n"):
-        return text
-    try:
-        return tuple(key_of(ast.literal_eval(member)) for member in _QUOTED.findall(text))
-    except (SyntaxError, ValueError):
-        return text
-
-
-def _split(cell: str | tuple[str, ...], separator: str) -> list[str]:
-    if isinstance(cell, str):
-        cell = tuple(map(key_of, cell.split(separator))) if separator else (cell,)
-    return [value for value in dict.fromkeys(cell) if value]
-
-
-def _separator(cells: list[str | tuple[str, ...]], *, forced: bool) -> str:
-    texts = [cell for cell in cells if isinstance(cell, str)]
-    for mark in "|;,":
-        if not any(mark in text for text in texts):
-            continue
-        if forced or mark == "|":
-            return mark
-        # Commas also occur in names. A list's members recur, so splitting leaves no more values.
-        members = [member for text in texts for member in _split(text, mark)]
-        if len(set(members)) <= len(texts) < len(members):
-            return mark
-    return "|"
-
-
-def _one_word_each(cells: pd.Series) -> bool:
-    """A quick test for event ids and the like, which would be slow to split by the million."""
-    if cells.dtype == object:
-        cells = cells.dropna().astype(str)
-    values, filled = distinct(cells)[1], cells.count()
-    if filled < SIZEABLE or len(values) <= NEARLY_ALL * filled:
-        return False
-    return not values.astype("string[pyarrow]").str.contains(r"[|;,\[]").any()
-
-
-def _named_like_code(column: Any) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(column))]
-    return bool(words) and words[-1] in _CODE_WORDS and words[0] not in _AMOUNT_WORDS
 
 
 def _zero_padded(cells: pd.Series) -> bool:

@@ -1,33 +1,27 @@
-"""What a text table looks like: its character encoding, its separator and where its header is."""
+"""What a text table looks like: its separator, and where its header is."""
 
-import codecs
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from bpfis.data.errors import DataError
 
 # In order of preference: a tab or a semicolon is less likely than a comma to be part of a value.
-SEPARATORS = ("\t", ";", ",", "|")
+SEPARATORS = ("\t", "::", ";", ",", "|")
+STAND_IN = "\x1f"  # for a separator of several characters, which no parser takes
+NO_HEADER = "the header is missing, so add one or name the columns with `columns=`"
 SAMPLE_BYTES = 1 << 20
 SAMPLE_ROWS = 200
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Bytes that are not UTF-8, read as Windows-1252, which extends Latin-1.
-_WINDOWS = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)
-}
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
-_ID_NAME = re.compile(r"(user|item)s?|.*id", re.IGNORECASE)
+_ID_NAME = re.compile(r"((user|item)s?|.*id)(:token)?", re.IGNORECASE)
+_LIBFM = re.compile(r"([-+.\d]+( +\d+:[-+.\de]+){2,} *(\n|$)){1,2}")
+_SPARE_SPACES = re.compile(rb'("[^"\n]*")|^ +| +$|( ) +', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -52,30 +46,18 @@ class _Record:
         return any(_NUMBER.fullmatch(cell) for cell in self.cells)
 
 
-def as_utf8(data: bytes, source: str) -> bytes:
-    """The same text in UTF-8, with no byte order mark and with `\\n` ending each line."""
-    wide = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    head = data[:200]
-    if wide is None and head.count(0) > len(head) // 4:
-        wide = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    if wide:
-        try:
-            data = data.decode(wide).encode()
-        except UnicodeDecodeError:
-            raise DataError(f"{source}: not a text table, or cut short in {wide.upper()}") from None
-    while data.startswith(codecs.BOM_UTF8):
-        data = data[3:]
-    if not data.isascii():
-        try:
-            data.decode()
-        except UnicodeDecodeError:
-            data = data.decode(errors="surrogateescape").translate(_WINDOWS).encode()
-    if b"\r" in data:
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if (zero := data.find(0)) >= 0:
-        line = data.count(b"\n", 0, zero) + 1
-        raise DataError(f"{source}, line {line}: binary data; expected CSV, TSV or Parquet")
-    return data.removesuffix(b"\x1a")  # the end-of-file mark of old Windows programs
+def is_data(names: Iterable[object]) -> bool:
+    """Whether what was taken for a header is the first row."""
+    return any(_NUMBER.fullmatch(str(name)) for name in names)
+
+
+def one_character_apart(data: bytes, separator: str) -> tuple[bytes, str]:
+    """The same table with a single character between its cells, and that character."""
+    if len(separator.encode()) > 1:
+        return data.replace(separator.encode(), STAND_IN.encode()), STAND_IN
+    if separator == " " and any(spare in data for spare in (b"  ", b" \n", b"\n ")):
+        return _SPARE_SPACES.sub(rb"\1\2", data), separator
+    return data, separator
 
 
 def find_layout(
@@ -92,7 +74,20 @@ def find_layout(
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE):
         separator = separator or declared[1]
         text = "\n" + text[declared.end() :]
-    readings = {each: _records(text, each, quoted) for each in separator or SEPARATORS}
+    if _LIBFM.match(text):
+        advice = "write a table of user, item and rating, and tables of their features"
+        raise DataError(
+            f"{source}: this is libFM's format, which names no users or items; {advice}"
+        )
+    candidates = [separator] if separator else SEPARATORS
+    readings = {each: _records(text, each, quoted) for each in candidates}
+    if not separator and not any(
+        each in line for each in SEPARATORS for line in text.split("\n", 3)[:3]
+    ):
+        # Spaces are in titles and names too, so they count only if they split every row alike.
+        spaced = _records(text, " ", quoted)
+        if len(spaced) > 1 and len({len(record.cells) for record in spaced}) == 1:
+            readings[" "] = spaced
     separator = max(readings, key=lambda each: _agreement(readings[each]))
     records = readings[separator]
     if not records:
@@ -112,17 +107,16 @@ def find_layout(
     seen = Counter(name.casefold() for name in names if name)
     if twice := next((name for name in names if seen[name.casefold()] > 1), None):
         line = records[place].first_line
-        raise DataError(f"{source}, line {line}: the header has two columns named {twice!r}")
+        cause = NO_HEADER if is_data(names) else f"the header has two columns named {twice!r}"
+        raise DataError(f"{source}, line {line}: {cause}")
     return Layout(separator, names, records[place].last_line)
 
 
 def _records(text: str, separator: str, quoted: bool) -> list[_Record]:
     """The first rows that are not empty."""
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
+    data, separator = one_character_apart(text.encode(), separator)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(data.decode()), delimiter=separator, quoting=quoting)
     records, line = [], 0
     try:
         for cells in islice(reader, SAMPLE_ROWS):
@@ -141,14 +135,14 @@ def _usual_width(records: list[_Record]) -> int:
     return Counter(len(record.cells) for record in reversed(tabular)).most_common(1)[0][0]
 
 
-def _agreement(records: list[_Record]) -> tuple[bool, int]:
-    """How well a separator fits: whether it splits a header, and how many rows it splits alike."""
+def _agreement(records: list[_Record]) -> tuple[bool, int, bool]:
+    """How well a separator fits: how many rows it splits alike, and whether it splits a header."""
     if not records or (width := _usual_width(records)) == 1:
-        return False, 0
-    split = [record for record in records if len(record.cells) > 1]
-    quotes_intact = not any(cell.count('"') == 1 for cell in split[0].cells)
+        return False, 0, False
+    first = next(record for record in records if len(record.cells) > 1)
+    quotes_intact = not any(cell.count('"') == 1 for cell in first.cells)
     alike = sum(len(record.cells) == width for record in records)
-    return quotes_intact and not split[0].has_number, alike
+    return quotes_intact, alike, not first.has_number
 
 
 def _header_place(records: list[_Record], columns: Sequence[str] | None) -> int:

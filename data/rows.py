@@ -1,10 +1,15 @@
 """Encoded rows, and the rule for rows that repeat."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_array
+
+from bpfis.data.dates import moments
+from bpfis.data.errors import DataError, warn
+from bpfis.data.interactions import Interactions
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,14 @@ class Rows:
             context = csr_array((len(user), self.context.shape[1]), dtype=np.float32)
         return type(self)(user, self.item[keep], response, context)
 
+    def keys(self) -> np.ndarray:
+        """A number for each row, shared by the rows with the same user, item and context."""
+        keys = np.left_shift(self.user, 32, dtype=np.int64)
+        keys += self.item
+        if self.context.nnz:
+            keys += _fingerprints(self.context).view(np.int64)
+        return keys
+
 
 def repeats(rows: Rows, feedback: str) -> np.ndarray:
     """A mask of the rows to keep: the last of those with the same user, item and context.
@@ -36,31 +49,38 @@ def repeats(rows: Rows, feedback: str) -> np.ndarray:
     Clicks are all kept, because each is a trial of its own.
     """
     keep = np.ones(len(rows), bool)
-    if feedback == "clicks" or len(rows) < 2:
-        return keep
-    # Most tables have no repeats, and a plain sort shows that in the least time and memory.
-    pair = _pair_keys(rows)
-    pair.sort()
-    same = pair[1:] == pair[:-1]
-    del pair
-    if not same.any():
-        return keep
-    order = np.argsort(_pair_keys(rows), kind="stable")
-    if rows.context.nnz:
-        tied = np.append(same, False) | np.append(False, same)
-        order, group = order[tied], np.cumsum(np.append(True, ~same))[tied]
-        context = _fingerprints(rows.context[order])
-        again = np.lexsort((context, group))
-        order, group, context = order[again], group[again], context[again]
-        same = (group[1:] == group[:-1]) & (context[1:] == context[:-1])
-    keep[order[:-1][same]] = False
+    if feedback != "clicks":
+        # Most tables have no repeats, and a plain sort shows that in the least time and memory.
+        keys = rows.keys()
+        keys.sort()
+        if (same := keys[1:] == keys[:-1]).any():
+            keep[np.argsort(rows.keys(), kind="stable")[:-1][same]] = False
     return keep
 
 
-def _pair_keys(rows: Rows) -> np.ndarray:
-    keys = np.multiply(rows.user, int(rows.item.max()) + 2, dtype=np.int64)
-    keys += rows.item
-    return keys
+def without_repeats(rows: Rows, read: Interactions, time: Any) -> Rows:
+    """`repeats` applied, with the column `time`, if any, deciding between two ratings."""
+    keep = repeats(rows, read.feedback)
+    if read.feedback != "ratings" or keep.all():
+        return rows.where(keep)
+    keys = pd.Series(rows.keys())
+    tied = np.flatnonzero(keys.isin(keys[~keep]))
+    table = pd.DataFrame({"key": keys[tied], "rating": np.asarray(rows.response)[tied], "time": 0})
+    cause = "remove the repeats, or name a column of times with `time=`"
+    if time is not None:
+        try:
+            table["time"], cause = moments(read.frame, time)[tied], f"they have the same {time}"
+        except DataError as error:
+            cause = f"{time} cannot order them: {error}"
+    newest = table[table["time"] == table.groupby("key")["time"].transform("max")]
+    if undecided := (newest.groupby("key")["rating"].nunique() > 1).sum():
+        warn(
+            read.frame,
+            f"{read.roles['response']} differs between the rows of {undecided:,} repeated "
+            f"(user, item) pairs, and the last in the table is kept; {cause}",
+        )
+    keep[tied] = np.isin(tied, newest.drop_duplicates("key", keep="last").index)
+    return rows.where(keep)
 
 
 def _fingerprints(matrix: csr_array) -> np.ndarray:

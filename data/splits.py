@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError
 
 _TRAIN, _VALIDATION, _TEST = range(3)
@@ -113,6 +114,8 @@ def _codes(frame: pd.DataFrame, *columns: str) -> np.ndarray:
         codes, distinct = pd.factorize(frame[column], sort=True)
         if (codes < 0).any():
             raise DataError(f"row {frame.index[np.argmax(codes < 0)]} has no {column}")
+        if distinct.dtype.kind not in "iufM":  # 1 and "1" are one id, as they are to a model
+            codes = pd.factorize(np.array(list(map(key_of, distinct)), object))[0][codes]
         combined = combined * len(distinct) + codes
     return combined if len(columns) == 1 else np.unique(combined, return_inverse=True)[1]
 

@@ -1,8 +1,7 @@
 """Reading tables as people save them, and writing CSV that is safe to open in a spreadsheet."""
 
-import csv
 import gzip
-import io
+import json
 import os
 import re
 import zlib
@@ -13,17 +12,19 @@ from typing import TextIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv as arrow_csv
 import pyarrow.parquet as parquet
+from charset_normalizer import from_bytes
 
 from bpfis.data.atomic import replacing
-from bpfis.data.cells import distinct, numbers, place, shown
-from bpfis.data.errors import DataError
-from bpfis.data.layout import Layout, as_utf8, find_layout
+from bpfis.data.cells import FORMULA, distinct
+from bpfis.data.delimited import read_delimited
+from bpfis.data.errors import DataError, place, shown
+from bpfis.data.layout import find_layout
+from bpfis.data.numbers import numbers
 
 __all__ = ["numbers", "place", "read_table", "write_csv"]
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -31,8 +32,7 @@ _UNREADABLE = {
     b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
 }
-_UNIT_SEPARATOR = "\x1f"  # stands in for a separator of several characters
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
+_JSON = re.compile(rb"""\s*(\[\s*)?\{\s*["']""")
 _NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -43,27 +43,28 @@ def read_table(
     header: bool = True,
     separator: str | None = None,
     quoted: bool = True,
+    encoding: str | None = None,
 ) -> pd.DataFrame:
-    """Read a CSV, TSV or Parquet file, gzipped or not.
+    """Read a file of delimited text, JSON Lines or Parquet, gzipped or not.
 
-    Every column of a text file comes back as categorical text, without the spaces around each
+    Every column of delimited text comes back as categorical text, without the spaces around each
     cell; only an empty cell is missing. The index holds each row's line in the file, for messages.
 
     `columns` names required columns, whatever their case in the file; with `header=False` it
     names the fields in order. Without `quoted`, a quotation mark is a character like any other.
+    The separator and the encoding are detected unless they are given.
     """
     source = os.fspath(path)
     data = _read_bytes(source)
     if data.startswith(b"PAR1"):
         frame = _read_parquet(data, source)
+    elif _JSON.match(data := _as_utf8(data, source, encoding)):
+        frame = _read_json_lines(data, source)
     else:
-        data = as_utf8(data, source)
-        if separator is not None and len(separator.encode()) > 1:
-            data, separator = data.replace(separator.encode(), b"\x1f"), _UNIT_SEPARATOR
         layout = find_layout(
             data, source, columns=columns, header=header, separator=separator, quoted=quoted
         )
-        frame = _read_text(data, source, layout, quoted)
+        frame = read_delimited(data, source, layout, quoted)
         frame.attrs["separator"] = layout.separator
     pa.default_memory_pool().release_unused()
 
@@ -99,6 +100,43 @@ def _read_bytes(source: str) -> bytes:
     return data
 
 
+def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
+    """The same text in UTF-8, with no byte order mark and with `\\n` ending each line."""
+    # The whole file must decode, but only its start is judged: cells are not prose.
+    how: dict = {"steps": 1, "chunk_size": 12, "threshold": 1.0, "preemptive_behaviour": False}
+    try:
+        text = (
+            data.decode(encoding)
+            if encoding
+            else from_bytes(data, cp_isolation=_ENCODINGS, **how).best()
+        )
+        if text is None:
+            raise UnicodeError("not text in a known encoding")
+        data = str(text).lstrip("\ufeff").encode()
+    except (LookupError, UnicodeError) as error:
+        raise DataError(f"{source}: {error}; name its encoding with `encoding=`") from None
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (zero := data.find(0)) >= 0:
+        line = data.count(b"\n", 0, zero) + 1
+        raise DataError(f"{source}, line {line}: binary data; expected CSV, TSV or Parquet")
+    return data.removesuffix(b"\x1a")  # the end-of-file mark of old Windows programs
+
+
+def _read_json_lines(data: bytes, source: str) -> pd.DataFrame:
+    # Long integers stay text: among gaps they would become floats, and lose digits.
+    decoder = json.JSONDecoder(parse_int=lambda digits: digits if len(digits) > 15 else int(digits))
+    records = {}
+    for line, text in enumerate(data.split(b"\n"), 1):
+        try:
+            if text.strip():
+                records[line] = {**decoder.decode(text.decode())}
+        except (RecursionError, TypeError, ValueError):
+            cause = "not a whole JSON object; JSON is read as JSON Lines, with one object a line"
+            raise DataError(f"{source}, line {line}: {cause}") from None
+    return pd.DataFrame(records.values(), pd.Index(list(records), name="line"))
+
+
 def _read_parquet(data: bytes, source: str) -> pd.DataFrame:
     try:
         table = parquet.ParquetFile(pa.BufferReader(data)).read()
@@ -110,108 +148,13 @@ def _read_parquet(data: bytes, source: str) -> pd.DataFrame:
     return (frame.reset_index(stored) if stored else frame).reset_index(drop=True)
 
 
-def _read_text(data: bytes, source: str, layout: Layout, quoted: bool) -> pd.DataFrame:
-    if not data.endswith(b"\n"):
-        data += b"\n"
-    start = 0
-    for _ in range(layout.lines_above):
-        start = data.find(b"\n", start) + 1
-    line_count = data.count(b"\n", start)
-    fields = [str(field) for field in range(len(layout.names))]
-    blank_rows: list[int] = []
-
-    def on_ragged(row: arrow_csv.InvalidRow) -> str:
-        if row.text.replace(layout.separator, "").strip():
-            return "error"
-        blank_rows.append(row.number - 1)
-        return "skip"
-
-    table = pa.table({field: pa.array([], pa.string()).dictionary_encode() for field in fields})
-    try:
-        if line_count:
-            table = arrow_csv.read_csv(
-                pa.BufferReader(pa.py_buffer(data).slice(start)),
-                # Only a single thread numbers the rows that it skips.
-                arrow_csv.ReadOptions(column_names=fields, use_threads=False, block_size=1 << 24),
-                arrow_csv.ParseOptions(
-                    delimiter=layout.separator,
-                    quote_char='"' if quoted else False,
-                    newlines_in_values=quoted,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_ragged,
-                ),
-                arrow_csv.ConvertOptions(column_types=table.schema),
-            )
-    except pa.ArrowInvalid as error:
-        _first_lines(data, start, source, layout, quoted)
-        raise DataError(f"{source}: cannot be read ({str(error).splitlines()[0]})") from None
-
-    lines = pd.RangeIndex(layout.lines_above + 1, layout.lines_above + 1 + line_count)
-    last_line = data[data.rfind(b"\n", 0, -1) + 1 :]
-    if table.num_rows + len(blank_rows) != line_count or (quoted and last_line.count(b'"') % 2):
-        lines = pd.Index(_first_lines(data, start, source, layout, quoted))
-    if blank_rows:
-        lines = lines.delete(blank_rows)
-
-    cells = {}
-    for field, name in enumerate(layout.names):
-        column = _as_categorical(table.column(field))
-        if name or len(column.categories):
-            cells[name or f"Unnamed: {field}"] = column
-    frame = pd.DataFrame(cells, index=lines.rename("line"), copy=False)
-    skipped = np.logical_and.reduce([column.codes < 0 for column in cells.values()])
-    # Files that were joined end to end repeat their header.
-    if len(cells) > 1 and all((column.categories == name).any() for name, column in cells.items()):
-        skipped |= np.logical_and.reduce([column == name for name, column in cells.items()])
-    return frame[~skipped].copy() if skipped.any() else frame
-
-
-def _as_categorical(column: pa.ChunkedArray) -> pd.Categorical:
-    whole = column.unify_dictionaries().combine_chunks()
-    trimmed = pc.utf8_trim_whitespace(whole.dictionary)
-    values = pc.if_else(pc.equal(trimmed, ""), None, trimmed).dictionary_encode()
-    codes = values.indices.fill_null(-1).to_numpy()[whole.indices.to_numpy()]
-    return pd.Categorical.from_codes(codes, pd.Index(values.dictionary.to_pandas()), validate=False)
-
-
-def _first_lines(data: bytes, start: int, source: str, layout: Layout, quoted: bool) -> list[int]:
-    """The line on which each row starts; raises at the first malformed row.
-
-    Arrow counts rows, not lines, and lets a stray quote swallow the rows after it. So this slower
-    pass runs when a cell spans lines or the quick one has failed.
-    """
-    stream = io.BytesIO(data)
-    stream.seek(start)
-    reader = csv.reader(
-        io.TextIOWrapper(stream, encoding="utf-8", newline=""),
-        delimiter=layout.separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
-    )
-    lines, line, width = [], layout.lines_above + 1, len(layout.names)
-    try:
-        for cells in reader:
-            if len(cells) != width and any(cell.strip() for cell in cells):
-                hint = "; put quotes around a value that holds the separator"
-                raise DataError(
-                    f"{source}, line {line}: expected {width} fields but found {len(cells)}"
-                    + (hint if quoted and len(cells) > width else "")
-                )
-            lines.append(line)
-            line = layout.lines_above + reader.line_num + 1
-    except csv.Error:
-        raise DataError(
-            f"{source}, line {line}: a quotation mark is not closed at the end of its cell"
-        ) from None
-    return lines
-
-
 def write_csv(
     frame: pd.DataFrame, target: str | os.PathLike[str] | TextIO, *, header: bool = True
 ) -> None:
     """Write UTF-8 CSV without the index. A path is written atomically.
 
     Text that a spreadsheet would run as a formula gets a leading apostrophe, which keeps it text.
+    `read_table` takes it off again.
     """
     if isinstance(target, str | os.PathLike):
         with replacing(target) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
@@ -235,6 +178,6 @@ def _inert_column(column: pd.Series) -> pd.Series:
 def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
-    mark = "'" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else ""
+    mark = "'" if FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else ""
     # Not every Python quotes a bare carriage return, and what follows one would start a new row.
     return mark + cell.replace("\r\n", "\n").replace("\r", "\n")

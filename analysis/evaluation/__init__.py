@@ -8,10 +8,10 @@ import pandas as pd
 
 from bpfis.analysis import metrics
 from bpfis.analysis.evaluation.comparison import as_table, ranking_metrics, summarize
-from bpfis.data.cells import numbers, refuse, try_dates
-from bpfis.data.columns import Role, find_column, key_of, prepared
+from bpfis.analysis.evaluation.inputs import features_of, positives
 from bpfis.data.datasets import Dataset
 from bpfis.data.errors import DataError
+from bpfis.data.interactions import Columns
 from bpfis.data.splits import PROTOCOLS, Split
 
 __all__ = [
@@ -124,24 +124,26 @@ def evaluate(
     user_features: pd.DataFrame | None = None,
     protocol: str = "leave-one-out",
     seeds: Sequence[int] = (0, 1, 2),
+    **columns: Any,
 ) -> pd.DataFrame:
     """Fit every system on the same splits, rank the test part, and `summarize` the results.
 
-    Every row of a DataFrame counts as a positive; a `Dataset` is made implicit, and its features
-    are rebuilt for each split without the held-out tags. Tables that the caller passes are used as
-    they are. Systems see the id and time columns under the names user, item and timestamp.
+    A DataFrame's rows count as positives, but for non-clicks and returns; `columns` are the
+    keywords of `Recommender.fit` that say how to read it. A `Dataset` is made implicit, and its
+    features are rebuilt for each split without the held-out tags. Tables that the caller passes
+    are used as they are. Systems see the id and time columns as user, item and timestamp.
     """
     if protocol not in PROTOCOLS:
         raise DataError(f"no protocol is named {protocol!r}; choose from {', '.join(PROTOCOLS)}")
     if not systems or not len(seeds):
         raise ValueError("evaluate needs at least one system and one seed")
+    asked = Columns.of(**columns)
     if isinstance(data, Dataset):
-        rows = data.implicit().interactions
+        rows, names = data.implicit().interactions, {"user": "user", "item": "item"}
     else:
-        rows = _with_ids(prepared(data, "interactions"), "user", "item")
-        rows = _with_times(rows) if protocol == "time" else rows
-    item_features = _features_of(rows, item_features, "item")
-    user_features = _features_of(rows, user_features, "user")
+        rows, names = positives(data, asked, timed=protocol == "time")
+    item_features = features_of(rows, item_features, "item", names["item"])
+    user_features = features_of(rows, user_features, "user", names["user"])
 
     results: dict[str, list[pd.DataFrame]] = {name: [] for name in systems}
     for seed in seeds:
@@ -159,39 +161,3 @@ def evaluate(
             scorer = fit(split.train.copy(), tables[0], tables[1], seed)
             results[name].append(rank_held_out(scorer, split, catalogue, seed=seed))
     return summarize(results)
-
-
-def _with_ids(frame: pd.DataFrame, *roles: Role) -> pd.DataFrame:
-    names = {find_column(frame, role): role for role in roles}
-    for name in names:
-        if frame[name].isna().any():
-            raise refuse(frame, name, frame[name].isna().to_numpy(), "is missing")
-    return frame.rename(columns=names)
-
-
-def _with_times(frame: pd.DataFrame) -> pd.DataFrame:
-    """Times as numbers: text from a file would sort "10" before "9"."""
-    name = find_column(frame, "time")
-    if name is None:
-        raise DataError("a split by time needs a column of times, such as 'timestamp'")
-    seconds, textual = try_dates(frame, name)
-    if np.isnan(seconds).all():
-        seconds = numbers(frame, name)
-    elif np.isnan(seconds).any():
-        cause = "is {}, which is not a date" if textual.any() else "is missing"
-        raise refuse(frame, name, textual if textual.any() else np.isnan(seconds), cause)
-    return frame.drop(columns=name).assign(timestamp=seconds)
-
-
-def _features_of(rows: pd.DataFrame, table: pd.DataFrame | None, role: Role) -> pd.DataFrame | None:
-    if table is None:
-        return None
-    table = _with_ids(prepared(table, f"{role} features"), role)
-    # One table may hold as text the ids that the other holds as numbers.
-    known = {key_of(value): value for value in rows[role].unique().tolist()}
-    if not any(key_of(value) in known for value in table[role]):
-        raise DataError(
-            f"the {role} features share no id with the interactions: they have "
-            f"{table[role].tolist()[:2]}, the interactions {rows[role].head(2).tolist()}"
-        )
-    return table.assign(**{role: [known.get(key_of(value), value) for value in table[role]]})

@@ -157,6 +157,39 @@ def test_systems_never_see_held_out_tags():
     assert len(evaluate({"spy": spy}, data, protocol="cold-items", seeds=[0, 1])) == 5
 
 
+def seen_by_a_system(data, **options):
+    seen = []
+
+    def spy(train, items, users, seed):
+        seen.append(train)
+        return popularity(train)
+
+    return evaluate({"spy": spy}, data, protocol="random", seeds=[0], **options), seen[0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_id_is_one_id_as_a_number_and_as_text(order):
+    mixed = pd.concat([LIKED, LIKED.astype(str)][::order], ignore_index=True)
+    plain = pd.concat([LIKED, LIKED], ignore_index=True)
+    pd.testing.assert_frame_equal(seen_by_a_system(mixed)[0], seen_by_a_system(plain)[0])
+    split = random_split(mixed, 0)
+    assert split.train.astype(str).merge(split.test.astype(str)).empty
+
+
+def test_non_clicks_are_not_positives():
+    clicked = np.arange(len(LIKED)) % 3 > 0
+    with pytest.warns(UserWarning, match=f"left out {(~clicked).sum():,} rows whose click is 0"):
+        summary, train = seen_by_a_system(LIKED.assign(click=clicked.astype(int)))
+    assert train["click"].all()
+    pd.testing.assert_frame_equal(summary, seen_by_a_system(LIKED[clicked])[0])
+
+
+def test_columns_can_be_named_as_for_a_fit():
+    named = LIKED.set_axis(["who", "what"], axis=1).assign(user="clerk")
+    summary = seen_by_a_system(named, user="who", item="what")[0]
+    pd.testing.assert_frame_equal(summary, seen_by_a_system(LIKED)[0])
+
+
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
@@ -165,7 +198,7 @@ def test_systems_never_see_held_out_tags():
         (LIKED.assign(date="soon"), {"protocol": "time"}, "date is 'soon'"),
         (LIKED.rename(columns={"user": "who"}), {}, "no user column"),
         (LIKED.assign(item=None), {}, "row 0: item is missing"),
-        (LIKED, {"item_features": pd.DataFrame({"item": ["x"]})}, "share no id"),
+        (LIKED, {"item_features": pd.DataFrame({"item": ["x"]})}, "no id in item matches"),
     ],
 )
 def test_evaluate_explains_bad_input(data, options, message):

@@ -122,7 +122,6 @@ def test_a_row_of_totals_is_not_a_user(tmp_path):
         ([0, 1], "clicks", [0, 1]),
         ([True, False], "clicks", [1, 0]),
         (["True", "False"], "clicks", [1, 0]),
-        ([1, 1], "ratings", [1, 1]),
         ([5e6, 123456789.5], "ratings", [5e6, 123456789.5]),
     ],
 )
@@ -135,9 +134,9 @@ def test_implicit_feedback_has_context_only_when_asked():
     plays = table(user=1, item=[1, 2], device=["tv", "web"])
     encoding, rows = Encoding.fit(plays)
     assert (encoding.feedback, rows.response, rows.context.shape) == ("choices", None, (2, 0))
-    assert "name it in context= or as response=" in encoding.columns["note"].iloc[2]
+    assert "name it as context or as the response" in encoding.columns["note"].iloc[2]
     assert Encoding.fit(plays, context=["Device"])[1].context.toarray().tolist() == [[1, 0], [0, 1]]
-    assert Encoding.fit(plays.assign(rating=3), context=[])[0].features.empty
+    assert Encoding.fit(plays.assign(rating=[3, 4]), context=[])[0].features.empty
 
     encoding, rows = Encoding.fit(plays.assign(rating=["bad", None]), feedback="choices")
     assert rows.response is None
@@ -146,7 +145,8 @@ def test_implicit_feedback_has_context_only_when_asked():
 
 def test_repeated_rows():
     frame = table(user=1, item=[1, 1, 1], device=["tv", "web", "tv"])
-    encoding, rows = Encoding.fit(frame.assign(rating=[2, 3, 4]))
+    with pytest.warns(UserWarning, match="rating differs between the rows of 1 repeated"):
+        encoding, rows = Encoding.fit(frame.assign(rating=[2, 3, 4]))
     assert rows.response.tolist() == [3, 4]
     assert rows.context.toarray().tolist() == [[0, 1], [1, 0]]
     assert encoding.columns["note"].iloc[1] == "repeated rows dropped, keeping the last: 1"
@@ -194,7 +194,7 @@ def test_context_row(encoding):
 
 
 def test_add_appends_codes_and_leaves_the_old_encoding(encoding):
-    new = table(user=["1", "2", "1"], item=["0", "a", "0"], rating=[1, 2, 3])
+    new = table(user=["1", "2", "1"], item=["0", "a", "0"], rating=[3, 2, 3])
     grown, rows = encoding.add(new, table(item=["0"], title="Z", genre="War", year=1997))
     assert (grown.users.tolist(), grown.items.tolist()) == ([2, 10, 1], ["a", "b", "0"])
     assert (rows.user.tolist(), rows.item.tolist()) == ([0, 2], [0, 2])

@@ -41,6 +41,15 @@ def reading(encoding, column):
         [np.array(["Action", "Comedy"]), np.array(["Comedy"]), None],
         [{"Action", "Comedy"}, ("Comedy",), np.nan],
         ["['Action', 'Comedy']", '["Comedy"]', "[]"],
+        ["{Action,Comedy}", '{"Comedy",NULL}', "{}"],
+        ["{'Action', 'Comedy'}", "('Comedy',)", "()"],
+        ["[Action, Comedy]", "[Comedy]", "[]"],
+        ['c("Action", "Comedy")', "Comedy", "c()"],
+        [
+            '[{"id": 1, "name": "Action"}, {"id": 2, "name": "Comedy"}]',
+            "[{'name': 'Comedy'}]",
+            "[]",
+        ],
     ],
 )
 def test_multi_valued_forms(cells):
@@ -49,9 +58,64 @@ def test_multi_valued_forms(cells):
     assert reading(encoding, "genres")["kind"] == "multi-valued"
 
 
-def test_commas_in_names_do_not_split():
-    encoding = encode(wide(director=["Lee, Ang", "Scott, Ridley"]))
-    assert features_of(encoding) == [{"Lee, Ang": 1}, {"Scott, Ridley": 1}]
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["Lee, Ang", "Scott, Ridley"],
+        ["1,000 - 5,000", "5,000 - 10,000", "1,000+", "5,000+", "10,000+", "10,000 - 50,000"],
+        [f"{shade} {hue}" for shade in ("Light", "Dark", "Pale") for hue in ("Red", "Tan", "Blue")],
+        ["New York", "York", "New Jersey", "Jersey"],
+        ["(no genres listed)", "[deleted]", "War"],
+    ],
+)
+def test_commas_spaces_and_brackets_within_a_value_do_not_split_it(cells):
+    assert set(encode(wide(x=cells)).fields[0].values) == set(cells)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "first"),
+    [
+        ("by", ["Al Ng, Bo Li, Cy Wu", "Di Ho", "Ed Ma"], {"Al Ng", "Bo Li", "Cy Wu"}),
+        ("kit", ["1,000 pieces,Wood", "Wood", "1,000 pieces"], {"1,000 pieces", "Wood"}),
+        ("tags", ["101,7", "7", "101", "7,101"], {"tags=101", "tags=7"}),
+        ("x", ["War Noir", "Noir Epic", "Epic War Noir", "War", "Noir"], {"War", "Noir"}),
+        ("class:token_seq", ["War Noir", "Epic"], {"War", "Noir"}),
+        ("class:token_seq", ["Film Noir, War", "Epic"], {"Film Noir", "War"}),
+        ("age:token", [25, 35], {"age=25"}),
+        ("x", [[3, 8], [8, 5]], {"x=3", "x=8"}),
+    ],
+)
+def test_lists_are_split_between_their_members(name, cells, first):
+    assert set(features_of(encode(wide(**{name: cells})))[0]) == first
+
+
+def test_a_placeholder_does_not_hide_an_identifier():
+    urls = [f"img/{n}.png" if n % 3 else "none.png" for n in range(200)]
+    assert encode(wide(image=urls)).features.empty
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, list, str, lambda v: str(np.array(v)), lambda v: " ".join(map(str, v))]
+)
+def test_an_embedding_is_a_number_for_each_position(form):
+    vectors = np.random.default_rng(0).normal(size=(9, 3)).round(4)
+    encoding = encode(wide(e=[form(vector) for vector in vectors.tolist()]))
+    apart = encode(wide(**{f"e[{at}]": vectors[:, at] for at in range(3)}))
+    assert features_of(encoding) == features_of(apart)
+    assert encoding.features["numeric"].all()
+    later = wide(e=[form(vectors[4].tolist()), [1.5]])
+    with pytest.warns(UserWarning, match=r"e='\[1.5\]'"):
+        grown = Encoding.from_state(*encoding.state()).add(None, later)[0]
+    assert features_of(grown)[:2] == [features_of(apart)[4], {}]
+
+
+def test_a_field_of_the_first_release_splits_as_it_did():
+    meta, arrays = encode(wide(x=["{a|b}|1|000", "1"])).state()
+    (field,) = meta["fields"]
+    del field["notation"]
+    field["separator"] = ","
+    grown = Encoding.from_state(meta, arrays).add(None, wide(x=["{a,b}", "1,000"]))[0]
+    assert features_of(grown) == [{"{a": 1, "b}": 1}, {"x=1": 1, "x=000": 1}]
 
 
 def test_a_wide_table_beside_a_long_one_with_weights():
@@ -95,6 +159,9 @@ DAYS = pd.date_range("2024-01-10", periods=5)
         DAYS.tz_localize("UTC"),
         DAYS - DAYS[0],
         DAYS.date,
+        ["9:30", "10:30", "11:30", "12:30", "13:30"],
+        ["10:00 AM", "11:00 AM", "12:00 PM", "1:00 PM", "2:00 PM"],
+        ["Free", "$1", "$2", "$3", "$4"],
         *(DAYS.strftime(form) for form in ("%Y-%m-%dT%H:%MZ", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y")),
     ],
 )

@@ -29,6 +29,11 @@ SAVED_AS = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
+    "two colons": CLEAN.replace(",", "::"),
+    "spaces alone": CLEAN.replace(",", " "),
+    "columns lined up with spaces": " " + CLEAN.replace(",", "   ").replace("\n", " \n "),
+    "json lines": '{"user": "007", "item": "é", "rating": 4.5}\n\n'
+    '{"user": "NA", "item": "null", "rating": 3}\n{"user": "7", "item": "b", "rating": "1.25"}',
     "semicolons and decimal commas": SEMICOLONS,
     "sep line": "sep=;\n" + SEMICOLONS,
     "bom": CLEAN.encode("utf-8-sig"),
@@ -75,6 +80,10 @@ def test_saved_forms_give_the_clean_table(read, content):
         ('a,b\n1,x\n2,"y', "r.csv, line 3: a quotation mark is not closed"),
         ("user,item,User\n1,2,3\n", "r.csv, line 1: the header has two columns named 'user'"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "r.csv: the gzip file is truncated"),
+        ("1|Up|1\n2|Heat, The|0\n3|Ran|0\n", "r.csv, line 1: the header is missing"),
+        ("5 0:1 9:1\n3 1:1 7:0.5\n", "r.csv: this is libFM's format"),
+        ('{"a": 1}\n{"a": \n', "r.csv, line 2: not a whole JSON object"),
+        ('[\n {"a": 1}\n]', "r.csv, line 1: .* JSON is read as JSON Lines"),
         (b"PAR1 and no more", "r.csv: the Parquet file is truncated"),
         (b"PK\x03\x04", "r.csv: this is a zip archive or an Excel workbook"),
         (CLEAN + "1,\0,2\n", "r.csv, line 5: binary data"),
@@ -106,6 +115,30 @@ def test_no_header_and_a_long_separator(read):
         1: {"id": "1", "title": "Up: a, b"},
         2: {"id": "2", "title": "Heat"},
     }
+
+
+def test_an_encoding_can_be_named(read):
+    russian = "user,item\n1,Ёлки\n".encode("cp1251")
+    assert read(russian, encoding="cp1251")["item"].tolist() == ["Ёлки"]
+    for wrong, cause in (("utf-8", "can't decode byte"), ("klingon", "unknown encoding")):
+        with pytest.raises(DataError, match=f"r.csv: .*{cause}"):
+            read(russian, encoding=wrong)
+
+
+@given(
+    st.lists(st.text("aZéÉüß€“½ ", min_size=1).map(str.strip).filter(bool), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+)
+def test_the_encoding_is_found_whatever_the_cells_hold(tmp_path_factory, titles, encoding):
+    path = tmp_path_factory.getbasetemp() / "encoded.csv"
+    path.write_bytes("".join(f"é,{title}\n" for title in ["title", *titles]).encode(encoding))
+    assert read_table(path)["title"].tolist() == titles
+
+
+def test_json_keeps_long_ids_beside_gaps(read):
+    frame = read('{"user": 9007199254740993, "tags": ["a"]}\n{"tags": []}\n')
+    assert frame["user"][1] == "9007199254740993"
+    assert frame["tags"].tolist() == [["a"], []]
 
 
 def test_stray_quotes_are_text_when_unquoted(read):
@@ -193,7 +226,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert path.read_bytes() == "é\n".encode()
 
 
-cell = st.text('ab07é,;|"\n\t .', min_size=1).filter(lambda text: text == text.strip())
+cell = st.text("ab07é,;|\"\n\t .=@-'", min_size=1).filter(lambda text: text == text.strip())
 
 
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=6))

@@ -1,0 +1,57 @@
+"""A user's own tables, read for an evaluation by the rules that a fit reads them by."""
+
+from typing import Any
+
+import pandas as pd
+
+from bpfis.data.cells import key_of
+from bpfis.data.columns import find_column, prepared
+from bpfis.data.dates import moments
+from bpfis.data.errors import DataError
+from bpfis.data.ids import read_ids
+from bpfis.data.interactions import Columns, judge_interactions, warn_of_response
+from bpfis.data.shapes import check_join, feature_tables
+
+
+def positives(
+    data: pd.DataFrame, asked: Columns, timed: bool
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The rows that are choices, with columns user and item; and what those were called."""
+    read = judge_interactions(prepared(data, "interactions"), asked, "choices")
+    if "response" not in read.roles:
+        warn_of_response(read, asked)
+    rows = _renamed(read.frame, {read.roles[role]: role for role in ("user", "item")})
+    for role in ("user", "item"):
+        spelling = _spellings(rows[role])
+        if len(spelling) < rows[role].nunique():
+            rows[role] = [spelling[key_of(value)] for value in rows[role]]
+    if timed:
+        if (name := find_column(rows, "time", asked.time)) is None:
+            raise DataError("a split by time needs a column of times; name it with `time=`")
+        rows = rows.drop(columns=name).assign(timestamp=moments(rows, name))
+    return rows, read.roles
+
+
+def features_of(
+    rows: pd.DataFrame, table: pd.DataFrame | None, role: str, name: Any
+) -> pd.DataFrame | None:
+    """`table`, with its ids spelt as `rows` spell them. `name` is what the user called them."""
+    if table is None:
+        return None
+    (found,) = feature_tables(table, role, name)
+    check_join(found, read_ids(rows, role))
+    table = _renamed(found.frame, {found.id_column: role})
+    spelling = _spellings(table[role]) | _spellings(rows[role])
+    return table.assign(**{role: [spelling[key_of(value)] for value in table[role]]})
+
+
+def _renamed(frame: pd.DataFrame, names: dict[Any, str]) -> pd.DataFrame:
+    """Another column that has one of the new names gives way."""
+    clashes = [name for name in names.values() if name in frame and name not in names]
+    return frame.drop(columns=clashes).rename(columns=names)
+
+
+def _spellings(ids: pd.Series) -> dict[str, Any]:
+    """One value for each id, a number if it occurs as one: a model takes 1 and "1" for the same."""
+    values = sorted(ids.unique().tolist(), key=lambda value: not isinstance(value, str))
+    return {key_of(value): value for value in values}
