@@ -10,7 +10,7 @@ import pandas as pd
 
 from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError, shown, source_of
-from bpfis.data.layout import NO_HEADER, is_data
+from bpfis.data.layout import NAME_THEM, NO_HEADER, is_data
 
 __all__ = ["folded", "key_of"]
 
@@ -90,6 +90,8 @@ def no_column(frame: pd.DataFrame, what: str, advice: str = "") -> DataError:
         advice = f"; {NO_HEADER}"
     elif "separator" in frame.attrs and frame.shape[1] == 1:
         advice += "; if it has several columns, give their `separator=`"
+    elif "separator" in frame.attrs and what == "user column":
+        advice += f", or if the file has no header, {NAME_THEM}"
     return DataError(f"{source_of(frame)}: no {what} among {found or 'no columns'}{advice}")
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of
+from bpfis.data.cells import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of, sample
 from bpfis.data.columns import folded, name_and_type, words_of
 from bpfis.data.dates import apparent_kind, try_dates, try_times
-from bpfis.data.errors import refuse, shown
+from bpfis.data.errors import refuse, shown, warn
 from bpfis.data.ids import natural_order
 from bpfis.data.lists import as_vector, list_style, members, vector_size
 from bpfis.data.numbers import try_numbers
@@ -20,6 +20,7 @@ from bpfis.data.numbers import try_numbers
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
 NEARLY_ALL = 0.9
+MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 
 _IDENTIFIER = "nearly all distinct, like an identifier or free text"
 _CODE_WORDS = frozenset(
@@ -106,7 +107,11 @@ def judge(
         single = not has_lists and declared != "float_seq" and (kind or not _zero_padded(cells))
         if single and (judged := _judge_numbers(frame, column, field, bool(kind), coded)):
             return judged
-        if size := vector_size(cells):
+        if (size := vector_size(cells)) > MAX_FEATURES:
+            note = f"vectors of {size:,} numbers, and the limit is {MAX_FEATURES:,} features"
+            warn(frame, f"{column} is not used, as it holds {note}; shorten them, as by PCA")
+            return Judged(note)
+        if size:
             return _judge_vectors(cells, field, size)
         if kind:
             refuse(
@@ -123,8 +128,8 @@ def _judge_categories(
     counts = np.bincount(rows[rows >= 0])
     # Event ids and the like would be slow to split by the million.
     if not forced and not has_lists and _nearly_all_distinct(counts):
-        plain = not found.astype(str).str.contains(r"[|;,\[{ ]").any()
-        if plain:
+        unmarked = not found.astype(str).str.contains(r"[|;,\[{]").any()
+        if unmarked and list_style(sample(cells, 1000).tolist(), kind)[0] != " ":
             return Judged(_IDENTIFIER)
     separator, notation = list_style(found.tolist(), kind)
     split = [members(cell, separator, notation) for cell in found.tolist()]

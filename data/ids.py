@@ -53,7 +53,7 @@ def read_ids(frame: pd.DataFrame, column: Any, advice: str = "") -> IdColumn:
     if found.dtype.kind == "f":
         limit = 2.0**24 if np.asarray(found).dtype == np.float32 else 2.0**53
         check(abs(found) >= limit, "is {}, a float too large to be exact; read ids as text")
-    if found.dtype == object:
+    if found.dtype == object and len(codes) and not isinstance(frame[column].iloc[0], tuple):
         check([isinstance(value, tuple) for value in values], "holds a list; give one id a row")
     keys = list(map(key_of, values))
     check([not key for key in keys], "is missing", advice)

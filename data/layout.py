@@ -14,7 +14,8 @@ from bpfis.data.errors import DataError
 # In order of preference: a tab or a semicolon is less likely than a comma to be part of a value.
 SEPARATORS = ("\t", "::", ";", ",", "|")
 STAND_IN = "\x1f"  # for a separator of several characters, which no parser takes
-NO_HEADER = "the header is missing, so add one or name the columns with `columns=`"
+NAME_THEM = "name the columns with `header=False, columns=`"
+NO_HEADER = f"the header is missing, so add one or {NAME_THEM}"
 SAMPLE_BYTES = 1 << 20
 SAMPLE_ROWS = 200
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import LISTS, Notation, key_of, sample
+from bpfis.data.cells import LISTS, NO_VALUE, Notation, key_of, sample
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED = re.compile(rf"\[(?:[-\d.,\s]*|(?:{_QUOTED}|[, \n])*)\]")  # by Python, NumPy or JSON
@@ -97,9 +97,10 @@ def _are_words_of_lists(split: list[list[str]], forced: bool) -> bool:
 
 def as_vector(cell: Any) -> np.ndarray | None:
     """The numbers in a cell, or None if it holds anything else."""
-    parts = cell.translate(_BETWEEN_NUMBERS).split() if isinstance(cell, str) else cell
+    if isinstance(cell, str):
+        cell = [] if cell.lower() in NO_VALUE else cell.translate(_BETWEEN_NUMBERS).split()
     with suppress(TypeError, ValueError):
-        return vector if (vector := np.array(parts, float)).ndim == 1 else None
+        return vector if (vector := np.array(cell, float)).ndim == 1 else None
     return None
 
 

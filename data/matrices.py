@@ -9,12 +9,10 @@ from scipy.sparse import csr_array
 
 from bpfis.data.columns import folded, match_column
 from bpfis.data.errors import DataError, place, shown
-from bpfis.data.fields import Entries, Field, entries
+from bpfis.data.fields import MAX_FEATURES, Entries, Field, entries
 from bpfis.data.ids import Ids
 from bpfis.data.numbers import try_numbers
 from bpfis.data.shapes import FeatureTable
-
-MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 
 
 class Matrices:

@@ -48,13 +48,13 @@ def looks_numeric(column: pd.Series) -> bool:
     return 2 * sum(map(bool, found)) >= len(texts)
 
 
-def try_numbers(frame: pd.DataFrame, column: Any, known: Notation = UNSETTLED) -> Parsed:
+def try_numbers(frame: pd.DataFrame, column: Any, fitted: Notation | None = None) -> Parsed:
     """A column's numbers.
 
     Whether `1,234` is a little over one or over a thousand is settled by the column's other
-    cells, then by the `known` notation, and is refused when neither settles it.
+    cells, then by the `fitted` notation, and is refused when neither settles it.
     """
-    cells = frame[column]
+    cells, known = frame[column], fitted or UNSETTLED
     no_text = np.zeros(len(cells), bool)
     if cells.dtype.kind in "biuf":
         return Parsed(cells.to_numpy(np.float64, na_value=np.nan, copy=True), no_text)
@@ -71,7 +71,7 @@ def try_numbers(frame: pd.DataFrame, column: Any, known: Notation = UNSETTLED) -
 
     written = list(map(str, values.tolist()))
     texts = list(map(_bare_number, written))
-    free = known.free or any(map(_CURRENCY.search, written))
+    free = fitted.free if fitted else any(map(_CURRENCY.search, written))
     words = _words(free)
     point = np.array([_WITH_POINT.fullmatch(text) is not None for text in texts], bool)
     comma = np.array([_WITH_COMMA.fullmatch(text) is not None for text in texts], bool)

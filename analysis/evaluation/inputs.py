@@ -1,5 +1,6 @@
 """A user's own tables, read for an evaluation by the rules that a fit reads them by."""
 
+import logging
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,8 @@ from bpfis.data.ids import read_ids
 from bpfis.data.interactions import Columns, judge_interactions, warn_of_response
 from bpfis.data.shapes import check_join, feature_tables
 
+_log = logging.getLogger("bpfis")
+
 
 def positives(
     data: pd.DataFrame, asked: Columns, timed: bool
@@ -20,6 +23,8 @@ def positives(
     read = judge_interactions(prepared(data, "interactions"), asked, "choices")
     if "response" not in read.roles:
         warn_of_response(read, asked)
+    elif str(read.roles["response"]) not in read.rules.positive:
+        _log.info("Every row counts as a positive, whatever its %s", read.roles["response"])
     rows = _renamed(read.frame, {read.roles[role]: role for role in ("user", "item")})
     for role in ("user", "item"):
         spelling = _spellings(rows[role])

@@ -109,6 +109,11 @@ def test_an_embedding_is_a_number_for_each_position(form):
     assert features_of(grown)[:2] == [features_of(apart)[4], {}]
 
 
+def test_an_embedding_beyond_the_limit_is_left_out_by_name():
+    with pytest.warns(UserWarning, match="e is not used, as it holds vectors of 1,536 numbers"):
+        assert encode(wide(e=list(np.random.default_rng(0).random((2, 1536))))).features.empty
+
+
 def test_a_field_of_the_first_release_splits_as_it_did():
     meta, arrays = encode(wide(x=["{a|b}|1|000", "1"])).state()
     (field,) = meta["fields"]
