@@ -81,9 +81,11 @@ def _as_categorical(column: pa.ChunkedArray) -> pd.Categorical:
     # `write_csv` puts an apostrophe before what a spreadsheet would run.
     if pc.any(pc.starts_with(trimmed, "'")).as_py():
         trimmed = pc.replace_substring_regex(trimmed, f"^'({FORMULA.pattern})", r"\1")
-    values = pc.if_else(pc.equal(trimmed, ""), None, trimmed).dictionary_encode()
-    codes = values.indices.fill_null(-1).to_numpy()[whole.indices.to_numpy()]
-    return pd.Categorical.from_codes(codes, pd.Index(values.dictionary.to_pandas()), validate=False)
+    codes, values = whole.indices.to_numpy(), pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+    if not values.equals(whole.dictionary):  # hashing a million timestamps again is slow
+        again = values.dictionary_encode()
+        codes, values = again.indices.fill_null(-1).to_numpy()[codes], again.dictionary
+    return pd.Categorical.from_codes(codes.copy(), pd.Index(values.to_pandas()), validate=False)
 
 
 def _first_lines(data: bytes, start: int, source: str, layout: Layout, quoted: bool) -> list[int]:

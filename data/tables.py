@@ -105,12 +105,9 @@ def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
     # The whole file must decode, but only its start is judged: cells are not prose.
     how: dict = {"steps": 1, "chunk_size": 12, "threshold": 1.0, "preemptive_behaviour": False}
     try:
-        text = (
-            data.decode(encoding)
-            if encoding
-            else from_bytes(data, cp_isolation=_ENCODINGS, **how).best()
-        )
-        if text is None:
+        if encoding:
+            text: object = data.decode(encoding)
+        elif (text := from_bytes(data, cp_isolation=_ENCODINGS, **how).best()) is None:
             raise UnicodeError("not text in a known encoding")
         data = str(text).lstrip("\ufeff").encode()
     except (LookupError, UnicodeError) as error:
