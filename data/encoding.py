@@ -40,6 +40,7 @@ from bpfis.data.interactions import (
 from bpfis.data.matrices import Matrices
 from bpfis.data.rows import Rows, repeats, without_repeats
 from bpfis.data.shapes import (
+    FeatureTable,
     Tables,
     feature_tables,
     merged_table,
@@ -104,8 +105,7 @@ class Encoding:
             raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
         asked = Columns.of(**columns)
         read = judge_interactions(prepared(ratings, "ratings"), asked, feedback)
-        frame, rated = read.frame, {"item": read.items, "user": read.users}
-        tables = {}
+        frame, tables = read.frame, {}
         for side, given in zip(_SIDES, (item_features, user_features), strict=True):
             as_given = feature_tables(given, side, read.roles[side])
             tables[side] = [pivoted(t, names_and_values(t, asked.kinds)) for t in as_given]
@@ -113,20 +113,18 @@ class Encoding:
         check_kinds(columns.get("kinds") or {}, [frame, *(table.frame for table in every)])
 
         context, merged = judge_context(read, asked, every)
-        for side in (side for side in _SIDES if merged[side]):
-            tables[side].append(
-                merged_table(frame, side, read.roles[side], merged[side], rated[side])
-            )
-        found = {side: judge_tables(tables[side], rated[side], asked) for side in _SIDES}
+        found, ids = {}, {}
+        for side in _SIDES:
+            if merged[side]:
+                tables[side].append(merged_table(frame, side, read.roles[side], merged[side]))
+            found[side] = judge_tables(tables[side], read.ids(side), asked)
+            ids[side] = Ids.of([]).extended([read.ids(side), *(t.ids for t in tables[side])])
         described = found["item"] + found["user"]
         fields = tuple(field for table in (*described, context) for field in table.entries)
 
-        ids = {s: Ids.of([]).extended([rated[s], *(t.ids for t in tables[s])]) for s in _SIDES}
         matrices = Matrices(fields)
         item_matrix, user_matrix = (
-            matrices.updated(
-                None, tables[side], [table.entries for table in found[side]], ids[side]
-            )
+            matrices.updated(None, tables[side], ids[side], [t.entries for t in found[side]])
             for side in _SIDES
         )
         time = find_column(frame, "time", asked.time)
@@ -192,39 +190,38 @@ class Encoding:
         if rows is None:
             rows = pd.DataFrame(columns=list(self.roles.values()))
         read, matrices = self._read(prepared(rows, "rows"), self.rules), Matrices(self.fields)
-        frame, grown = read.frame, {}
-        for side, given, rated in zip(
-            _SIDES, (item_features, user_features), (read.items, read.users), strict=True
-        ):
-            ids, tables = (
-                getattr(self, f"{side}_ids"),
-                feature_tables(given, side, self.roles[side]),
-            )
-            for pair in self.pivots[side]:
-                tables = [pivoted(table, pair) for table in tables]
-            for table in tables:
-                known = {
-                    *map(folded, [*self.columns["column"], table.id_column, table.title_column()])
-                }
-                matrices.left_out += [
-                    f"column {c!r}" for c in table.frame if folded(c) not in known
-                ]
-            if (columns := self._merged(frame, side)) and (new := ids.codes(rated) < 0).any():
-                newcomers = read_ids(frame[new], read.roles[side])
-                tables.insert(
-                    0, merged_table(frame[new], side, read.roles[side], columns, newcomers)
-                )
-            ids = grown[f"{side}_ids"] = ids.extended([rated, *(table.ids for table in tables)])
-            found = [matrices.read(table.frame, side) for table in tables]
-            old = getattr(self, f"{side}_features")
-            grown[f"{side}_features"] = matrices.updated(old, tables, found, ids)
-            if side == "item":
-                grown["titles"] = titles_of(self.titles, tables, ids, self.fields)
-        encoding = replace(self, **grown)
-        encoded = _rows(read, encoding.user_ids, encoding.item_ids, matrices.context(frame))
+        item_tables = self._later_tables(item_features, "item", read, matrices)
+        user_tables = self._later_tables(user_features, "user", read, matrices)
+        item_ids = self.item_ids.extended([read.items, *(table.ids for table in item_tables)])
+        user_ids = self.user_ids.extended([read.users, *(table.ids for table in user_tables)])
+        grown = replace(
+            self,
+            user_ids=user_ids,
+            item_ids=item_ids,
+            item_features=matrices.updated(self.item_features, item_tables, item_ids),
+            user_features=matrices.updated(self.user_features, user_tables, user_ids),
+            titles=titles_of(self.titles, item_tables, item_ids, self.fields),
+        )
+        encoded = _rows(read, user_ids, item_ids, matrices.context(read.frame))
         matrices.warn()
-        time = None if self.time is None else match_column(frame, [self.time])
-        return encoding, without_repeats(encoded, read, time)
+        time = None if self.time is None else match_column(read.frame, [self.time])
+        return grown, without_repeats(encoded, read, time)
+
+    def _later_tables(
+        self, given: Tables, side: str, read: Interactions, matrices: Matrices
+    ) -> list[FeatureTable]:
+        """`given` in the fitted shapes, after what merged columns say of new ids."""
+        tables = feature_tables(given, side, self.roles[side])
+        for pair in self.pivots[side]:
+            tables = [pivoted(table, pair) for table in tables]
+        for table in tables:
+            known = {*map(folded, [*self.columns["column"], table.id_column, table.title_column()])}
+            matrices.left_out += [f"column {c!r}" for c in table.frame if folded(c) not in known]
+        if columns := self._merged(read.frame, side):
+            ids = self.item_ids if side == "item" else self.user_ids
+            if (new := ids.codes(read.ids(side)) < 0).any():
+                tables.insert(0, merged_table(read.frame[new], side, read.roles[side], columns))
+        return tables
 
     def _read(self, frame: pd.DataFrame, rules: RowRules) -> Interactions:
         roles = {role: self.column(frame, role) for role in ("user", "item")}

@@ -101,6 +101,17 @@ def judge_context(
             merged[side].append(column)
         elif column in wanted:
             found.read(frame, column, "context", asked)
+            if (
+                in_doubt
+                and found.readings[-1].features
+                and describes(read.items, frame[column], 0.05)
+            ):
+                warn(
+                    frame,
+                    f"{column} has one value for nearly every item, but not for all, so it is "
+                    "context, which recommendations leave out; move it to the table of items, or "
+                    f"pass `context=[{str(column)!r}]` if it is context",
+                )
         else:
             implicit = "implicit feedback: to use it, name it as context or as the response"
             found.skip(frame, column, implicit if asked.context is None else "not named as context")

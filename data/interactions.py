@@ -82,6 +82,9 @@ class Interactions:
     rules: RowRules
     left_out: int = 0
 
+    def ids(self, side: str) -> IdColumn:
+        return self.items if side == "item" else self.users
+
 
 def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> Interactions:
     """Read a table to fit. `feedback` is one of FEEDBACK, or "auto" to go by the response."""

@@ -49,10 +49,13 @@ class Matrices:
         self,
         old: csr_array | None,
         tables: list[FeatureTable],
-        found: Sequence[Mapping[Field, Entries]],
         ids: Ids,
+        found: Sequence[Mapping[Field, Entries]] | None = None,
     ) -> csr_array:
-        """(ids, features): `old`, grown to hold every id, with the rows of `tables` put in."""
+        """(ids, features): `old`, grown to hold every id, with the rows of `tables` put in.
+
+        `found` holds their entries, if they have been read already.
+        """
         count = len(ids.index)
         if old is None:
             old = csr_array((count, self.width), dtype=np.float32)
@@ -62,6 +65,7 @@ class Matrices:
         if not tables:
             return old
 
+        found = found or [self.read(table.frame, table.side) for table in tables]
         matrix, new = old.copy(), csr_array((count, self.width), dtype=np.float32)
         owner = np.repeat(np.arange(count), np.diff(old.indptr))
         table_of = np.repeat([f.table for f in self.fields], [f.width for f in self.fields])

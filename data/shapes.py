@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -138,7 +139,9 @@ def names_and_values(table: FeatureTable, settled: Collection[str]) -> tuple[str
     values = [c for c in columns if words_of(c)[-1] in ("value", "val", "values")]
     names = [c for c in columns if c not in values]
     if len(columns) > 2:
+        before = [c for c, next_one in pairwise(columns) if next_one in values]
         names = [c for c in names if words_of(c)[-1] in _NAME_WORDS]
+        names = names or [c for c in before if apparent_kind(frame[c]) is None]
     elif not values:
         values = [c for c in columns if folded(c) in WEIGHTS] or columns[1:]
         names = [c for c in columns if c not in values]
@@ -146,10 +149,10 @@ def names_and_values(table: FeatureTable, settled: Collection[str]) -> tuple[str
         return ()
     name, value = names[0], values[0]
     codes, found = distinct(frame[name])
-    if {folded(name), folded(value)} & {*settled} or codes.min() < 0:
+    if {folded(name), folded(value)} & {*settled}:
         return ()
     # A value that follows from the name is its label, as in (tagID, tagValue).
-    varies = IdColumn(codes, found.tolist(), []).conflicts(frame[value]) > 0
+    varies = IdColumn(codes + 1, ["", *found], []).conflicts(frame[value]) > 0
     if words_of(value)[-1] not in ("value", "val", "values"):
         pairs = table.ids.codes.astype(np.int64) * len(found) + codes
         if folded(value) in WEIGHTS:
@@ -184,18 +187,19 @@ def pivoted(table: FeatureTable, pair: Sequence[str]) -> FeatureTable:
     )
 
 
-def describes(ids: IdColumn, cells: pd.Series) -> bool:
-    """Whether a column of the ratings has one value for each id, more often than by chance."""
-    repeated = len(cells) - len(ids.keys)
-    if not repeated or ids.conflicts(cells):
-        return False
-    shares = np.bincount(distinct(cells)[0] + 1) / len(cells)
-    return bool(repeated * np.log(shares @ shares) < np.log(1e-3))
+def describes(ids: IdColumn, cells: pd.Series, slack: float = 0.0) -> bool:
+    """Whether a column of the ratings has one value for each id, more often than by chance.
+
+    `slack` is the share of the conflicts that chance would give which is let pass.
+    """
+    repeated, shares = len(cells) - len(ids.keys), np.bincount(distinct(cells)[0] + 1) / len(cells)
+    alike = shares @ shares  # the chance that two rows agree
+    return bool(alike**repeated < 1e-3 and ids.conflicts(cells) <= slack * repeated * (1 - alike))
 
 
 def merged_table(
-    frame: pd.DataFrame, side: str, id_column: Any, columns: list[Any], ids: IdColumn
+    frame: pd.DataFrame, side: str, id_column: Any, columns: list[Any]
 ) -> FeatureTable:
     """The first row of each id, as a wide table of `columns`."""
-    rows = frame[[id_column, *columns]][~pd.Index(ids.codes).duplicated()]
+    rows = frame[[id_column, *columns]].drop_duplicates(id_column)
     return FeatureTable(rows, side, id_column, read_ids(rows, id_column), merged=True)

@@ -56,6 +56,14 @@ def test_merged_columns_in_other_settings():
         assert Encoding.fit(frame, items, **options)[0].features["side"].tolist() == [side] * 2
 
 
+def test_a_merged_column_with_a_stray_value_is_pointed_out():
+    merged = RATINGS.merge(ITEMS[["item", "genre"]])
+    merged.loc[0, "genre"] = "Noir"
+    with pytest.warns(UserWarning, match=r"genre has one value for nearly every item.*context=\["):
+        Encoding.fit(merged)
+    assert Encoding.fit(merged, context="genre")[1].context.nnz == 32
+
+
 def test_later_merged_rows_describe_new_items():
     encoding = reopened(Encoding.fit(RATINGS.merge(ITEMS))[0])
     later = pd.DataFrame({"user": 0, "item": [0, 6], "rating": 3, "genre": "Noir"})
@@ -75,6 +83,13 @@ def test_names_and_values_become_columns(names):
         features(encoding.add(None, long[long["item"] == "0"].assign(item=6))[0])[6]
         == features(encoding)[0]
     )
+
+
+def test_names_and_values_among_other_columns_and_gaps():
+    rows = [(0, "new", 1, "a"), (0, "hot", 0, "a"), (1, "new", 0, "b"), (1, "hot", 1, "b")]
+    table = pd.DataFrame([*rows, (1, None, 5, "b")], columns=["id", "what", "value", "shop"])
+    found = features(Encoding.fit(RATINGS[RATINGS["item"] < 2], table)[0])
+    assert found == [{"shop=a": 1, "new": 1}, {"shop=b": 1, "hot": 1}]
 
 
 def test_a_name_may_have_several_values_and_a_weight_is_then_no_filter():
