@@ -163,11 +163,11 @@ class Encoding:
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
         every_row = RowRules(notation=self.rules.notation)
-        return self._known(self._read(prepared(frame, "held-out rows"), every_row))
+        return self._known(self.interactions(prepared(frame, "held-out rows"), every_row))
 
     def validation(self, frame: pd.DataFrame, training: Rows) -> Rows:
         """The held-out rows that count, with a warning if they are also among `training`."""
-        read = self._read(prepared(frame, "validation"), self.rules)
+        read = self.interactions(prepared(frame, "validation"))
         rows = self._known(read)
         shared = int(np.isin(rows.keys(), training.keys()).sum())
         # The same click is often tried again, so only a wholesale copy is a sign of a mistake.
@@ -189,7 +189,7 @@ class Encoding:
         """
         if rows is None:
             rows = pd.DataFrame(columns=list(self.roles.values()))
-        read, matrices = self._read(prepared(rows, "rows"), self.rules), Matrices(self.fields)
+        read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
         item_tables = self._later_tables(item_features, "item", read, matrices)
         user_tables = self._later_tables(user_features, "user", read, matrices)
         item_ids = self.item_ids.extended([read.items, *(table.ids for table in item_tables)])
@@ -223,13 +223,14 @@ class Encoding:
                 tables.insert(0, merged_table(read.frame[new], side, read.roles[side], columns))
         return tables
 
-    def _read(self, frame: pd.DataFrame, rules: RowRules) -> Interactions:
+    def interactions(self, frame: pd.DataFrame, rules: RowRules | None = None) -> Interactions:
+        """The rows of a later table that count, by default under the rules of the fit."""
         roles = {role: self.column(frame, role) for role in ("user", "item")}
         if self.feedback != "choices":
             roles["response"] = self.column(frame, "response")
         elif "response" in self.roles:
             roles["response"] = match_column(frame, [self.roles["response"]])
-        return read_interactions(frame, roles, self.feedback, rules)
+        return read_interactions(frame, roles, self.feedback, rules or self.rules)
 
     def _known(self, read: Interactions) -> Rows:
         matrices = Matrices(self.fields)
