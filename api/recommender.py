@@ -11,7 +11,7 @@ import pandas as pd
 
 from bpfis.analysis.report import write_report
 from bpfis.analysis.tables.selections import discoveries
-from bpfis.data.features import Tables
+from bpfis.data.encoding import Tables
 from bpfis.fitting import assembly, folding
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import discard, fit_tables

@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError, shown, source_of
-from bpfis.data.layout import NAME_THEM, NO_HEADER, is_data
-
-__all__ = ["folded", "key_of"]
+from bpfis.data.tables.layout import NAME_THEM, NO_HEADER, is_data
 
 
 def _id_names(*nouns: str) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from bpfis.analysis import metrics
 from bpfis.analysis.evaluation.comparison import as_table, ranking_metrics, summarize
 from bpfis.analysis.evaluation.inputs import features_of, positives
 from bpfis.data.datasets import Dataset
+from bpfis.data.encoding.interactions import Columns
 from bpfis.data.errors import DataError
-from bpfis.data.interactions import Columns
 from bpfis.data.splits import PROTOCOLS, Split
 
 __all__ = [

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from bpfis.data.cells import key_of
+from bpfis.data.cells.dates import moments
 from bpfis.data.columns import find_column, prepared
-from bpfis.data.dates import moments
+from bpfis.data.encoding.ids import read_ids
+from bpfis.data.encoding.interactions import Columns, judge_interactions, warn_of_response
+from bpfis.data.encoding.shapes import check_join, feature_tables
 from bpfis.data.errors import DataError
-from bpfis.data.ids import read_ids
-from bpfis.data.interactions import Columns, judge_interactions, warn_of_response
-from bpfis.data.shapes import check_join, feature_tables
 
 _log = logging.getLogger("bpfis")
 

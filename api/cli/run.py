@@ -20,7 +20,7 @@ from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
-from bpfis.data.columns import key_of
+from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError
 from bpfis.data.splits import Split, leave_one_out, random_split
 from bpfis.data.tables import write_csv

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bpfis.data.encoding import repeats
+from bpfis.data.encoding import Tables, repeats
 from bpfis.data.errors import DataError
-from bpfis.data.features import Tables
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import check_responses

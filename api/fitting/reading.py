@@ -7,9 +7,8 @@ import pandas as pd
 import torch
 
 from bpfis.data.columns import prepared
-from bpfis.data.encoding import Encoding, Rows
+from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.errors import DataError, refuse
-from bpfis.data.features import Tables
 from bpfis.settings import Settings
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bpfis.data.features import Tables
+from bpfis.data.encoding import Tables
 from bpfis.fitting import assembly, reading
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.training import Job, train

@@ -11,8 +11,8 @@ from scipy.optimize import brentq
 
 from bpfis.analysis import metrics
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
+from bpfis.data.encoding import Tables
 from bpfis.data.errors import DataError
-from bpfis.data.features import Tables
 from bpfis.data.splits import Split
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables

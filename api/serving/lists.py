@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.columns import key_of
+from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit, listed
 from bpfis.inference.scoring import Catalogue, top

@@ -10,8 +10,8 @@ import platformdirs
 import pytest
 import requests
 
-from bpfis.data import datasets, download
-from bpfis.data.datasets import load
+from bpfis.data import datasets
+from bpfis.data.datasets import download, load
 from bpfis.data.errors import DataError
 
 FILES = {

@@ -17,10 +17,10 @@ from charset_normalizer import from_bytes
 
 from bpfis.data.atomic import replacing
 from bpfis.data.cells import FORMULA, distinct
-from bpfis.data.delimited import read_delimited
+from bpfis.data.cells.numbers import numbers
 from bpfis.data.errors import DataError, place, shown
-from bpfis.data.layout import find_layout
-from bpfis.data.numbers import numbers
+from bpfis.data.tables.delimited import read_delimited
+from bpfis.data.tables.layout import find_layout
 
 __all__ = ["numbers", "place", "read_table", "write_csv"]
 

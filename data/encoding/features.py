@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import NO_VALUE
+from bpfis.data.cells.numbers import FLAGS
 from bpfis.data.columns import Reading, find_column, folded, match_column, no_column
+from bpfis.data.encoding.fields import Entries, Field, judge
+from bpfis.data.encoding.ids import IdColumn, Ids
+from bpfis.data.encoding.interactions import Columns, Interactions
+from bpfis.data.encoding.rows import Rows
+from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes
 from bpfis.data.errors import DataError, source_of, warn
-from bpfis.data.fields import Entries, Field, judge
-from bpfis.data.ids import IdColumn, Ids
-from bpfis.data.interactions import Columns, Interactions
-from bpfis.data.numbers import FLAGS
-from bpfis.data.rows import Rows
-from bpfis.data.shapes import WEIGHTS, FeatureTable, Tables, check_join, describes
-
-__all__ = ["Tables"]
 
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of, sample
+from bpfis.data.cells.dates import apparent_kind, try_dates, try_times
+from bpfis.data.cells.lists import as_vector, list_style, members, vector_size
+from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import folded, name_and_type, words_of
-from bpfis.data.dates import apparent_kind, try_dates, try_times
+from bpfis.data.encoding.ids import natural_order
 from bpfis.data.errors import refuse, shown, warn
-from bpfis.data.ids import natural_order
-from bpfis.data.lists import as_vector, list_style, members, vector_size
-from bpfis.data.numbers import try_numbers
 
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little

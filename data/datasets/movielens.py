@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bpfis.data.records import Records, Tables
+from bpfis.data.datasets.records import Records, Tables
 
 FILES_CSV = ("ratings.csv", "movies.csv", "tags.csv")
 FILES_1M = ("ratings.dat", "movies.dat", "users.dat")

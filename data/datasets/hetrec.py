@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bpfis.data.datasets.movielens import NO_GENRE
+from bpfis.data.datasets.records import Records, Tables, lists_by
 from bpfis.data.errors import DataError
-from bpfis.data.movielens import NO_GENRE
-from bpfis.data.records import Records, Tables, lists_by
 
 FILES_LASTFM = (
     "user_artists.dat",

@@ -12,7 +12,7 @@ import pyarrow.csv as arrow_csv
 
 from bpfis.data.cells import FORMULA
 from bpfis.data.errors import DataError
-from bpfis.data.layout import Layout, one_character_apart
+from bpfis.data.tables.layout import Layout, one_character_apart
 
 
 def read_delimited(data: bytes, source: str, layout: Layout, quoted: bool) -> pd.DataFrame:

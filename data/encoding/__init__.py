@@ -18,8 +18,7 @@ from bpfis.data.columns import (
     no_column,
     prepared,
 )
-from bpfis.data.errors import DataError, warn
-from bpfis.data.features import (
+from bpfis.data.encoding.features import (
     check_kinds,
     describe,
     judge_context,
@@ -27,9 +26,9 @@ from bpfis.data.features import (
     role_readings,
     titles_of,
 )
-from bpfis.data.fields import Field
-from bpfis.data.ids import IdColumn, Ids, read_ids
-from bpfis.data.interactions import (
+from bpfis.data.encoding.fields import Field
+from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
+from bpfis.data.encoding.interactions import (
     FEEDBACK,
     Columns,
     Interactions,
@@ -37,9 +36,9 @@ from bpfis.data.interactions import (
     judge_interactions,
     read_interactions,
 )
-from bpfis.data.matrices import Matrices
-from bpfis.data.rows import Rows, repeats, without_repeats
-from bpfis.data.shapes import (
+from bpfis.data.encoding.matrices import Matrices
+from bpfis.data.encoding.rows import Rows, repeats, without_repeats
+from bpfis.data.encoding.shapes import (
     FeatureTable,
     Tables,
     feature_tables,
@@ -47,6 +46,7 @@ from bpfis.data.shapes import (
     names_and_values,
     pivoted,
 )
+from bpfis.data.errors import DataError, warn
 
 __all__ = ["FEEDBACK", "Encoding", "Rows", "Tables", "repeats"]
 

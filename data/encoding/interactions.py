@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
+from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.columns import find_column, folded, match_column, no_column, words_of
+from bpfis.data.encoding.ids import IdColumn, read_ids
 from bpfis.data.errors import DataError, refuse, source_of, warn
-from bpfis.data.ids import IdColumn, read_ids
-from bpfis.data.numbers import looks_numeric, try_numbers
 
 FEEDBACK = ("ratings", "clicks", "choices")
 MAX_RESPONSE = 1e100  # the variance of anything much larger overflows

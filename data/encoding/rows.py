@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from bpfis.data.dates import moments
+from bpfis.data.cells.dates import moments
+from bpfis.data.encoding.interactions import Interactions
 from bpfis.data.errors import DataError, warn
-from bpfis.data.interactions import Interactions
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 import platformdirs
 
-from bpfis.data import hetrec, movielens
-from bpfis.data.download import downloaded
+from bpfis.data.datasets import hetrec, movielens
+from bpfis.data.datasets.download import downloaded
+from bpfis.data.datasets.records import Tables, lists_by
 from bpfis.data.errors import DataError
-from bpfis.data.records import Tables, lists_by
 
 GROUPLENS = "https://files.grouplens.org/datasets"
 POSITIVE_RATING = 3.0

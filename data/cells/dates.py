@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, sample_texts
+from bpfis.data.cells.numbers import looks_numeric, numbers
 from bpfis.data.errors import refuse
-from bpfis.data.numbers import looks_numeric, numbers
 
 _YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?([T ].*)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<=/)\d\d)(,? .*)?")

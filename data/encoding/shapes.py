@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import distinct, key_of
+from bpfis.data.cells.dates import apparent_kind
+from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import NAMES, folded, match_column, no_column, prepared, words_of
-from bpfis.data.dates import apparent_kind
+from bpfis.data.encoding.fields import is_row_number
+from bpfis.data.encoding.ids import IdColumn, read_ids
 from bpfis.data.errors import DataError, shown, source_of, warn
-from bpfis.data.fields import is_row_number
-from bpfis.data.ids import IdColumn, read_ids
-from bpfis.data.numbers import try_numbers
 
 Tables: TypeAlias = pd.DataFrame | Sequence[pd.DataFrame] | None
 

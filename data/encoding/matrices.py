@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import folded, match_column
+from bpfis.data.encoding.fields import MAX_FEATURES, Entries, Field, entries
+from bpfis.data.encoding.ids import Ids
+from bpfis.data.encoding.shapes import FeatureTable
 from bpfis.data.errors import DataError, place, shown
-from bpfis.data.fields import MAX_FEATURES, Entries, Field, entries
-from bpfis.data.ids import Ids
-from bpfis.data.numbers import try_numbers
-from bpfis.data.shapes import FeatureTable
 
 
 class Matrices:
