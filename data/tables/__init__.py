@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as parquet
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from bpfis.data.atomic import replacing
 from bpfis.data.cells import FORMULA, distinct
@@ -24,7 +24,7 @@ from bpfis.data.tables.layout import find_layout
 
 __all__ = ["numbers", "place", "read_table", "write_csv"]
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -102,15 +102,11 @@ def _read_bytes(source: str) -> bytes:
 
 def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
     """The same text in UTF-8, with no byte order mark and with `\\n` ending each line."""
-    # The whole file must decode, but only its start is judged: cells are not prose.
-    how: dict = {"steps": 1, "chunk_size": 12, "threshold": 1.0, "preemptive_behaviour": False}
+    how: dict = {"cp_isolation": _ENCODINGS, "threshold": np.inf, "preemptive_behaviour": False}
     try:
-        if encoding:
-            text: object = data.decode(encoding)
-        elif (text := from_bytes(data, cp_isolation=_ENCODINGS, **how).best()) is None:
-            raise UnicodeError("not text in a known encoding")
+        text = data.decode(encoding) if encoding else min(from_bytes(data, **how), key=_rank)
         data = str(text).lstrip("\ufeff").encode()
-    except (LookupError, UnicodeError) as error:
+    except (LookupError, ValueError) as error:
         raise DataError(f"{source}: {error}; name its encoding with `encoding=`") from None
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -118,6 +114,12 @@ def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
         line = data.count(b"\n", 0, zero) + 1
         raise DataError(f"{source}, line {line}: binary data; expected CSV, TSV or Parquet")
     return data.removesuffix(b"\x1a")  # the end-of-file mark of old Windows programs
+
+
+def _rank(match: CharsetMatch) -> tuple[bool, bool, int]:
+    """The library's own ranking favours prose, and would take `1|2|5|x` for Chinese in UTF-16."""
+    text = str(match)
+    return "\n" not in text and "\r" not in text, "\0" in text, _ENCODINGS.index(match.encoding)
 
 
 def _read_json_lines(data: bytes, source: str) -> pd.DataFrame:

@@ -126,13 +126,18 @@ def test_an_encoding_can_be_named(read):
 
 
 @given(
-    st.lists(st.text("aZéÉüß€“½ ", min_size=1).map(str.strip).filter(bool), min_size=1),
+    st.lists(st.text("aZ^~éÉüß€“½ ", min_size=1).map(str.strip).filter(bool), min_size=1),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
 )
 def test_the_encoding_is_found_whatever_the_cells_hold(tmp_path_factory, titles, encoding):
     path = tmp_path_factory.getbasetemp() / "encoded.csv"
-    path.write_bytes("".join(f"é,{title}\n" for title in ["title", *titles]).encode(encoding))
+    path.write_bytes("".join(f"^é~^,{title}\n" for title in ["title", *titles]).encode(encoding))
     assert read_table(path)["title"].tolist() == titles
+
+
+@pytest.mark.parametrize("rows", [1, 2, 60])
+def test_digits_and_marks_are_not_taken_for_utf_16(read, rows):
+    assert read("0^0^5^x\n" * rows, header=False, separator="^").shape == (rows, 4)
 
 
 def test_json_keeps_long_ids_beside_gaps(read):
