@@ -115,3 +115,9 @@ def prepared(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     frame.attrs = {"source": name, **frame.attrs}
     levels = [level for level in frame.index.names if level not in (None, "line", *frame.columns)]
     return frame.reset_index(levels) if levels else frame
+
+
+def renamed(frame: pd.DataFrame, names: dict[Any, str]) -> pd.DataFrame:
+    """Another column that has one of the new names gives way."""
+    clashes = [name for name in names.values() if name in frame and name not in names]
+    return frame.drop(columns=clashes).rename(columns=names)

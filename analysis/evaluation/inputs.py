@@ -7,7 +7,7 @@ import pandas as pd
 
 from bpfis.data.cells import key_of
 from bpfis.data.cells.dates import moments
-from bpfis.data.columns import find_column, prepared
+from bpfis.data.columns import find_column, prepared, renamed
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import Columns, judge_interactions, warn_of_response
 from bpfis.data.encoding.shapes import check_join, feature_tables
@@ -25,7 +25,7 @@ def positives(
         warn_of_response(read, asked)
     elif str(read.roles["response"]) not in read.rules.positive:
         _log.info("Every row counts as a positive, whatever its %s", read.roles["response"])
-    rows = _renamed(read.frame, {read.roles[role]: role for role in ("user", "item")})
+    rows = renamed(read.frame, {read.roles[role]: role for role in ("user", "item")})
     for role in ("user", "item"):
         spelling = _spellings(rows[role])
         if len(spelling) < rows[role].nunique():
@@ -45,15 +45,9 @@ def features_of(
         return None
     (found,) = feature_tables(table, role, name)
     check_join(found, read_ids(rows, role))
-    table = _renamed(found.frame, {found.id_column: role})
+    table = renamed(found.frame, {found.id_column: role})
     spelling = _spellings(table[role]) | _spellings(rows[role])
     return table.assign(**{role: [spelling[key_of(value)] for value in table[role]]})
-
-
-def _renamed(frame: pd.DataFrame, names: dict[Any, str]) -> pd.DataFrame:
-    """Another column that has one of the new names gives way."""
-    clashes = [name for name in names.values() if name in frame and name not in names]
-    return frame.drop(columns=clashes).rename(columns=names)
 
 
 def _spellings(ids: pd.Series) -> dict[str, Any]:

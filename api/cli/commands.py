@@ -15,8 +15,10 @@ import torch
 
 from bpfis.analysis import evaluation
 from bpfis.analysis.baselines import popularity
+from bpfis.cli.flags import ROLES
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
+from bpfis.data.columns import find_column, match_column, renamed
 from bpfis.data.errors import DataError
 from bpfis.data.tables import read_table, write_csv
 from bpfis.fitting import assembly
@@ -26,10 +28,52 @@ from bpfis.settings import Settings
 from bpfis.storage import models
 
 USERS_AT_A_TIME = 10_000
+SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
-def _tables(paths: list[str] | None) -> list[pd.DataFrame] | None:
-    return [read_table(path) for path in paths] if paths else None
+def _table(options: Namespace, path: str, main: bool = True) -> pd.DataFrame:
+    """A file, read as the flags say. Only a `main` table takes --columns that name no file."""
+    columns = _flag_for(options, "columns", path, main)
+    separator = _flag_for(options, "separator", path)
+    return read_table(
+        path,
+        columns=columns.split(",") if columns else None,
+        header=not columns,
+        separator=SEPARATORS.get(separator, separator) or None,
+        encoding=_flag_for(options, "encoding", path) or None,
+    )
+
+
+def _flag_for(options: Namespace, flag: str, path: str, shared: bool = True) -> str:
+    """The value of a flag of the form [FILE=]VALUE that holds for `path`."""
+    files = [getattr(options, name, None) for name in ("ratings", "pairs", "validation")]
+    files += [file for name in ("items", "users") for file in getattr(options, name, None) or ()]
+    common, own = "", ""
+    for given in getattr(options, flag):
+        name, _, value = given.rpartition("=")
+        named = [
+            file
+            for file in files
+            if file and name and Path(name) in (Path(file), Path(Path(file).name))
+        ]
+        if name and not named:
+            raise DataError(f"--{flag} {given}: {name} is not one of this command's tables")
+        if path in named:
+            own = value
+        elif shared and not name:
+            common = given
+    return own or common
+
+
+def _tables(options: Namespace, paths: list[str] | None) -> list[pd.DataFrame] | None:
+    return [_table(options, path, main=False) for path in paths] if paths else None
+
+
+def _columns(options: Namespace) -> dict[str, Any]:
+    """The flags about columns, as keywords of a fit."""
+    columns = {role: getattr(options, f"{role}_column") for role in ROLES}
+    columns |= {name: getattr(options, name) for name in ("context", "unrated", "skip_missing")}
+    return columns | {"kinds": dict(options.kinds or ())}
 
 
 def _writable(path: Path, overwrite: bool) -> None:
@@ -69,15 +113,11 @@ def fit(options: Namespace) -> None:
     with _workers(settings) as distributed:
         fitted = fit_tables(
             asked,
-            read_table(options.ratings),
-            _tables(options.items),
-            _tables(options.users),
-            validation=read_table(options.validation) if options.validation else None,
-            user=options.user_column,
-            item=options.item_column,
-            response=options.response_column,
-            context=options.context,
-            kinds=dict(options.kinds or ()),
+            _table(options, options.ratings),
+            _tables(options, options.items),
+            _tables(options, options.users),
+            validation=_table(options, options.validation) if options.validation else None,
+            **_columns(options),
             progress=not options.quiet,
             checkpoint=checkpoint,
             distributed=distributed,
@@ -92,7 +132,15 @@ def fit(options: Namespace) -> None:
 
 def predict(options: Namespace) -> None:
     model = load(options.path, device=options.device)
-    write_csv(model.predict(read_table(options.pairs), level=options.level), sys.stdout)
+    pairs = _table(options, options.pairs)
+    for role, fitted in zip(("user", "item"), model.columns["column"], strict=False):
+        column = getattr(options, f"{role}_column")
+        found = find_column(pairs, role, column or match_column(pairs, [fitted]))
+        if column:
+            pairs, found = renamed(pairs, {found: fitted}), fitted
+        if options.skip_missing:
+            pairs = pairs[pairs[found].notna()]
+    write_csv(model.predict(pairs, level=options.level), sys.stdout)
 
 
 def recommend(options: Namespace) -> None:
@@ -141,7 +189,7 @@ def evaluate(options: Namespace) -> None:
         raise DataError("give either a file of interactions or --dataset")
     if any(len(paths or ()) > 1 for paths in (options.items, options.users)):
         raise DataError("evaluate takes one table of item features and one of user features")
-    settings = chosen_settings(options)
+    settings, columns = chosen_settings(options), _columns(options)
 
     def system(name: str) -> evaluation.System:
         chosen: dict[str, Any] = settings | {"model": name, "likelihood": "softmax"}
@@ -149,7 +197,9 @@ def evaluate(options: Namespace) -> None:
 
         def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> evaluation.Scorer:
             model = Recommender(progress=not options.quiet, seed=seed, **chosen)
-            return model.fit(train, items, users).scores
+            return model.fit(
+                train, items, users, context=options.context, kinds=columns["kinds"]
+            ).scores
 
         return fitted
 
@@ -160,11 +210,12 @@ def evaluate(options: Namespace) -> None:
         data = datasets.load(options.dataset, options.data_dir, options.mirror)
     summary = evaluation.evaluate(
         systems,
-        data if options.dataset else read_table(options.ratings),
-        item_features=read_table(options.items[0]) if options.items else None,
-        user_features=read_table(options.users[0]) if options.users else None,
+        data if options.dataset else _table(options, options.ratings),
+        item_features=_table(options, options.items[0], False) if options.items else None,
+        user_features=_table(options, options.users[0], False) if options.users else None,
         protocol=options.protocol,
         seeds=options.seeds,
+        **columns,
     )
     write_csv(summary, sys.stdout)
 

@@ -1,6 +1,9 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
 
 import argparse
+import ast
+import re
+import shlex
 from typing import Any, NoReturn
 
 from bpfis.cli.setting_flags import NAMES, add_settings
@@ -15,6 +18,36 @@ DATASETS = (
     "movielens-25m",
 )
 PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
+ROLES = ("user", "item", "response", "time")
+
+# The flag of each Python argument that advice may name.
+_FLAGS = {
+    **{name: name.replace("_", "-") for name in NAMES},
+    **{name: name for name in ("columns", "separator", "encoding", "context", "kinds", "unrated")},
+    **{role: f"{role}-column" for role in ROLES},
+    **{"validation": "validation", "mirror": "mirror", "data_dir": "data-dir"},
+    **{"skip_missing": "skip-missing", "user_features": "users", "item_features": "items"},
+}
+_ARGUMENT = re.compile(rf"`(?:header=False, )?({'|'.join(_FLAGS)})=([^`]*)`")
+
+
+def in_flags(message: str) -> str:
+    """A message whose Python arguments, such as `unrated=[0]`, are spelt as flags."""
+
+    def flag(found: re.Match[str]) -> str:
+        name = _FLAGS[found[1]]
+        try:
+            value = ast.literal_eval(found[2] or "True")
+        except (SyntaxError, ValueError):
+            value = found[2]
+        if isinstance(value, bool):
+            return f"--{name}" if value else f"--no-{name}"
+        if isinstance(value, dict):
+            value = [f"{column}={kind}" for column, kind in value.items()]
+        values = shlex.join(map(str, value if isinstance(value, list) else [value]))
+        return f"--{name} {values or 'with no value'}"
+
+    return _ARGUMENT.sub(flag, message)
 
 
 def assignment(text: str) -> tuple[str, str]:
@@ -49,6 +82,34 @@ def _add_tables(command: Parser) -> None:
         command.add_argument(f"--{side}s", action="append", metavar="FILE", help=text)
 
 
+def _add_reading(command: Parser, fits: bool = True) -> None:
+    group = command.add_argument_group(
+        "reading tables", "FILE= before a value limits it to that file, and lets the flag repeat."
+    )
+    for name, value, text in (
+        ("columns", "A,B,C", "name the columns of a file with no header (default: the main table)"),
+        ("separator", "TEXT", "between cells, such as ';', tab or space (default: detected)"),
+        ("encoding", "NAME", "of the text, such as cp1251 (default: detected)"),
+    ):
+        how: dict[str, Any] = {"action": "append", "default": [], "metavar": f"[FILE=]{value}"}
+        group.add_argument(f"--{name}", help=text, **how)
+    for role in ROLES:
+        unused = "" if fits or role in ("user", "item") else " (not needed here)"
+        text = f"the column of the {role}{unused}"
+        group.add_argument(f"--{role}-column", metavar="NAME", help=text)
+    text = "leave out rows with no user, item or response"
+    group.add_argument("--skip-missing", action="store_true", help=text)
+    if not fits:
+        return
+    text = "leave out rows with this response; with no value, every number is a rating"
+    group.add_argument("--unrated", type=float, nargs="*", metavar="VALUE", help=text)
+    text = "the columns that are context"
+    group.add_argument("--context", nargs="*", metavar="COLUMN", help=text)
+    text = "read a column as categorical, multi-valued, numeric or ignored"
+    how = {"action": "extend", "type": assignment, "nargs": "+", "metavar": "COLUMN=KIND"}
+    group.add_argument("--kinds", help=text, **how)
+
+
 def _add_context(command: Parser) -> None:
     how: dict[str, Any] = {"type": assignment, "nargs": "+", "metavar": "COLUMN=VALUE"}
     command.add_argument("--context", default=[], help="the context to score in", **how)
@@ -80,20 +141,19 @@ def parser() -> Parser:
     _add_settings(run, heredity=several)
 
     fit = command("fit", "fit your own tables, and save the model")
-    fit.add_argument("ratings", metavar="RATINGS", help="CSV, TSV, gzip or Parquet")
+    fit.add_argument(
+        "ratings", metavar="RATINGS", help="CSV, TSV, JSON Lines or Parquet; may be gzipped"
+    )
     _add_tables(fit)
     fit.add_argument("--out", required=True, metavar="MODEL", help="the file to write")
     fit.add_argument("--overwrite", action="store_true", help="replace MODEL if it exists")
     fit.add_argument("--validation", metavar="FILE", help="rows on which to stop early")
-    for role in ("user", "item", "response"):
-        fit.add_argument(f"--{role}-column", metavar="NAME", help=f"the column of the {role}")
-    fit.add_argument("--context", nargs="*", metavar="COLUMN", help="the columns that are context")
-    kinds = "read a column as categorical, multi-valued, numeric or ignored"
-    fit.add_argument("--kinds", type=assignment, nargs="+", metavar="COLUMN=KIND", help=kinds)
+    _add_reading(fit)
     _add_settings(fit)
 
     predict = command("predict", "predict (user, item) pairs, with intervals", model=True)
     predict.add_argument("pairs", metavar="PAIRS")
+    _add_reading(predict, fits=False)
     predict.add_argument("--level", type=float, default=0.9, help="of the interval (default: 0.9)")
 
     recommend = command("recommend", "list each user's best unseen items", model=True)
@@ -126,11 +186,15 @@ def parser() -> Parser:
 
     evaluate = command("evaluate", "rank held-out items, beside a popularity baseline")
     evaluate.add_argument(
-        "ratings", nargs="?", metavar="INTERACTIONS", help="each row is a positive"
+        "ratings",
+        nargs="?",
+        metavar="INTERACTIONS",
+        help="rows are positives, but for non-clicks and returns",
     )
     evaluate.add_argument("--dataset", choices=DATASETS, help="a public set instead")
     _add_source(evaluate)
     _add_tables(evaluate)
+    _add_reading(evaluate)
     evaluate.add_argument("--protocol", choices=PROTOCOLS, default=PROTOCOLS[0])
     evaluate.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     scorer = "also evaluate a system of your own; may be repeated"
