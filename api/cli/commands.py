@@ -18,8 +18,8 @@ from bpfis.analysis.baselines import popularity
 from bpfis.cli.flags import ROLES
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
-from bpfis.data.columns import find_column, match_column, renamed
-from bpfis.data.errors import DataError
+from bpfis.data.columns import NAMES, find_column, folded, match_column, renamed
+from bpfis.data.errors import DataError, warn
 from bpfis.data.tables import read_table, write_csv
 from bpfis.fitting import assembly
 from bpfis.fitting.tables import discard, fit_tables
@@ -28,6 +28,7 @@ from bpfis.settings import Settings
 from bpfis.storage import models
 
 USERS_AT_A_TIME = 10_000
+ID_HEADERS = {"user", "item", *(n for n in NAMES["user"] + NAMES["item"] if n.endswith("id"))}
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -35,13 +36,17 @@ def _table(options: Namespace, path: str, main: bool = True) -> pd.DataFrame:
     """A file, read as the flags say. Only a `main` table takes --columns that name no file."""
     columns = _flag_for(options, "columns", path, main)
     separator = _flag_for(options, "separator", path)
-    return read_table(
+    table = read_table(
         path,
         columns=columns.split(",") if columns else None,
         header=not columns,
         separator=SEPARATORS.get(separator, separator) or None,
         encoding=_flag_for(options, "encoding", path) or None,
     )
+    if columns and {*map(folded, table[:1].to_numpy().ravel())} & ID_HEADERS:
+        advice = "for a file with a header, use --user-column and --item-column"
+        warn(table, f"its first row looks like a header, but --columns reads it as data; {advice}")
+    return table
 
 
 def _flag_for(options: Namespace, flag: str, path: str, shared: bool = True) -> str:

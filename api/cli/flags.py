@@ -36,6 +36,8 @@ def in_flags(message: str) -> str:
 
     def flag(found: re.Match[str]) -> str:
         name = _FLAGS[found[1]]
+        if name == "columns" and (file := re.match(r"(.+?)(, line \d+)?: ", message)):
+            return f"--columns {shlex.quote(file[1])}=NAME,NAME,..."
         try:
             value = ast.literal_eval(found[2] or "True")
         except (SyntaxError, ValueError):

@@ -51,7 +51,7 @@ def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     )
     assert "--separator" in run("fit r.txt", 1)[1]
     assert (
-        "the header is missing, so add one or name the columns with --columns"
+        "the header is missing, so add one or name the columns with --columns r.txt="
         in run("fit r.txt --separator ^", 1)[1]
     )
     flags = (
@@ -64,9 +64,19 @@ def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     assert predicted[["user", "item"]].equals(ROWS) and predicted["known_item"].all()
     ROWS.to_csv("plain.csv", index=False)
     ITEMS.to_csv("items.csv", index=False)
+    assert "first row looks like a header" in run("fit plain.csv --columns member,film")[1]
     ranked = run(f"evaluate r.txt {flags} {items} --seeds 0")[0]
     assert ranked[:1].equals(run("evaluate plain.csv --items items.csv --seeds 0")[0][:1])
     assert "j.txt is not one of this command's tables" in run("fit r.txt --columns j.txt=a", 1)[1]
+
+
+def test_an_embedding_and_a_time_of_day_are_fitted_and_saved(run):
+    vectors = np.random.default_rng(0).normal(size=(20, 3)).round(3).tolist()
+    ITEMS.assign(e=vectors).to_csv("i.csv", index=False)
+    RATED.assign(hour=np.resize(["9:15", "14:30", "21:00"], 108)).to_csv("r.csv", index=False)
+    assert not run("fit r.csv --items i.csv")[1]
+    terms, said = run("explain model --user 1 --item 2 --context hour=17:45")
+    assert {"e[0]", "e[2]", "hour"} <= set(terms["term"]) and not said
 
 
 def test_predict_reads_columns_under_other_names_and_skips_guests(run):
