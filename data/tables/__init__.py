@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as parquet
-from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer import from_bytes
 
 from bpfis.data.atomic import replacing
 from bpfis.data.cells import FORMULA, distinct
@@ -102,10 +102,8 @@ def _read_bytes(source: str) -> bytes:
 
 def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
     """The same text in UTF-8, with no byte order mark and with `\\n` ending each line."""
-    how: dict = {"cp_isolation": _ENCODINGS, "threshold": np.inf, "preemptive_behaviour": False}
     try:
-        text = data.decode(encoding) if encoding else min(from_bytes(data, **how), key=_rank)
-        data = str(text).lstrip("\ufeff").encode()
+        data = data.decode(encoding or _encoding_of(data)).lstrip("\ufeff").encode()
     except (LookupError, ValueError) as error:
         raise DataError(f"{source}: {error}; name its encoding with `encoding=`") from None
     if b"\r" in data:
@@ -116,10 +114,19 @@ def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
     return data.removesuffix(b"\x1a")  # the end-of-file mark of old Windows programs
 
 
-def _rank(match: CharsetMatch) -> tuple[bool, bool, int]:
-    """The library's own ranking favours prose, and would take `1|2|5|x` for Chinese in UTF-16."""
-    text = str(match)
-    return "\n" not in text and "\r" not in text, "\0" in text, _ENCODINGS.index(match.encoding)
+def _encoding_of(data: bytes) -> str:
+    """Of the encodings that decode the file, the first that gives lines of text.
+
+    The library's own choice favours prose, and would take `1|2|5|x` for Chinese in UTF-16.
+    """
+    lenient: dict = {"steps": 1, "chunk_size": 16, "threshold": np.inf}
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **lenient)
+
+    def rank(encoding: str) -> tuple[bool, bool, int]:
+        text = data[: 1 << 16].decode(encoding, "ignore")
+        return "\n" not in text and "\r" not in text, "\0" in text, _ENCODINGS.index(encoding)
+
+    return min((name for match in matches for name in match.could_be_from_charset), key=rank)
 
 
 def _read_json_lines(data: bytes, source: str) -> pd.DataFrame:

@@ -140,6 +140,10 @@ def test_digits_and_marks_are_not_taken_for_utf_16(read, rows):
     assert read("0^0^5^x\n" * rows, header=False, separator="^").shape == (rows, 4)
 
 
+def test_a_short_latin_file_is_not_taken_for_utf_16(read):
+    assert read("0,2,naïve,5\n".encode("cp1252"), header=False).iloc[0, 2] == "naïve"
+
+
 def test_json_keeps_long_ids_beside_gaps(read):
     frame = read('{"user": 9007199254740993, "tags": ["a"]}\n{"tags": []}\n')
     assert frame["user"][1] == "9007199254740993"
