@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from bpfis.data.cells import numbers, refuse
 from bpfis.data.columns import prepared
-from bpfis.data.encoding import Encoding, Rows
-from bpfis.data.errors import DataError
-from bpfis.data.features import Tables
+from bpfis.data.encoding import Encoding, Rows, Tables
+from bpfis.data.errors import DataError, refuse
 from bpfis.settings import Settings
 
 
@@ -30,16 +28,16 @@ def read(
     kinds: Mapping[str, str] | None = None,
     **columns: Any,
 ) -> Encoded:
-    """`columns` are the keywords of `Recommender.fit` that name columns."""
+    """`columns` are the keywords of `Recommender.fit` that say how to read the columns."""
     if settings.segments:
         if user_features is None:
-            raise DataError(f"segments={settings.segments!r} names a column of user_features")
+            raise DataError(f"`segments={settings.segments!r}` names a column of `user_features=`")
         kinds = {settings.segments: "categorical", **(kinds or {})}
     feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
     encoding, rows = Encoding.fit(
         ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
     )
-    held_out = None if validation is None else encoding.held_out(validation)
+    held_out = None if validation is None else encoding.validation(validation, rows)
     check_responses(settings, encoding, ratings, "ratings")
     check_responses(settings, encoding, validation, "validation")
     return Encoded(encoding, rows, held_out)
@@ -52,9 +50,7 @@ def check_responses(
     likelihood = settings.likelihood
     if rows is None or isinstance(likelihood, str) or likelihood.chooses:
         return
-    frame = prepared(rows, label)
-    column = encoding.column(frame, "response")
-    possible = likelihood.check(torch.tensor(numbers(frame, column), device="cpu")).numpy()
-    if not possible.all():
-        cause = f"is {{}}, which the likelihood {type(likelihood).__name__} cannot give"
-        raise refuse(frame, column, ~possible, cause)
+    read = encoding.interactions(prepared(rows, label))
+    possible = likelihood.check(torch.tensor(read.response, device="cpu")).numpy()
+    cause = f"is {{}}, which the likelihood {type(likelihood).__name__} cannot give"
+    refuse(read.frame, read.roles["response"], ~possible, cause)

@@ -1,0 +1,224 @@
+"""Which columns become features, of the item, the user or the context, and what they are called."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bpfis.data.cells import NO_VALUE
+from bpfis.data.cells.numbers import FLAGS
+from bpfis.data.columns import Reading, find_column, folded, match_column, no_column
+from bpfis.data.encoding.fields import Entries, Field, judge
+from bpfis.data.encoding.ids import IdColumn, Ids
+from bpfis.data.encoding.interactions import Columns, Interactions
+from bpfis.data.encoding.rows import Rows
+from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes
+from bpfis.data.errors import DataError, source_of, warn
+
+KINDS = ("categorical", "multi-valued", "numeric", "ignored")
+
+_PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "reviewername")
+
+
+class Found:
+    """What one table gave: each field with its entries, and a line on each column."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Field, Entries] = {}
+        self.readings: list[Reading] = []
+
+    def skip(self, frame: pd.DataFrame, column: Any, note: str, kind: str = "ignored") -> None:
+        self.readings.append(Reading(source_of(frame), str(column), kind, 0, note))
+
+    def read(
+        self,
+        frame: pd.DataFrame,
+        column: Any,
+        side: str,
+        asked: Columns,
+        codes: bool = False,
+        **place: Any,
+    ) -> None:
+        note, field, entries = judge(
+            frame, column, side, asked.kinds.get(folded(column)), codes=codes
+        )
+        if field is None or entries is None:
+            return self.skip(frame, column, note)
+        self.entries[replace(field, **place)] = entries
+        kind = "numeric" if field.numeric else field.kind.replace("indicator", "categorical")
+        self.readings.append(Reading(source_of(frame), str(column), kind, field.width, note))
+
+
+def check_kinds(kinds: Mapping[str, str], frames: list[pd.DataFrame]) -> None:
+    for column, kind in kinds.items():
+        if kind not in KINDS:
+            raise DataError(f"`kinds=`: {kind!r} for {column!r} is not one of {', '.join(KINDS)}")
+        if all(match_column(frame, [column]) is None for frame in frames):
+            raise DataError(f"`kinds=`: no table has a column named {column!r}")
+
+
+def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
+    source, dropped = source_of(read.frame), len(read.frame) - len(rows)
+    notes = {"user": f"rows left out: {read.left_out:,}" * bool(read.left_out)}
+    notes["item"] = f"repeated rows dropped, keeping the last: {dropped:,}" * bool(dropped)
+    readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
+    if "response" in read.roles:
+        kind, note = "ignored", "implicit feedback has no response: each row is a choice"
+        if rows.response is not None:
+            kind = "response"
+            note = f"{read.feedback} from {rows.response.min():g} to {rows.response.max():g}"
+        readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
+    return readings
+
+
+def judge_context(
+    read: Interactions, asked: Columns, tables: list[FeatureTable]
+) -> tuple[Found, dict[str, list[Any]]]:
+    """The context; and by side, the columns merged in from a table of items or of users."""
+    frame, found = read.frame, Found()
+    others = [column for column in frame.columns if column not in read.roles.values()]
+    wanted = others if asked.context is None and read.feedback != "choices" else []
+    for name in asked.context or ():
+        if (column := match_column(frame, [name])) is None:
+            raise no_column(frame, f"context column named {name!r}")
+        if column not in others:
+            raise DataError(f"{source_of(frame)}: {name!r} is an id or the response, not context")
+        wanted.append(column)
+
+    sides, time = {"item": read.items, "user": read.users}, find_column(frame, "time", asked.time)
+    merged: dict[str, list[Any]] = {side: [] for side in sides}
+    for column in others:
+        in_doubt = asked.context is None and column != time
+        side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
+        if any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
+            found.skip(frame, column, f"the {side} table has it too")
+        elif side is not None:
+            merged[side].append(column)
+        elif column in wanted:
+            found.read(frame, column, "context", asked)
+            if (
+                in_doubt
+                and found.readings[-1].features
+                and describes(read.items, frame[column], 0.05)
+            ):
+                warn(
+                    frame,
+                    f"{column} has one value for nearly every item, but not for all, so it is "
+                    "context, which recommendations leave out; move it to the table of items, or "
+                    f"pass `context=[{str(column)!r}]` if it is context",
+                )
+        else:
+            implicit = "implicit feedback: to use it, name it as context or as the response"
+            found.skip(frame, column, implicit if asked.context is None else "not named as context")
+    if read.response is not None and asked.response is None:
+        column = read.roles["response"]
+        if others and describes(read.items, frame[column]):
+            warn(
+                frame,
+                f"{column} has one value for each item, like an average and not a user's own; "
+                "name the response with `response=`",
+            )
+    return found, merged
+
+
+def judge_tables(tables: list[FeatureTable], rated: IdColumn, asked: Columns) -> list[Found]:
+    """One side's tables. `rated` holds that side's ids in the ratings."""
+    found, taken = [], set()
+    for number, table in enumerate(tables):
+        found.append(_judge_table(table, number, check_join(table, rated), asked))
+        for new in found[-1].entries:
+            if folded(new.column) in taken:
+                raise DataError(
+                    f"{source_of(table.frame)}: another {table.side} column is also called "
+                    f"{new.column!r}; rename one, or join the tables"
+                )
+            taken.add(folded(new.column))
+    return found
+
+
+def _judge_table(table: FeatureTable, number: int, note: str, asked: Columns) -> Found:
+    frame, side, found = table.frame, table.side, Found()
+    found.skip(frame, table.id_column, note, f"{side} id")
+    aside = dict.fromkeys(table.about_the_row(), ("about the row", "ignored"))
+    aside[table.title_column()] = ("", "title")
+    if side == "user":
+        aside |= {c: ("a name", "ignored") for c in frame.columns if folded(c) in _PERSONAL}
+    weight = match_column(frame, [name for name in WEIGHTS if name not in asked.kinds])
+    if weight is not None and table.long:
+        aside[weight] = ("a weight: rows at 0 or less are left out, others count alike", "ignored")
+    aside = {column: why for column, why in aside.items() if folded(column) not in asked.kinds}
+    columns = [column for column in frame.columns if column != table.id_column]
+    # The one column of a long table lists members, even if they are numbers.
+    codes = table.long and sum(column not in aside for column in columns) == 1
+    codes = codes and len(frame) > 1.2 * len(table.ids.keys)
+    filters = str(weight) if weight is not None and table.long else None
+
+    for column in columns:
+        if column in aside:
+            found.skip(frame, column, *aside[column])
+            continue
+        found.read(frame, column, side, asked, codes, table=number, weight=filters)
+        last = found.readings[-1]
+        if last.features and table.conflicts and table.ids.conflicts(frame[column]):
+            mean = last._replace(note=f"{last.note}; the mean of an id's rows")
+            several = last._replace(kind="multi-valued")
+            found.readings[-1] = mean if last.kind == "numeric" else several
+    return found
+
+
+def describe(fields: Sequence[Field]) -> pd.DataFrame:
+    """One row per feature, with the shortest name that is clear."""
+    features = [(field, value) for field in fields for value in field.values or (None,)]
+    taken = Counter(field.column if value is None else value for field, value in features)
+    names = [
+        field.column
+        if value is None
+        else f"{field.column}[{value}]"
+        if field.numeric
+        else value
+        if taken[value] == 1 and _speaks_for_itself(value)
+        else f"{field.column}={value}"
+        for field, value in features
+    ]
+    taken = Counter(names)
+    for code, (field, _) in enumerate(features):
+        if taken[names[code]] > 1:
+            names[code] = f"{field.side}.{names[code]}"
+            while taken[names[code]]:
+                names[code] += "'"
+            taken[names[code]] = 1
+    return pd.DataFrame(
+        {
+            "name": pd.Series(names, dtype=str),
+            "field": pd.Series([field.column for field, _ in features], dtype=str),
+            "side": pd.Series([field.side for field, _ in features], dtype=str),
+            "numeric": pd.Series([field.numeric for field, _ in features], dtype=bool),
+        }
+    )
+
+
+def _speaks_for_itself(value: str) -> bool:
+    word = value.lower()
+    if len(word) < 2 or word in FLAGS or word in NO_VALUE or word in ("on", "off"):
+        return False
+    return bool(word.strip("0123456789.,+- "))
+
+
+def titles_of(
+    old: pd.Series | None, tables: list[FeatureTable], ids: Ids, fields: Sequence[Field]
+) -> pd.Series | None:
+    used = {folded(field.column) for field in fields if field.side == "item"}
+    titled = [(t, c) for t in tables if (c := t.title_column()) and folded(c) not in used]
+    if not titled and (old is None or len(old) == len(ids.index)):
+        return old
+    titles = np.full(len(ids.index), None, object)
+    if old is not None:
+        titles[: len(old)] = old.to_numpy()
+    for table, column in reversed(titled):
+        cells = table.frame[column]
+        given = cells.notna().to_numpy()
+        titles[ids.codes(table.ids)[given]] = [str(cell) for cell in cells[given].tolist()]
+    return pd.Series(titles, dtype=object)
