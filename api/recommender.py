@@ -101,15 +101,18 @@ class Recommender:
         response: str | None = None,
         context: Sequence[str] | None = None,
         kinds: Mapping[str, str] | None = None,
+        time: str | None = None,
+        unrated: Sequence[float] | None = None,
+        skip_missing: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
-        **reading: Any,
     ) -> Self:
         """Fit to ratings, clicks or (with no response column) implicit feedback.
 
         `validation` rows stop the fit early and restore its best state. With `checkpoint`,
         progress is kept in that file until the fit ends, and the same call resumes from it. With
         `distributed`, the processes of the default `torch.distributed` group share the work.
+        The other keywords say how to read the columns; docs/input.md has the rules.
         """
         self._fitted = fit_tables(
             self._asked,
@@ -126,7 +129,9 @@ class Recommender:
             response=response,
             context=context,
             kinds=kinds,
-            **reading,
+            time=time,
+            unrated=unrated,
+            skip_missing=skip_missing,
         )
         discard(checkpoint)
         return self

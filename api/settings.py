@@ -132,9 +132,9 @@ class Settings:
         if isinstance(self.pi1, Mapping):
             object.__setattr__(self, "pi1", {str(name): rate for name, rate in self.pi1.items()})
         if self.groups and self.segments:
-            raise ValueError("give groups or segments, not both")
+            raise ValueError("give `groups=` or `segments=`, not both")
         if self.share_selections and not (self.groups or self.segments):
-            raise ValueError("share_selections needs groups or segments")
+            raise ValueError("`share_selections=` needs `groups=` or `segments=`")
         if self.learn_rates and self.pi2 in (0, 1):
             raise ValueError("a learned pi2 needs a prior mean strictly between 0 and 1")
 
@@ -165,7 +165,7 @@ class Settings:
     def resolved(self, feedback: str) -> "Settings":
         """These settings, with the defaults for ratings, clicks or choices filled in."""
         if self.history and (feedback != "choices" or self.preset):
-            raise ValueError("history=True is for implicit feedback, without a preset")
+            raise ValueError("`history=True` is for implicit feedback, without a preset")
         defaults = DEFAULTS[feedback] | (
             {"kl_weight": 1.0, "history": False} if self.preset else {}
         )

@@ -67,7 +67,7 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
         extended = grouped or settings.learn_rates or settings.order > 2
         if not personal or extended or settings.pairs == "pooled" or own:
             raise ValueError(
-                "preset='paper' needs the model bp-fm or bp-nfm, with no groups, learned rates, "
+                "`preset='paper'` needs the model bp-fm or bp-nfm, with no groups, learned rates, "
                 "triples, pooled pairs, interaction or likelihood of your own"
             )
         recipe, likelihood = systems.PAPER, Normal(user_noise=False)
@@ -82,11 +82,11 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
     heredity = settings.rule if recipe.selections else None
     pooled = settings.pairs == "pooled" and heredity is not None and heredity.has_coin
     if settings.refine and not likelihood.conjugate:
-        raise ValueError("refine='gibbs' is for ratings, under the normal likelihood")
+        raise ValueError("`refine='gibbs'` is for ratings, under the normal likelihood")
     shared = recipe.selections == "common" or settings.share_selections
     if settings.refine and (network is not None or not slab.conjugate or shared or settings.preset):
         raise ValueError(
-            "refine='gibbs' needs a Normal slab, and no network, preset or shared selections"
+            "`refine='gibbs'` needs a Normal slab, and no network, preset or shared selections"
         )
     return System(tuple(terms), slab, likelihood, heredity, network, pooled)
 

@@ -43,6 +43,9 @@ def with_rows(
     every = others.then(new).by_user()
 
     new_features = item_features is not None or user_features is not None
+    # Columns that are merged into the rows describe new users and items too.
+    sides = ((e.user_features.nnz, e.item_features.nnz) for e in (encoding, fit.encoding))
+    new_features |= len(set(sides)) > 1
     if new_features or len(encoding.items) > old.design.items or tensorizer.ids is not None:
         design = tensorizer.design(encoding, device)
     else:

@@ -9,7 +9,7 @@ import torch
 from bpfis.data.columns import prepared
 from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.errors import DataError, refuse
-from bpfis.settings import Settings
+from bpfis.settings import DEFAULTS, Settings
 
 
 class Encoded(NamedTuple):
@@ -32,7 +32,7 @@ def read(
     if settings.segments:
         if user_features is None:
             raise DataError(f"`segments={settings.segments!r}` names a column of `user_features=`")
-        kinds = {settings.segments: "categorical", **(kinds or {})}
+        kinds = {str(settings.segments): "categorical", **(kinds or {})}
     feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
     encoding, rows = Encoding.fit(
         ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
@@ -46,9 +46,11 @@ def read(
 def check_responses(
     settings: Settings, encoding: Encoding, rows: pd.DataFrame | None, label: str
 ) -> None:
-    """Refuse a response that a likelihood of the user's own cannot give."""
-    likelihood = settings.likelihood
-    if rows is None or isinstance(likelihood, str) or likelihood.chooses:
+    """Refuse a response that the likelihood cannot give. Reading has checked the defaults'."""
+    if rows is None or settings.likelihood in ("auto", DEFAULTS[encoding.feedback]["likelihood"]):
+        return
+    likelihood = settings.own("likelihood")
+    if likelihood.chooses:
         return
     read = encoding.interactions(prepared(rows, label))
     possible = likelihood.check(torch.tensor(read.response, device="cpu")).numpy()

@@ -68,7 +68,7 @@ def _team(settings: Settings) -> Team:
     if not torch.distributed.is_initialized():
         raise ValueError("distributed=True needs torch.distributed.init_process_group first")
     if settings.refine or settings.groups == "auto":
-        raise ValueError("refine='gibbs' and groups='auto' run in one process")
+        raise ValueError("`refine='gibbs'` and `groups='auto'` run in one process")
     return Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
 

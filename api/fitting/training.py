@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import warnings
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -135,9 +136,10 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
     )
     could_gate = design.item_side.entries or (rows.side.entries and rows.response is not None)
     if system.selects and could_gate and settings.max_gated and not design.features:
-        _log.warning(
+        warnings.warn(
             f"No feature has a selection, because none is in {settings.min_support} rows. "
-            "A lower `min_support=` gives some of them one."
+            "A lower `min_support=` gives some of them one.",
+            stacklevel=7,
         )
     if system.pooled:
         learned = " One pi2 is learned for all pairs." if settings.learn_rates else ""

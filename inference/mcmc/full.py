@@ -43,7 +43,7 @@ class FullChain:
             self.done += 1
             yield acceptance
         if not all(bool(value.isfinite().all()) for value in self.now.values.values()):
-            raise Diverged("the Gibbs sampler diverged; fit without refine='gibbs'")
+            raise Diverged("the Gibbs sampler diverged; fit without `refine='gibbs'`")
 
     def posterior(self) -> Draws:
         start, target = self.start, self.target

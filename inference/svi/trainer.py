@@ -211,7 +211,7 @@ class Trainer:
         if not healthy:
             raise Diverged(
                 f"the fit diverged in epoch {min(len(self.records) + 1, self.plan.epochs)}: "
-                f"try a learning rate below {self.plan.learning_rate:g}"
+                f"try a `learning_rate=` below {self.plan.learning_rate:g}"
             )
 
     def _update_priors(self, epoch: int) -> None:

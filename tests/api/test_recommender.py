@@ -1,6 +1,7 @@
 """The Python object, with awkward tables and awkward requests."""
 
 import random
+from contextlib import nullcontext
 from copy import copy
 
 import numpy as np
@@ -108,7 +109,10 @@ def test_a_rating_that_is_not_a_number_is_refused(bad):
 @pytest.mark.parametrize("value", [0.0, 1.0, 4.0, 3e9])
 def test_equal_ratings_predict_that_rating(value):
     told = world()
-    model = new().fit(told.train.assign(rating=value), told.items)
+    with pytest.warns(UserWarning) if value != 1 else nullcontext():
+        model = new(likelihood="normal" if value == 1 else "auto").fit(
+            told.train.assign(rating=value), told.items
+        )
     np.testing.assert_allclose(model.predict(told.test)["mean"], value, rtol=1e-3, atol=1e-3)
 
 
@@ -197,6 +201,13 @@ def test_a_user_known_only_by_features_and_an_item_with_none():
     model.fold_in(user_features=pd.DataFrame({"user": ["young", "old"], "age": [20, 44]}))
     assert (model.scores("young") != model.scores("old")).any()
     check_every_answer(model, "old", 5)
+
+
+def test_merged_columns_describe_a_user_who_is_folded_in():
+    told = world()
+    model = new(epochs=10).fit(told.train.merge(told.users), told.items)
+    terms = model.fold_in(told.newcomer.assign(town="Oslo")).explain(24, 0)
+    assert "Oslo" in set(terms["term"])
 
 
 def test_numbers_of_any_scale_are_features():

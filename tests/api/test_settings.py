@@ -114,9 +114,6 @@ def test_running_out_of_memory_names_what_to_lower(failure, monkeypatch):
         fit()
 
 
-def test_a_table_too_small_for_any_gate_names_min_support(caplog):
-    fit(min_support=10**6)
-    assert "min_support" in caplog.text
-    caplog.clear()
-    fit()
-    assert not caplog.text
+def test_a_table_too_small_for_any_gate_names_min_support():
+    with pytest.warns(UserWarning, match="none is in 1000000 rows. A lower `min_support=`"):
+        fit(min_support=10**6)
