@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ _UNREADABLE = {
     b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
 }
+_GARBLED = re.compile("Ã[\xa0-\xbf]|â€")
 _JSON = re.compile(rb"""\s*(\[\s*)?\{\s*["']""")
 _NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -103,9 +105,17 @@ def _read_bytes(source: str) -> bytes:
 def _as_utf8(data: bytes, source: str, encoding: str | None) -> bytes:
     """The same text in UTF-8, with no byte order mark and with `\\n` ending each line."""
     try:
-        data = data.decode(encoding or _encoding_of(data)).lstrip("\ufeff").encode()
+        text = data.decode(found := encoding or _encoding_of(data))
     except (LookupError, ValueError) as error:
         raise DataError(f"{source}: {error}; name its encoding with `encoding=`") from None
+    if not encoding and found in ("cp1252", "latin_1") and (garbled := _GARBLED.search(text)):
+        warnings.warn(
+            f"{source}: it is not wholly UTF-8, so a letter in UTF-8 is read as {garbled[0]!r}; "
+            "save it in one encoding, or name one with `encoding=`",
+            stacklevel=3,
+        )
+    data = text.lstrip("\ufeff").encode()
+    del text
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (zero := data.find(0)) >= 0:

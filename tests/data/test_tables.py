@@ -144,6 +144,11 @@ def test_a_short_latin_file_is_not_taken_for_utf_16(read):
     assert read("0,2,naïve,5\n".encode("cp1252"), header=False).iloc[0, 2] == "naïve"
 
 
+def test_a_file_in_two_encodings_draws_a_warning(read):
+    with pytest.warns(UserWarning, match="not wholly UTF-8.*'Ã©'"):
+        read("id,title\n1,Amélie\n".encode() + "2,Léon\n".encode("cp1252"))
+
+
 def test_json_keeps_long_ids_beside_gaps(read):
     frame = read('{"user": 9007199254740993, "tags": ["a"]}\n{"tags": []}\n')
     assert frame["user"][1] == "9007199254740993"
