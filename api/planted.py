@@ -30,13 +30,13 @@ class Planted:
     def truth(self, order: int = 1) -> pd.DataFrame:
         """For each user and feature, pair or triple: whether it is `selected`; its `weight`."""
         prefix = ("", "pair_", "triple_")[order - 1]
-        selected, weight = self.sites[f"{prefix}selected"], self.sites[f"{prefix}weight"].flatten()
-        sets = np.array(list(combinations(feature_names(len(self.sites["weight"])), order)))
+        selected, weight = self.sites[f"{prefix}selected"], self.sites[f"{prefix}weight"]
+        sets = np.array(list(combinations(feature_names(len(self.sites["embedding"])), order)))
         frame = pd.DataFrame(np.tile(sets, (self.story.users, 1)), columns=NAMES[order])
         frame.insert(0, "user", np.arange(self.story.users).repeat(len(sets)))
         return frame.assign(
             selected=selected.flatten().bool().numpy(),
-            weight=weight.repeat(self.story.users).numpy(),
+            weight=weight.expand_as(selected).flatten().numpy(),
         )
 
 

@@ -16,7 +16,7 @@ from bpfis.fitting import assembly, folding
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import discard, fit_tables
 from bpfis.isolation import isolated
-from bpfis.model.heredity import Heredity
+from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
 from bpfis.model.terms.networks import Interaction
@@ -196,7 +196,10 @@ class Recommender:
     def explain(
         self, user: Any, item: Any, *, context: Mapping[str, Any] | None = None
     ) -> pd.DataFrame:
-        """The terms of one score: term, kind, probability, contribution. They add up to it."""
+        """The terms of one score: term, kind, probability, contribution, population.
+
+        The contributions add up to the score. `population` is the part that every user gets.
+        """
         return selections.explain(self._fit, user, item, context)
 
     @isolated()
@@ -291,7 +294,8 @@ def compare(
     item_features: Tables = None,
     user_features: Tables = None,
     *,
-    heredity: Sequence[str | Heredity] = ("strong", "weak", "none"),
+    heredity: Sequence[str | Heredity] | None = None,
+    slab: str | Slab | Sequence[str | Slab] = Settings.slab,
     validation: pd.DataFrame | None = None,
     context: Sequence[str] | None = None,
     match_density: bool = False,
@@ -301,11 +305,18 @@ def compare(
 ) -> Comparison:
     """Fit each prior to `train`, and compare their log predictive densities on `test`.
 
-    With `match_density`, the rates of the others are set so that each prior expects as many
-    pairs to be on as the first does. Other keywords are settings of `Recommender`.
+    The priors are each of `heredity` under each of `slab`. By default those are strong, weak and
+    none; or weak alone where there are several slabs. With `match_density`, the rates of the
+    others are set so that each prior expects as many pairs to be on as the first does. Other
+    keywords are settings of `Recommender`.
     """
     asked, tables = _settings(settings, interaction), (train, test, item_features, user_features)
     options = {"validation": validation, "context": context, "interaction": interaction}
-    found = compare_fits(asked, heredity, match_density, *tables, progress=progress, **options)
+    slabs = [slab] if isinstance(slab, str | Slab) else list(slab)
+    if heredity is None:
+        heredity = [Settings.heredity] if len(slabs) > 1 else list(HEREDITIES)
+    rules = [heredity] if isinstance(heredity, str | Heredity) else heredity
+    priors = [replace(asked, heredity=rule, slab=one) for one in slabs for rule in rules]
+    found = compare_fits(priors, match_density, *tables, progress=progress, **options)
     fitted = {name: Recommender._of(fit, progress) for name, fit in found.models.items()}
     return replace(found, models=fitted)

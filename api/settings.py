@@ -61,8 +61,13 @@ EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.pr
 NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
 RATINGS = Needs("the normal likelihood", lambda s, _: s.likelihood == "normal")
 GIBBS = Needs("`refine='gibbs'`", lambda s, _: s.refine)
+POPULATION = Needs(
+    "a model with population effects",
+    lambda s, system: (system.selects or system.pooled_sites) and not s.preset,
+)
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
+PI1 = 0.5
 MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
 
 
@@ -91,15 +96,13 @@ class Settings:
     slab: SlabName | OwnSlab = setting("embedding", MODEL, "what lies under the gates", FREE_SLAB)
     k: Count | None = setting(None, MODEL, "embedding size", EMBEDDINGS)
     order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
-    population: Switch = setting(
-        True, MODEL, "an ungated effect beside each gated one", SELECTS, NO_PRESET
-    )
+    population: Switch = setting(True, MODEL, "an ungated effect beside each gated one", POPULATION)
     user_noise: Switch = setting(True, MODEL, "a noise for each user", RATINGS, NO_PRESET)
     history: Switch | None = setting(None, MODEL, "item-to-item weights, for implicit feedback")
     preset: Literal["paper"] | None = setting(None, MODEL, "the paper's own slab and training")
 
     heredity: HeredityName | OwnHeredity = setting("weak", SELECTION, "the pairs' prior", SELECTS)
-    pi1: Rate | Rates = setting(0.5, SELECTION, "prior probability of a feature's gate", SELECTS)
+    pi1: Rate | Rates | None = setting(None, SELECTION, f"a gate's prior (default: {PI1})", SELECTS)
     pi2: Probability = setting(0.5, SELECTION, "prior probability of a pair's coin", COINS)
     learn_rates: Literal["overall", "feature"] | None = setting(
         None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
@@ -169,6 +172,8 @@ class Settings:
         defaults = DEFAULTS[feedback] | (
             {"kl_weight": 1.0, "history": False} if self.preset else {}
         )
+        if self.slab != "personal" or not self.refine:  # which learns it unless it is given
+            defaults["pi1"] = PI1
         if self.refine:
             defaults["epochs"] = 20  # SVI then only has to find the chain a start
         unset: Any = {

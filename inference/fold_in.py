@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.selections import probability
 from bpfis.inference.mcmc.users import UserChains
 from bpfis.inference.posterior import Marginals, Posterior, Variational
@@ -30,7 +31,7 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
     chains.warm_up(warm_up * (3 if priors.groups > 1 else 1))
     seen = defaultdict(list)
     for _ in range(kept):
-        state = chains.sweep()
+        state = when_on(chains.sweep())
         for name, site in own.items():
             value = state.values[name] if site.width else probability(chains.target, state, name)
             seen[name].append(value)

@@ -5,29 +5,34 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.selections import probability
 from bpfis.inference.mcmc.users import UserChains, evidence_rows
+from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import STRONG
 from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS, Batch, Keys, make_batch
 from bpfis.model.sparse.design import Design
-from bpfis.model.terms.parts import mean_effects
-from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.system import System
+from bpfis.model.terms.parts import effects, mean_effects
+from bpfis.model.terms.scoring import SELECTIONS, Scope, Values
 
 # Two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
 # A run is precise enough when its probabilities' mean Monte Carlo error is within this.
 SWEEPS, TOLERATED_ERROR = (12, 36), 0.015
 CHUNK = 150_000
+INTERVAL_Z = 1.645  # of a 90% interval
+TINY = 1e-20
 
 Columns = dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """`tables[order]` has columns key, probability, effect, rows and matters.
+    """`tables[order]` has the columns key and rows, and those of `cell_columns`.
 
     Order 1 has a row for every (user, gated feature). Orders 2 and 3 have one for each set that
     occurs in the user's rows, and a column coin. Implicit feedback adds a column expected.
@@ -44,7 +49,7 @@ def _sums(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tens
     for _ in range(sweeps):
         for name, value in _observe(chains.target, chains.sweep(), epsilon).items():
             sums[name] = sums[name].add_(value) if name in sums else value.float().clone()
-    gaps = (sums["probability"][:, ::2] - sums["probability"][:, 1::2]).abs() / sweeps
+    gaps = (sums["1/on"][:, ::2] - sums["1/on"][:, 1::2]).abs() / sweeps
     return sums, gaps[chains.batch.entries("cells").T.lengths > 0]
 
 
@@ -62,38 +67,69 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
         if not error > TOLERATED_ERROR:
             break
     mean = {name: total.mean(1) / length for name, total in sums.items()}
-    chance = mean["probability"]
-    effect = torch.where(chance > 1e-6, mean["effect"] / chance.clamp_min(1e-30), mean["weight1"])
-    tables = {1: {"probability": chance, "effect": effect, "matters": mean["matters"]}}
+    chance = mean["1/on"]
+    tables = {1: cell_columns(chance, None, under("1", mean))}
+    del tables[1]["coin"]
     for order in posterior.system.orders:
         parents, coin = chance[batch.parents(order)], mean.get(SELECTIONS[order])
         # The rule at the smooth marginals, plus the dependence that the draws show, has far less
         # noise than the share of draws in which the set was on.
-        drawn, tossed = mean["gate"][batch.parents(order)], 0.0 if coin is None else coin
-        dependence = mean[f"on{order}"] - rule.select(list(drawn), tossed)
+        drawn, tossed = mean["drawn"][batch.parents(order)], 0.0 if coin is None else coin
+        dependence = mean[f"{order}/on"] - rule.select(list(drawn), tossed)
         on = (rule.select(list(parents), tossed) + dependence).clamp(0, 1)
         if rule.none == rule.some == "off":
             on = torch.minimum(on, parents.amin(0))
-        tables[order] = set_columns(on, mean[f"weight{order}"], mean[f"large{order}"], coin)
+        tables[order] = cell_columns(on, coin, under(str(order), mean))
     _add_counts(tables, batch, _population_choices(chains.target, chains.state))
     return Summary(tables, mean.get("membership"), (int((gaps > 0.5).sum()), gaps.numel()))
 
 
+def moments(system: System, scope: Scope, order: int, on: Tensor | float, epsilon: float) -> Values:
+    """(cells, chains): functions of each cell's effect, weighted by the chance that it is on."""
+    effect = mean_effects(system.terms, scope, order)
+    on = on * torch.ones_like(effect) + TINY  # so that a cell that is never on still has an effect
+    parts = {"on": on, "first": on * effect, "second": on * effect**2, "up": on * (effect > 0)}
+    parts["large"] = on * (effect.abs() > epsilon)
+    return parts | {"population": effects(system.terms, scope, order, gated=False)[0]}
+
+
+def cell_columns(on: Tensor, coin: Tensor | None, mean: Values) -> Columns:
+    """A table, from each cell's probability and the means of its `moments`."""
+    effect, up = mean["first"] / mean["on"], mean["up"] / mean["on"]
+    half = INTERVAL_Z * (mean["second"] / mean["on"] - effect**2).clamp_min(0).sqrt()
+    return {
+        "probability": on,
+        "coin": torch.full_like(on, torch.nan) if coin is None else coin,
+        "effect": effect,
+        "matters": on * mean["large"] / mean["on"],
+        "lower": effect - half,
+        "upper": effect + half,
+        "sign": torch.where(effect > 0, up, 1 - up).clamp(0, 1),
+        "population": mean["population"],
+        "total": mean["population"] + on * effect,
+    }
+
+
+def drawn_columns(
+    system: System, draws: Scope, order: int, on: Tensor, coin: Tensor | None, epsilon: float
+) -> Columns:
+    """`cell_columns`, where the effects are draws that do not depend on the selections."""
+    each = moments(system, draws, order, 1.0, epsilon)
+    return cell_columns(on, coin, {name: value.mean(1) for name, value in each.items()})
+
+
 def _observe(target: Target, state: State, epsilon: float) -> Values:
     """One sweep's terms. Conditional probabilities stand in for draws wherever they can."""
-    system, scope = target.system, target.scope(state)
-    effect = mean_effects(system.terms, scope, 1)
-    on = probability(target, state, "gate") if system.selects else torch.ones_like(effect)
-    seen = {"probability": on, "gate": state.values.get("gate", on), "weight1": effect}
-    seen |= {"effect": on * effect, "matters": on * (effect.abs() > epsilon)}
-    for order in system.orders:
-        weight = seen[f"weight{order}"] = mean_effects(system.terms, scope, order)
-        seen[f"large{order}"] = weight.abs() > epsilon
-        coin: Tensor | float = 0.0
-        if order in system.coin_orders:
-            coin = seen[SELECTIONS[order]] = probability(target, state, SELECTIONS[order])
-        rule = system.heredity
-        seen[f"on{order}"] = rule.select(scope.parents(order), coin) if rule else weight * 0 + 1
+    system, scope, seen = target.system, target.scope(when_on(state)), {}
+    for order in (1, *system.orders):
+        name = SELECTIONS[order]
+        on: Tensor | float = 1.0
+        if name in system.selections:
+            on = seen[name] = probability(target, state, name)
+        if order > 1 and system.heredity:
+            on = system.heredity.select(scope.parents(order), on)
+        seen |= nested(**{str(order): moments(system, scope, order, on, epsilon)})
+    seen["drawn"] = state.values.get("gate", seen["1/on"])
     if "membership" in state.notes:
         seen["membership"] = state.notes["membership"]
     return seen
@@ -104,7 +140,8 @@ def _population_choices(target: Target, state: State) -> Tensor | None:
     if not isinstance(target.likelihood, Softmax):
         return None
     values = dict(state.values)
-    values["user"] = values["user/loc"].expand_as(values["user"])
+    for site in (site for site in target.system.weights.values() if site.personal):
+        values[site.name] = target.priors.of_weights(site, target.batch.keys[site.space], values)[0]
     values |= {n: target.rates(state, n).expand_as(values[n]) for n in target.system.selections}
     return target.likelihood.expected(target.batch, target.start(values).score).mean(1)
 
@@ -128,23 +165,16 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     means = [system.scope(batch, values) for values in posterior.means(keys)]
     draws, tables = system.scope(batch, posterior.draws(keys, list(range(len(DRAWS))))), {}
     for order in batch.cells:
-        weight = mean_effects(system.terms, draws, order)
-        on, coin = torch.ones_like(weight[:, 0]), None
+        on, coin = torch.ones(len(keys[CELLS[order]]), device=users.device), None
         if system.heredity:
             on = on * torch.stack([scope.selection(order) for scope in means]).mean(0)
         if system.heredity and system.heredity.has_coin and order > 1:
             coin = torch.stack([scope.coin(order) for scope in means]).mean(0).expand_as(on)
-        large = (weight.abs() > epsilon).float().mean(1)
-        tables[order] = set_columns(on, weight.mean(1), large, coin)
+        tables[order] = drawn_columns(system, draws, order, on, coin, epsilon)
     del tables[1]["coin"]
     _add_counts(tables, batch, None)
     membership = [posterior.model.priors.membership(users, hyper) for hyper in posterior.hypers]
     return Summary(tables, torch.stack(membership).mean(0))
-
-
-def set_columns(on: Tensor, effect: Tensor, large: Tensor, coin: Tensor | None) -> Columns:
-    coin = torch.full_like(on, torch.nan) if coin is None else coin
-    return {"probability": on, "coin": coin, "effect": effect, "matters": on * large}
 
 
 def _add_counts(tables: dict[int, Columns], batch: Batch, expected_choices: Tensor | None) -> None:

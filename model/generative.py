@@ -78,13 +78,7 @@ class Model:
     def samples_users(self) -> bool:
         """Whether Gibbs can draw each user's own variables, given everything that users share."""
         system = self.system
-        own_weights = any(site.space in CELLS.values() for site in system.weights.values())
-        return (
-            system.network is None
-            and self.design.owner is None
-            and "items" in system.spaces
-            and (system.likelihood.conjugate or not own_weights)
-        )
+        return system.network is None and self.design.owner is None and "items" in system.spaces
 
 
 class Plates:

@@ -45,7 +45,12 @@ class Story:
     population_scale: float = 0.0  # of each feature's ungated effect; 0 leaves it out
     side_scale: float = 0.2  # of the biases and embeddings of features that have no gate
     likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax"
+    slab: str = "embedding"  # or "personal": each user has their own weight under each selection
     choices: int = 10  # that each user makes under the softmax, where they are not observed
+
+    def __post_init__(self) -> None:
+        if self.slab not in ("embedding", "personal"):
+            raise ValueError(f"slab is {self.slab!r}; it must be embedding or personal")
 
     def embedding_scale(self, order: int = 2) -> float:
         """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
@@ -69,18 +74,25 @@ def literal_model(
     """
     users = pyro.plate("users", story.users, dim=-2)
     features = pyro.plate("features", x.shape[1], dim=-1)
+    personal = story.slab == "personal"
     with features:
-        weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
+        if not personal:
+            weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
         embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
-    user_bias, user_embedding = _ids(story, "user", story.users, user, user_side)
-    item_bias, item_embedding = _ids(story, "item", story.items, item, item_side)
+    own, user_bias, user_embedding = _ids(story, "user", story.users, user, user_side)
+    _, item_bias, item_embedding = _ids(story, "item", story.items, item, item_side)
     rate = _inclusion_rate(story, users, features)
     with users, features:
         selected = pyro.sample("selected", Selection(rate))
+        if personal:
+            weight = pyro.sample("weight", dist.Normal(own @ embedding.mT, story.weight_scale))
 
     # Rows run down dimension -2 from here, and features or sets along -1.
     score = story.offset + user_bias + item_bias + _sum(user_embedding * item_embedding)
-    effect = weight + (user_embedding + item_embedding) @ embedding.mT
+    if personal:
+        effect = weight[..., user, :]
+    else:
+        effect = weight + (user_embedding + item_embedding) @ embedding.mT
     score = score + _sum(selected[..., user, :] * effect * x)
     for order, name in [(2, "pair"), (3, "triple")][: min(story.order, x.shape[1]) - 1]:
         parents = torch.combinations(torch.arange(x.shape[1]), order).T  # (order, sets)
@@ -89,8 +101,17 @@ def literal_model(
             coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
             on = story.heredity.select([selected[..., parent] for parent in parents], coin)
             pyro.deterministic(f"{name}_selected", on, event_dim=0)
-        set_weight = _set_weight(story, name, parents, embedding, sets, features)
-        score = score + _sum(on[..., user, :] * set_weight * x[:, parents].prod(1))
+            if personal:
+                weight = pyro.sample(f"{name}_weight", dist.Normal(0.0, story.pair_scale))
+        if not personal:
+            weight = _set_weight(story, name, parents, embedding, sets, features)
+        score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1))
+        if personal and story.population_scale:
+            with sets:
+                population = pyro.sample(
+                    f"{name}_population", dist.Normal(0.0, story.population_scale)
+                )
+            score = score + _sum(population * x[:, parents].prod(1))
     if story.population_scale:
         with features:
             population = pyro.sample("population", dist.Normal(0.0, story.population_scale))
@@ -117,17 +138,17 @@ def _table(vectors: Tensor) -> Tensor:
 
 def _ids(
     story: Story, role: str, count: int, code: Tensor, side: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each row's bias and embedding: its id's, and the sum of its side features'."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids' embeddings; and each row's bias and embedding, with its side features' added."""
     with pyro.plate(f"{role}_ids", count, dim=-1):
         bias = pyro.sample(f"{role}_bias", dist.Normal(0.0, story.bias_scale))
-        embedding = pyro.sample(f"{role}_embedding", _vector(story.id_scale, story.k))
-    bias, embedding = _table(bias[..., None])[..., code, :], _table(embedding)[..., code, :]
+        own = _table(pyro.sample(f"{role}_embedding", _vector(story.id_scale, story.k)))
+    bias, embedding = _table(bias[..., None])[..., code, :], own[..., code, :]
     if side is None:
-        return bias, embedding
+        return own, bias, embedding
     with pyro.plate(f"{role}_sides", side.shape[1], dim=-1):
         vectors = side @ _table(pyro.sample(f"{role}_side", _vector(story.side_scale, 1 + story.k)))
-    return bias + vectors[..., :1], embedding + vectors[..., 1:]
+    return own, bias + vectors[..., :1], embedding + vectors[..., 1:]
 
 
 def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Tensor | float:

@@ -8,7 +8,11 @@ LIKELIHOODS = {
     "bernoulli": "likelihoods.bernoulli:Bernoulli",
     "softmax": "likelihoods.softmax:Softmax",
 }
-SLABS = {"embedding": "slabs:Slab", "independent": "slabs:Independent"}
+SLABS = {
+    "embedding": "slabs:Slab",
+    "independent": "slabs:Independent",
+    "personal": "slabs:Personal",
+}
 SYSTEMS = {
     "bp-fm": "systems:BP_FM",
     "bp-nfm": "systems:BP_NFM",

@@ -9,6 +9,7 @@ dimension of chains after the first.
 | gate/rate                | (features or 1, groups)       |
 | coin2/rate, coin3/rate   | (features² or 1,)             |
 | group_share, membership  | (1, groups), (users, groups)  |
+| SITE/pool, gate/pool     | (fields, 1)                   |
 | offset, log_noise, …     | (1,)                          |
 """
 
@@ -29,6 +30,10 @@ RATE_STRENGTH = 2.0
 # For each field and column of a table: precision ~ Gamma(SHAPE, RATE), and mean ~ Normal(0, 1 /
 # (MEAN_STRENGTH precision)). That keeps a field of one feature from fitting its prior to itself.
 SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
+# Under the personal slab, a feature's precision ~ Gamma(s / 2, s pool / 2) and its rate ~
+# Beta(s pool, s (1 − pool)), with s = POOL_STRENGTH and a pool for each column. A pool of variances
+# has a Gamma(1 / 2, POOL_RATE) prior, under which scales are half-Normal and can fall to 0.
+POOL_STRENGTH, POOL_RATE = 4.0, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +41,7 @@ class Priors:
     design: Design
     pi1: Tensor  # (1,) or (features,)
     pi2: float
-    learn_rates: str | None = None  # "overall" or "feature"
+    learn_rates: str | None = None  # "overall", "feature", or "column" to pool features' rates
     groups: int = 1
 
     def start(self, system: System) -> Values:
@@ -48,20 +53,53 @@ class Priors:
             fields = int(field.max()) + 1 if field is not None and len(field) else 1
             weight, embedding = system.likelihood.starting_scales.get(name, site.scales)
             scale = zero.new_tensor([weight] * site.scalar + [embedding] * site.k).repeat(fields, 1)
+            if site.pooled:
+                hyper[f"{name}/pool"] = scale.square().expand(self.pools(site)[1], 1).clone()
+                scale = scale.repeat(len(self.pools(site)[0]), 1)
             hyper |= {f"{name}/loc": torch.zeros_like(scale), f"{name}/scale": scale}
         hyper |= {f"{SELECTIONS[order]}/rate": zero + self.pi2 for order in system.orders}
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
-        rate = self.pi1[:, None].expand(design.features if grouped else -1, self.groups).clone()
+        rate = (
+            self.pi1[:, None]
+            .expand(self.slots("gate") if grouped or self.pools_rates else -1, self.groups)
+            .clone()
+        )
         membership = share.repeat(design.users if grouped else 0, 1)
+        if self.pools_rates:
+            hyper["gate/pool"] = self.pi1.expand(self.columns, 1).clone()
         return hyper | {"gate/rate": rate, "group_share": share, "membership": membership}
+
+    @property
+    def pools_rates(self) -> bool:
+        return self.learn_rates == "column" and self.design.features > 0
+
+    @property
+    def columns(self) -> int:
+        """How many source columns the gated features come from."""
+        return int(self.design.gated_field.max()) + 1 if self.design.features else 1
+
+    def pools(self, site: Site) -> tuple[Tensor, int]:
+        """For each scale of a pooled site, its pool; and the number of pools."""
+        field = self.design.gated_field
+        return (
+            (field, self.columns)
+            if site.space == "cells" and len(field)
+            else (field.new_zeros(1), 1)
+        )
+
+    def fields(self, site: Site, keys: Tensor) -> Tensor | None:
+        """Each key's row of the site's hyperparameters; None where there is only one."""
+        if site.pooled and site.space == "cells":
+            return keys % max(self.design.features, 1)
+        field = self.design.fields(site.space)
+        return None if field is None else take(field, keys)
 
     def of_weights(self, site: Site, keys: Tensor, hyper: Values) -> tuple[Tensor, Tensor]:
         """The mean and the scale of some rows of a table: (keys, ..., width)."""
         loc, scale = hyper[f"{site.name}/loc"], hyper[f"{site.name}/scale"]
-        field = self.design.fields(site.space)
+        field = self.fields(site, keys)
         if field is None:
             return loc.expand(len(keys), *loc.shape[1:]), scale.expand(len(keys), *loc.shape[1:])
-        field = take(field, keys)
         return take(loc, field), take(scale, field)
 
     def rate(self, name: str, keys: Tensor, hyper: Values) -> Tensor:
@@ -96,7 +134,9 @@ class Priors:
         """How many rates a site has when they are learned. A key's is number `key % slots`."""
         features = max(self.design.features, 1)
         if name == "gate":
-            by_feature = self.learn_rates == "feature" or len(self.pi1) > 1 or self.groups > 1
+            by_feature = (
+                self.learn_rates in ("feature", "column") or len(self.pi1) > 1 or self.groups > 1
+            )
             return features if by_feature else 1
         return features**2 if self.learn_rates == "feature" and name == "coin2" else 1
 
@@ -107,18 +147,26 @@ class Priors:
 
     def field_sums(self, site: Site, keys: Tensor, table: Tensor, fields: int) -> Tensor:
         """(fields, ...): the sum of a table's rows in each field."""
-        field = self.design.fields(site.space)
+        field = self.fields(site, keys)
         if field is None or fields == 1:
             return table.sum(0, keepdim=True)
-        return Sparse.pick(take(field, keys), fields).T @ table
+        return Sparse.pick(field, fields).T @ table
+
+    def pool_posterior(self, site: Site, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The shape and the rate of each pool's Gamma, given its features' scales."""
+        members = Sparse.pick(*self.pools(site)).T
+        shape = (1 + POOL_STRENGTH * (members @ torch.ones_like(scale))) / 2
+        return shape, POOL_RATE + POOL_STRENGTH / 2 * (members @ scale**-2)
 
 
-def normal_gamma(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, ...]:
+def normal_gamma(
+    count: Tensor, total: Tensor, squares: Tensor, centred: bool
+) -> tuple[Tensor, ...]:
     """The posterior of a prior's mean and precision, from the moments of its weights.
 
     Returns the mean's centre and strength, and the shape and the rate of the precision.
     """
-    strength = count + MEAN_STRENGTH
+    strength = count + (torch.inf if centred else MEAN_STRENGTH)
     spread = (squares - total.square() / strength).clamp_min(0)
     return total / strength, strength, SHAPE + count / 2, RATE + spread / 2
 

@@ -1,7 +1,7 @@
 """Slabs: what lies under the selections, and its prior."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
@@ -17,6 +17,9 @@ class Slab(Value):
 
     For a prior of your own, subclass this and override `distribution`.
     """
+
+    # The sites whose prior mean is 0, and is not learned.
+    centred: ClassVar[tuple[str, ...]] = ()
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The prior of features' weights, with this mean and standard deviation.
@@ -45,6 +48,21 @@ class Independent(Slab):
 
     def set_term(self, k: int, order: int) -> Term:
         return features.set_weights(order)
+
+
+class Personal(Slab):
+    """Each user has their own weight under each selection, beside an ungated one for everyone.
+
+    Nothing under a gate has a mean that all users share, so off means "like everyone else", and on
+    can mean either sign.
+    """
+
+    centred = ("user", "personal_weight", "personal_pair_weight", "personal_triple_weight")
+
+    def terms(self, k: int, order: int) -> list[Term]:
+        parts = (features.population, features.personal_weights)
+        terms = [part(size) for size in range(1, order + 1) for part in parts]
+        return [*terms, features.personal_means(k)] if k else terms
 
 
 class Laplace(Slab):

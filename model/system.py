@@ -63,6 +63,10 @@ class System:
         sites = [lookup.site for lookup in self.lookups] + list(self.likelihood.personal.values())
         return {site.name: site for site in sites}
 
+    @property
+    def pooled_sites(self) -> list[Site]:
+        return [site for site in self.weights.values() if site.pooled]
+
     @cached_property
     def selections(self) -> dict[str, Site]:
         orders = (1, *self.coin_orders) if self.selects else ()

@@ -38,7 +38,9 @@ NFM = replace(FM, network=Neural)
 AFM = replace(FM, network=Attentional)
 SFM = replace(FM, slab=slabs.GroupLasso())
 LAPLACE_FM = replace(FM, slab=slabs.Laplace())
-PFM = Recipe(lambda k: [*_ids(k), features.own_weights(1), features.own_weights(2)])
+PFM = Recipe(
+    lambda k: [*_ids(k), features.own_weights(1), features.own_weights(2)], slab=slabs.Slab()
+)
 POLY2 = Recipe(
     lambda k: [*_biases(k), features.own_weights(1)], slab=slabs.Independent(), embeddings=False
 )

@@ -101,10 +101,15 @@ class Problem:
         values = self.model()[1] | {
             "user": vectors("user_bias", "user_embedding", "users"),
             "item": vectors("item_bias", "item_embedding", "items"),
-            "feature": vectors("weight", "embedding", "features"),
             "side": torch.zeros(0, 1 + self.story.k),
             "gate": sites["selected"].flatten()[keys["cells"]],
         }
+        if self.story.slab == "personal":
+            own = sites["weight"] - sites["user_embedding"] @ sites["embedding"].T
+            values["personal_weight"] = own.flatten()[keys["cells"], None]
+            values["feature"] = sites["embedding"][keys["features"]]
+        else:
+            values["feature"] = vectors("weight", "embedding", "features")
         if "triple_embedding" in sites:
             values["triple"] = sites["triple_embedding"][keys["features"]]
         if "population" in sites:
@@ -114,8 +119,12 @@ class Problem:
                 continue
             place = cells // features**order, set_place(cells, features, order)
             values[f"coin{order}"] = sites[f"{prefix}_coin"][place]
+            sets = set_place(keys[SETS[order]], features, order)
+            if self.story.slab == "personal":
+                values[f"personal_{prefix}_weight"] = sites[f"{prefix}_weight"][place][:, None]
+            if f"{prefix}_population" in sites:
+                values[f"{prefix}_population"] = sites[f"{prefix}_population"][sets, None]
             if self.story.independent_pairs:
-                sets = set_place(keys[SETS[order]], features, order)
                 values[f"{prefix}_weight"] = sites[f"{prefix}_weight"][sets, None]
         return values
 
@@ -181,7 +190,13 @@ def rich_design(users, items, generator, user_gated=False):
 def system_of(recipe=systems.BP_FM, k=3, order=2, slab=None, heredity=WEAK, noise=False, **parts):
     slab, k = recipe.slab or slab or Slab(), k * recipe.embeddings
     terms = (*recipe.terms(k), *slab.terms(k, order if recipe.pairs else 1))
-    return System(terms, slab, Normal(noise), heredity if recipe.selections else None, **parts)
+    return System(
+        tuple(dict.fromkeys(terms)),
+        slab,
+        Normal(noise),
+        heredity if recipe.selections else None,
+        **parts,
+    )
 
 
 def random_values(system, keys, generator, chains=()):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,13 +22,12 @@ from bpfis.data.errors import DataError
 # The most rows that the page holds. Together these keep MovieLens's report under 10 MB.
 MAX_PAIRS = 300_000
 MAX_TRIPLES = 80_000
-MAX_PRIOR_PAIRS = 900_000
+MAX_PRIOR_PAIRS = 700_000
 MAX_TERMS = 14  # for each recommendation
 
 # A feature's reach counts the users with this much evidence on it, and needs this many of them
-# (or half of all users): what matters to one user in one does not matter to everyone.
+# (or half of all users).
 ENOUGH_ROWS, ENOUGH_USERS = 10, 10
-EVERYONE, NOBODY = 0.8, 0.05
 
 # The page holds numbers as whole multiples of 1 / scale: what it shows, and no more.
 SCALES = {
@@ -36,6 +35,10 @@ SCALES = {
     "matters": 100,
     "coin": 100,
     "effect": 1000,
+    "population": 1000,
+    "total": 1000,
+    "lower": 1000,
+    "upper": 1000,
     "contribution": 1000,
     "score": 1000,
     "expected": 10,
@@ -43,21 +46,22 @@ SCALES = {
     "rank": 1,
 }
 PAIR = ["feature_a", "feature_b"]
-CELL = ["probability", "effect", "rows"]
+CELL = ["probability", "effect", "rows", "matters"]
+MORE = ["lower", "upper", "population", "total"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportData:
     """What the report shows. It holds the users of `inclusion`, and ignores others' rows.
 
-    `health` has (level, sentence) entries. `held` says how the users were chosen when they are
-    fewer than `total_users`. `priors` maps a label to that fit's (inclusion, pairs), and
-    `comparison` is shown as it is.
+    `health` has (level, sentence) entries, of level ok, warning or verdict. `held` says how the
+    users were chosen when they are fewer than `total_users`. `priors` maps a label to that fit's
+    (inclusion, pairs), and `comparison` is shown as it is.
     """
 
     title: str
     summary: Mapping[str, str]
-    health: Sequence[tuple[Literal["ok", "warning"], str]]
+    health: Sequence[tuple[str, str]]
     inclusion: pd.DataFrame
     pairs: pd.DataFrame
     triples: pd.DataFrame | None = None
@@ -90,40 +94,28 @@ def write_report(data: ReportData, path: str | os.PathLike[str]) -> None:
 
 
 def feature_reach(inclusion: pd.DataFrame) -> pd.DataFrame:
-    """Whether each feature matters to everyone, some or nobody; widest reach first.
+    """What each feature is to everyone, and to whom it is something else; most telling first.
 
-    Of the `users` with enough evidence on a feature, it more likely than not matters to `up`
-    with a positive effect and to `down` with a negative one. `probability`, `effect` and `rows`
-    are means over those users. With too few of them, `reach` is "unknown".
+    Of the `users` with enough evidence on a feature, its personal effect more likely than not
+    matters to `up` in one direction and to `down` in the other. With the `population`'s effect, it
+    `raises` some users' scores and `lowers` others'. `known` is false with too few such users.
     """
     known = inclusion[evidence(inclusion) >= ENOUGH_ROWS]
-    matters = known["matters"] > 0.5
-    table = (
-        known.assign(up=matters & (known["effect"] >= 0), down=matters & (known["effect"] < 0))
-        .groupby("feature", sort=False, observed=True)
-        .agg(
-            users=("up", "size"),
-            up=("up", "sum"),
-            down=("down", "sum"),
-            **{column: (column, "mean") for column in CELL},
-        )
-        .reindex(pd.Index(inclusion["feature"].unique().tolist(), name="feature"))
-    )
-    counts = ["users", "up", "down"]
-    table[counts] = table[counts].fillna(0).astype(int)
-    share = table["share"] = (table["up"] + table["down"]) / table["users"]
-    few = table["users"] < min(ENOUGH_USERS, inclusion["user"].nunique() / 2)
-    table["reach"] = np.select(
-        [few, share >= EVERYONE, share <= NOBODY], ["unknown", "everyone", "nobody"], "some"
-    )
-    return table.sort_values(["share", "users"], ascending=False, kind="stable").reset_index()
+    matters, up = known["matters"] > 0.5, known["effect"] >= 0
+    counts = {"users": 1, "up": matters & up, "down": matters & ~up}
+    counts |= {"raises": known["total"] > 0, "lowers": known["total"] < 0}
+    by_feature = known.assign(**counts, size=known["total"].abs()).groupby("feature", observed=True)
+    table = by_feature[list(counts)].sum().join(by_feature[["population", "total", "size"]].mean())
+    table = table.reindex(pd.Index(inclusion["feature"].unique().tolist(), name="feature"))
+    table["known"] = table["users"] >= min(ENOUGH_USERS, inclusion["user"].nunique() / 2)
+    return table.sort_values("size", ascending=False, kind="stable").reset_index()
 
 
 def _content(data: ReportData) -> dict[str, Any]:
     if data.inclusion.empty:
         raise DataError("the report needs at least one user and one feature")
     for level, _ in data.health:
-        if level not in ("ok", "warning"):
+        if level not in ("ok", "warning", "verdict"):
             raise DataError(f"a health entry is (level, sentence), and {level!r} is not a level")
     priors = data.priors or {}
     names = [data.inclusion["feature"], *(fit[0]["feature"] for fit in priors.values())]
@@ -131,7 +123,7 @@ def _content(data: ReportData) -> dict[str, Any]:
     pack = _Pack(_index(data.inclusion["user"].unique().tolist()), features)
     users = choose_users(data.inclusion)
     shown = choose_features(data.inclusion, users=users, pairs=data.pairs)
-    detail = [*CELL, "matters", "coin"]
+    detail = [*CELL, "coin"]
     content = {
         "summary": [[str(label), str(text)] for label, text in data.summary.items()],
         "health": [[level, str(sentence)] for level, sentence in data.health],
@@ -143,7 +135,7 @@ def _content(data: ReportData) -> dict[str, Any]:
             "users": pack.users.get_indexer(users).tolist(),
             "features": features.get_indexer(shown).tolist(),
         },
-        "inclusion": pack.selections(data.inclusion, ["feature"], [*CELL, "matters"]),
+        "inclusion": pack.selections(data.inclusion, ["feature"], [*CELL, *MORE]),
         "pairs": pack.selections(data.pairs, PAIR, detail, MAX_PAIRS),
         "priors": [
             {
@@ -154,7 +146,8 @@ def _content(data: ReportData) -> dict[str, Any]:
             for label, (inclusion, pairs) in priors.items()
         ],
         "reach": _records(feature_reach(data.inclusion).astype({"feature": str})),
-        "reachRule": {"rows": ENOUGH_ROWS, "everyone": EVERYONE, "nobody": NOBODY},
+        "negligible": data.inclusion.attrs.get("epsilon") or 0.1,
+        "enoughRows": ENOUGH_ROWS,
         **_recommendations(data, pack),
     }
     if data.triples is not None:
@@ -200,7 +193,7 @@ def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
             ranked[["rank", "score"]].assign(title=titles.to_numpy()), owner, len(pack.users)
         ),
         "terms": pack.table(
-            terms[["term", "kind", "probability", "contribution"]],
+            terms[["term", "kind", "probability", "contribution", "population"]],
             explained,
             len(ranked),
             limit=int((largest & (explained >= 0)).sum()),

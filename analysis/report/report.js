@@ -5,7 +5,9 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const MAX_USERS = 6;
 const MAX_FEATURES = 12;
 const BLUES = [[239, 246, 252], [192, 216, 237], [101, 170, 212], [31, 110, 179], [8, 48, 107]];
-const state = { user: data.opening.users[0], ...data.opening };
+const DIVERGING = [[179, 88, 6], [253, 184, 99], [250, 250, 250], [178, 171, 210], [84, 39, 136]];
+// The features follow the compared users until the reader has `picked` some.
+const state = { section: "", user: data.opening.users[0], picked: false, ...data.opening };
 let bytes;
 
 // Reading the packed tables
@@ -65,15 +67,18 @@ const segment = (share, kind = "") => el("i", { class: kind, style: `width:${100
 const meter = (share) =>
   share != null && [el("span", { class: "meter" }, segment(share)), el("span", { class: "share" }, percent(share))];
 const effect = (value) => el("span", { class: value > 0 ? "up" : value < 0 ? "down" : "" }, signed(value));
+const interval = ({ lower, upper }) => lower != null && el("small", {}, `${signed(lower, 2)} to ${signed(upper, 2)}`);
+const listed = (words) => new Intl.ListFormat("en").format(words);
 // A region that may scroll sideways must take the focus, or a keyboard cannot scroll it.
 const scrolling = (label, child) =>
   el("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, child);
 
-function shade(probability) {
-  const place = Math.min(Math.max(probability, 0), 0.9999) * (BLUES.length - 1);
-  const [low, high] = BLUES.slice(Math.floor(place));
+function shade(share, scale = BLUES) {
+  const place = Math.min(Math.max(share, 0), 0.9999) * (scale.length - 1);
+  const [low, high] = scale.slice(Math.floor(place));
   const colour = low.map((channel, i) => Math.round(channel + (high[i] - channel) * (place % 1)));
-  return `background:rgb(${colour});color:${probability > 0.69 ? "white" : "black"}`;
+  const light = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 118;
+  return `background:rgb(${colour});color:${light ? "black" : "white"}`;
 }
 
 /** Columns are {head, cell(row), text?, style?(row)}; the first names the row. */
@@ -118,7 +123,9 @@ function selections(source, noun, first) {
     { head: noun, cell: nameOf },
     { head: "Selected", cell: (row) => percent(row.probability) },
     source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin) },
-    { head: "Effect", cell: (row) => effect(row.effect) },
+    { head: "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
+    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population) },
+    source.columns.total && { head: "Total", cell: (row) => effect(row.total) },
     { head: "Rows", cell: (row) => count(row.rows) },
     source.columns.expected && { head: "Expected", cell: (row) => fixed(row.expected, 1) },
     { head: "Matters", cell: (row) => (seen(row) ? meter(row.matters) : "no evidence") },
@@ -133,10 +140,30 @@ function selections(source, noun, first) {
   ];
 }
 
+const PLAIN = {
+  baseline: "the starting score",
+  user: "this user's general level",
+  item: "the item's general appeal",
+  "user × item": "how like users take to it",
+  network: "the network",
+};
+const plainName = (row) => PLAIN[row.kind] ?? row.term;
+
+/** The largest reasons for and against, among those that tell this item from another. */
+function reasons(terms) {
+  const telling = terms.filter((row) => row.kind !== "baseline" && row.kind !== "user");
+  const least = Math.max(Math.abs(telling[0]?.contribution ?? 0) / 10, 0.005);
+  const say = (sign, most) => listed(telling.filter((row) => sign * row.contribution >= least)
+    .slice(0, most).map((row) => `${plainName(row)} (${signed(row.contribution, 2)})`));
+  const [up, down] = [say(1, 3), say(-1, 2)];
+  return [up ? `Raised most by ${up}.` : "Nothing about this item raises it.", down && ` Lowered by ${down}.`];
+}
+
 function explanation({ index, score, title }) {
   const terms = rowsOf(data.terms, index);
   if (!terms.length) return note("The report holds no explanation of this score.");
   terms.sort((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
+  const lead = el("p", { class: "lead" }, reasons(terms));
   const omitted = data.terms.omitted[index];
   const rest = Math.round(1000 * terms.reduce((sum, term) => sum - term.contribution, score));
   if (omitted || rest) {
@@ -146,18 +173,20 @@ function explanation({ index, score, title }) {
   }
   terms.push({ term: "Score", total: true });
   const columns = [
-    { head: "Term", cell: (row) => row.term },
-    { head: "Kind", cell: (row) => row.kind, text: true },
+    { head: "Term", cell: plainName },
     { head: "Selected", cell: (row) => percent(row.probability) },
+    { head: "Everyone", cell: (row) => effect(row.population) },
+    { head: "This user", cell: (row) => row.population != null && effect(Math.round(1000 * (row.contribution - row.population)) / 1000) },
     { head: "Adds", cell: (row) => (row.total ? fixed(score, 3) : effect(row.contribution)) },
   ];
-  return table(`Why ${title}`, columns, terms, (row) => (row.total ? "total" : ""));
+  return [lead, table(`Why ${title}`, columns, terms, (row) => (row.total ? "total" : ""))];
 }
 
 function showUser(user) {
   state.user = (user + data.users.length) % data.users.length;
   fill("#user-name", `User ${data.users[state.user]}`);
   fill("#find output");
+  remember();
   fill("#features", selections(data.inclusion, "Feature", 10));
   fill("#pairs", selections(data.pairs, "Pair", 8));
   fill("#triples", data.triples && selections(data.triples, "Triple", 5));
@@ -190,48 +219,78 @@ function finder(form, found) {
 
 // Users and priors side by side
 
-function heatmap({ inclusion, pairs }, user, context = "") {
-  const place = (a, b = a) => Math.min(a, b) * data.features.length + Math.max(a, b);
-  const rows = [...rowsOf(inclusion, user), ...rowsOf(pairs, user)];
-  const cells = new Map(rows.map((row) => [place(...codesOf(row)), row]));
-  const cell = (a, b) => {
-    const row = cells.get(place(a, b));
-    const own = a === b ? "own" : "";
-    if (!row || !evidence(row)) {
-      const why = !row && pairs.omitted[user] ? "no evidence, or left out" : "no evidence";
-      return el("td", { class: `none ${own}`, title: why }, el("span", { class: "spoken" }, why));
-    }
-    const rows = count(row.rows) + (row.expected == null ? "" : `/${count(row.expected)}`);
-    const title = `${nameOf(row)}: selected ${percent(row.probability)}, effect ${signed(row.effect)}, rows ${rows}`;
-    const size = Math.abs(row.effect) < 0.005 ? "0.00" : signed(row.effect, 2);
-    return el("td", { class: own, style: shade(row.probability), title },
-      el("b", {}, percent(row.probability)), " ", el("span", {}, size), " ", el("span", {}, rows));
-  };
-  const label = (scope, code) => el("th", { scope, title: data.features[code] }, el("span", {}, data.features[code]));
+const weighted = (row) => row.probability * row.effect;
+
+/** A user's features and pairs among the compared features, by their place in the square. */
+function cellsOf({ inclusion, pairs }, user) {
+  const rows = [...rowsOf(inclusion, user), ...rowsOf(pairs, user)]
+    .filter((row) => codesOf(row).every((code) => state.features.includes(code)));
+  return new Map(rows.map((row) => [placeOf(...codesOf(row)), row]));
+}
+const placeOf = (a, b = a) => Math.min(a, b) * data.features.length + Math.max(a, b);
+
+/** Probabilities, and beneath them effects on a scale from −limit to +limit. */
+function panel(fit, user, limit, context = "") {
+  const cells = cellsOf(fit, user);
   const name = `User ${data.users[user]}`;
-  return scrolling(name + context, el("table", { class: "heat" },
-    el("caption", {}, name),
-    el("thead", {}, el("tr", {}, el("td", {}), state.features.map((code) => label("col", code)))),
-    el("tbody", {}, state.features.map((a) => el("tr", {}, label("row", a), state.features.map((b) => cell(a, b)))))));
+  const label = (scope, code) => el("th", { scope, title: data.features[code] }, el("span", {}, data.features[code]));
+  const rowsText = (row) => count(row.rows) + (row.expected == null ? "" : `/${count(row.expected)}`);
+  const square = (kind, caption, style, content) => {
+    const cell = (a, b) => {
+      const row = cells.get(placeOf(a, b));
+      const own = a === b ? "own" : "";
+      if (!row || !evidence(row)) {
+        const why = !row && fit.pairs.omitted[user] ? "no evidence, or left out" : "no evidence";
+        return el("td", { class: `none ${own}`, title: why }, el("span", { class: "spoken" }, why));
+      }
+      const title = `${nameOf(row)}: selected ${percent(row.probability)}, effect when on ${signed(row.effect)}, rows ${rowsText(row)}`;
+      return el("td", { class: own, style: style(row), title }, content(row));
+    };
+    return scrolling(caption + context, el("table", { class: `heat ${kind}` },
+      el("caption", {}, caption),
+      el("thead", {}, el("tr", {}, el("td", {}), state.features.map((code) => label("col", code)))),
+      el("tbody", {}, state.features.map((a) => el("tr", {}, label("row", a), state.features.map((b) => cell(a, b)))))));
+  };
+  const matters = [...cells.values()].some((row) => row.feature == null && row.matters > 0.5);
+  return el("div", { class: "panel" },
+    square("", name, (row) => shade(row.probability),
+      (row) => [el("b", {}, percent(row.probability)), " ", el("span", {}, rowsText(row))]),
+    square("effects", `${name}: effects`, (row) => shade(0.5 + weighted(row) / limit / 2, DIVERGING),
+      (row) => (Math.abs(weighted(row)) < 0.005 ? "0.00" : signed(weighted(row), 2))),
+    !matters && state.features.length > 1 && note("No pair of these features matters to this user."));
 }
 
-function key(fits) {
+function key(fits, limit) {
   const swatch = (kind, style = "") => el("span", { class: `swatch ${kind}`, style });
-  const ramp = `background:linear-gradient(90deg,${BLUES.map((colour) => `rgb(${colour})`)})`;
+  const ramp = (scale) => swatch("ramp", `background:linear-gradient(90deg,${scale.map((colour) => `rgb(${colour})`)})`);
   const cut = fits.some(({ pairs }) => state.users.some((user) => pairs.omitted[user]));
   const rows = data.inclusion.columns.expected ? "rows chosen / expected" : "rows";
   return [
-    ["Selected: 0%", swatch("ramp", ramp), "100%"],
-    [`In a cell: probability, effect, ${rows}`],
+    ["Selected: 0%", ramp(BLUES), `100%, over the ${rows}`],
+    [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
     [swatch("own"), "a feature; the rest are pairs"],
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));
 }
 
+/** The features that matter most to the compared users; of equals, those with most evidence. */
+function follow() {
+  const worth = data.features.map(() => 0);
+  for (const row of state.users.flatMap((user) => rowsOf(data.inclusion, user))) {
+    worth[row.feature] += ((row.matters + 0.05) * evidence(row)) / (evidence(row) + 10);
+  }
+  state.features = [...worth.keys()].sort((a, b) => worth[b] - worth[a]).slice(0, data.opening.features.length);
+}
+
+function compare(users) {
+  state.users = users;
+  if (!state.picked) follow();
+  showComparison();
+}
+
 function showComparison() {
   const remove = (user) => {
-    state.users = state.users.filter((other) => other !== user);
-    showComparison();
+    compare(state.users.filter((other) => other !== user));
     fill("#add output");
     $("#add input").focus();
   };
@@ -239,33 +298,37 @@ function showComparison() {
     const attributes = { type: "button", "aria-label": `Remove user ${data.users[user]}` };
     return el("button", { ...attributes, onclick: () => remove(user) }, `${data.users[user]} ✕`);
   }));
+  document.querySelectorAll("#choices input").forEach((box, code) => (box.checked = state.features.includes(code)));
+  const shown = [data, ...data.priors].flatMap((fit) => state.users.flatMap((user) => [...cellsOf(fit, user).values()]));
+  // Never so narrow that a negligible effect would fill the scale.
+  const limit = Math.max(3 * data.negligible, ...shown.filter(evidence).map((row) => Math.abs(weighted(row))));
   const panels = (fit, context) =>
     state.users.length && state.features.length
-      ? state.users.map((user) => heatmap(fit, user, context))
+      ? state.users.map((user) => panel(fit, user, limit, context))
       : note("Choose at least one user and one feature.");
   fill("#panels", panels(data));
-  fill("#compare .key", key([data]));
+  fill("#compare .key", key([data], limit));
   fill("#prior-panels", data.priors.length && [
     note("The users and features are those chosen under ", el("a", { href: "#compare" }, "Side by side"), "."),
     data.priors.map((fit) => [el("h3", {}, fit.label), el("div", { class: "panels" }, panels(fit, `, ${fit.label}`))]),
-    el("div", { class: "key" }, key(data.priors)),
+    el("div", { class: "key" }, key(data.priors, limit)),
   ]);
+  remember();
 }
 
 function addUser(user) {
   if (state.users.includes(user)) return `User ${data.users[user]} is already shown.`;
   if (state.users.length >= MAX_USERS) return `Up to ${MAX_USERS} users fit: remove one first.`;
-  state.users.push(user);
-  showComparison();
+  compare([...state.users, user]);
 }
 
 function choice(name, code) {
   const box = el("input", { type: "checkbox" });
-  box.checked = state.features.includes(code);
   box.onchange = () => {
     const full = box.checked && state.features.length >= MAX_FEATURES;
     fill("#too-many", full && `Up to ${MAX_FEATURES} features fit: untick one first.`);
     if (full) box.checked = false;
+    state.picked = true;
     state.features = box.checked ? [...state.features, code] : state.features.filter((other) => other !== code);
     showComparison();
   };
@@ -275,47 +338,45 @@ function choice(name, code) {
 // The population and the fit
 
 function showReach() {
-  const { rows, everyone, nobody } = data.reachRule;
+  const rows = data.reach.filter((row) => row.known);
+  const top = (worth, say) => listed(rows.filter((row) => worth(row) > 0).sort((a, b) => worth(b) - worth(a)).slice(0, 3).map(say));
+  const shared = (sign) => top((row) => sign * row.population - data.negligible / 2, (row) => `${row.feature} (${signed(row.population, 2)})`);
+  const differing = top((row) => (row.up + row.down) / (row.users + 10), (row) => row.feature);
+  fill("#reach-lead",
+    shared(1) && `For everyone, scores are raised most by ${shared(1)}. `,
+    shared(-1) && `For everyone, they are lowered most by ${shared(-1)}. `,
+    differing ? `Users differ most on ${differing}.` : "No user clearly differs from the rest on any feature.");
   const sample = (kind) => el("span", { class: "meter sample" }, segment(1, kind));
   fill("#reach-rule",
-    `A feature is judged on this report's users who have ${rows} or more rows of evidence on it. `,
-    "It matters to a user when it is more likely than not to be on, with an effect that is not negligible.",
-    el("br", {}), sample("up"), "raises their scores", sample("down"), "lowers them");
+    `A feature is judged on this report's users who have ${data.enoughRows} or more rows of evidence on it. `,
+    "Everyone is the effect that they all share. Personal is the mean of their own effects, and Total the two together; ",
+    "the total raises some users' scores and lowers others'. ",
+    "Differ is the share whose own effect more likely than not matters:",
+    sample("up"), "above everyone's", sample("down"), "below it");
   const bar = (row) => el("span", { class: "meter wide" }, segment(row.up / row.users), segment(row.down / row.users, "down"));
   const columns = [
     { head: "Feature", cell: (row) => row.feature },
-    { head: "Matters to", cell: (row) => [bar(row), percent(row.share)], text: true },
-    { head: "Raises for", cell: (row) => count(row.up) },
-    { head: "Lowers for", cell: (row) => count(row.down) },
+    { head: "Everyone", cell: (row) => effect(row.population) },
+    { head: "Personal", cell: (row) => effect(row.total - row.population) },
+    { head: "Total", cell: (row) => effect(row.total) },
+    { head: "Raises for", cell: (row) => count(row.raises) },
+    { head: "Lowers for", cell: (row) => count(row.lowers) },
     { head: "Of users", cell: (row) => count(row.users) },
-    { head: "Selected", cell: (row) => percent(row.probability) },
-    { head: "Mean effect", cell: (row) => effect(row.effect) },
-    { head: "Mean rows", cell: (row) => count(row.rows) },
+    { head: "Differ", cell: (row) => [bar(row), percent((row.up + row.down) / row.users)], text: true },
   ];
-  const titles = {
-    everyone: `To everyone, or nearly (${percent(everyone)} or more)`,
-    some: "To some",
-    nobody: `To nobody, or nearly (${percent(nobody)} or fewer)`,
-    unknown: "Too few users have evidence to say",
-  };
-  fill("#reach", Object.entries(titles).map(([reach, title]) => {
-    const rows = data.reach.filter((row) => row.reach === reach);
-    if (reach === "unknown" && !rows.length) return null;
-    const body = !rows.length ? note("No features.")
-      : reach === "unknown" ? note(rows.map((row) => row.feature).join(" · "))
-      : longTable(10, title, columns, rows);
-    return el("div", { id: `reach-${reach}` }, el("h3", {}, title), body);
-  }));
+  const unknown = data.reach.filter((row) => !row.known).map((row) => row.feature);
+  fill("#reach", rows.length && longTable(15, "Features", columns, rows),
+    unknown.length && el("div", { id: "reach-unknown" }, el("h3", {}, "Too few users have evidence to say"), note(unknown.join(" · "))));
 }
 
 function showGroups() {
   const sizes = new Map(data.rates.map((row) => [row.group, row.users]));
   const features = new Map(data.rates.map((row) => [row.feature, new Map()]));
   for (const row of data.rates) features.get(row.feature).set(row.group, row.rate);
-  const weighted = (rates, f) => [...rates].reduce((sum, [group, rate]) => sum + sizes.get(group) * f(rate), 0);
+  const total = (rates, f) => [...rates].reduce((sum, [group, rate]) => sum + sizes.get(group) * f(rate), 0);
   const rows = [...features].map(([feature, rates]) => {
-    const mean = weighted(rates, (rate) => rate) / (weighted(rates, () => 1) || 1);
-    return { feature, rates, spread: weighted(rates, (rate) => (rate - mean) ** 2) };
+    const mean = total(rates, (rate) => rate) / (total(rates, () => 1) || 1);
+    return { feature, rates, spread: total(rates, (rate) => (rate - mean) ** 2) };
   });
   const columns = [...sizes].map(([group, size]) => ({
     head: [`Group ${group} `, el("br", {}), plural(Math.round(size), "user")],
@@ -352,13 +413,39 @@ function curve(title, column) {
 }
 
 function showFit() {
-  const words = { ok: "✓ OK. ", warning: "⚠ Warning. " };
+  const words = { ok: "✓ OK. ", warning: "⚠ Warning. ", verdict: "What can be relied on: " };
   fill("#health", data.health.map(([level, text]) => el("li", { class: level }, el("b", {}, words[level]), text)));
   const warnings = data.health.filter(([level]) => level === "warning").length;
   fill("#alert", warnings && ["⚠ ", el("a", { href: "#fit" }, `${plural(warnings, "warning")} about this fit`)]);
   if (data.curves) {
     fill("#curves", curve("ELBO per row", "elbo"), curve(`Validation ${data.curves.metric}`, "validation"));
   }
+}
+
+// The view is kept in the address, so that it survives a reload and can be linked to
+
+function remember() {
+  const view = new URLSearchParams({ user: data.users[state.user] });
+  for (const user of state.users) view.append("compare", data.users[user]);
+  for (const code of state.features) view.append(state.picked ? "feature" : "shown", data.features[code]);
+  history.replaceState(null, "", `#${state.section}?${view}`);
+}
+
+function recall() {
+  const [section, query = ""] = location.hash.slice(1).split("?");
+  const view = new URLSearchParams(query);
+  const codes = (name, names) => [...new Set(view.getAll(name))].map((text) => names.indexOf(text)).filter((code) => code >= 0);
+  state.section = section;
+  if (query) {
+    state.user = codes("user", data.users)[0] ?? state.user;
+    state.users = codes("compare", data.users).slice(0, MAX_USERS);
+    state.picked = view.has("feature");
+    state.features = codes(state.picked ? "feature" : "shown", data.features).slice(0, MAX_FEATURES);
+    if (!state.features.length) follow();
+  }
+  showUser(state.user);
+  showComparison();
+  if (query) document.getElementById(section)?.scrollIntoView();
 }
 
 async function start() {
@@ -374,8 +461,10 @@ async function start() {
   $("#previous").onclick = () => showUser(state.user - 1);
   $("#next").onclick = () => showUser(state.user + 1);
   fill("#choices", data.features.map(choice));
-  showUser(state.user);
-  showComparison();
+  $("#follow").onclick = () => {
+    state.picked = false;
+    compare(state.users);
+  };
   showReach();
   showFit();
   if (data.rates) showGroups();
@@ -388,6 +477,8 @@ async function start() {
     $(`#${id}`).hidden = $(`nav [href="#${id}"]`).hidden = !shown;
   }
   $("main").hidden = false;
+  recall();
+  onhashchange = recall;
 }
 
 start().catch((error) => {

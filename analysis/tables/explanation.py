@@ -1,6 +1,7 @@
 """A score, taken apart into terms that add up to it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -20,13 +21,18 @@ KINDS = {1: "feature", 2: "pair", 3: "triple"}
 
 @torch.no_grad()
 def explain(selections: Selections, rows: Observations, ease: Ease | None) -> pd.DataFrame:
-    """Columns row, term, kind, probability and contribution, largest first within a row."""
+    """Columns row, term, kind, probability, contribution and population; largest first."""
     posterior, labels = selections.posterior, selections.labels
     batch = make_batch(posterior.design, rows, posterior.system.orders)
     means = posterior.means(batch.keys)
     # Every explanation has these rows, though some systems have no such term.
     always = dict.fromkeys(("item", "user × item"), torch.zeros(len(rows)))
     parts = [always | posterior.system.parts(batch, values) for values in means]
+    # The part of a feature's or a set's contribution that every user gets.
+    ungated = tuple(
+        t for t in posterior.system.terms if all(x.order and not x.gated for x in t.left)
+    )
+    shared = [replace(posterior.system, terms=ungated, network=None).parts(batch, v) for v in means]
     chances, frames = _probabilities(selections, batch, means), []
     for name in parts[0]:
         amount = torch.stack([part[name] for part in parts]).mean(0)
@@ -35,7 +41,9 @@ def explain(selections: Selections, rows: Observations, ease: Ease | None) -> pd
             members = set_members(batch.keys[name][entries.columns], batch.features, order)
             names = [" × ".join(one) for one in labels.features[members.T.cpu().numpy()]]
             chance = take(chances[order], entries.columns) if chances else None
+            of_all = torch.stack([part.get(name, 0 * amount) for part in shared]).mean(0)
             frames.append(_frame(KINDS[order], entries.rows, names, amount, chance))
+            frames[-1]["population"] = of_all.double().cpu().numpy()
         elif name in batch.sums:
             entries = batch.entries(name)
             names = labels.sides[batch.keys["sides"][entries.columns].cpu().numpy()]
@@ -45,7 +53,7 @@ def explain(selections: Selections, rows: Observations, ease: Ease | None) -> pd
     if ease and ease.strength and len(rows):
         frames += _history(selections, rows, ease)
     frame = pd.concat(frames, ignore_index=True)
-    frame["contribution"] *= labels.spread
+    frame[["contribution", "population"]] *= labels.spread
     baseline = frame["kind"] == "baseline"
     frame.loc[baseline, "contribution"] += labels.centre
     largest = np.lexsort((-frame["contribution"].abs(), ~baseline, frame["row"]))

@@ -17,12 +17,13 @@ from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_members
 from bpfis.model.sparse.matrix import Sparse
-from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import SELECTIONS
 
 MAX_CELLS = 50_000_000
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
+COLUMNS += ["lower", "upper", "sign", "population", "total"]
+IN_UNITS = ["effect", "lower", "upper", "population", "total"]
 # Two chains disagree on a selection when their probabilities are over 0.5 apart.
 TOLERATED_DISPUTES = 0.02
 
@@ -108,7 +109,7 @@ class Selections:
         for name in (name for name in COLUMNS if name in columns):
             column = columns[name].cpu().numpy()
             frame[name] = column if name == "rows" else column.astype(float)
-        frame["effect"] *= self.labels.spread
+        frame[IN_UNITS] *= self.labels.spread
         frame.attrs = {"source": self.source, "epsilon": self.epsilon}
         return frame
 
@@ -127,14 +128,13 @@ class Selections:
         batch = make_batch(design, rows, range(order, order + 1))
         keys, rule = batch.keys[CELLS[order]], posterior.system.heredity
         draws = posterior.draws(summary.owned_keys(posterior.design, batch.keys), list(range(16)))
-        weight = mean_effects(posterior.system.terms, posterior.system.scope(batch, draws), order)
         gates = self.columns(users, 1)["probability"].view(len(users), size)[:, features].flatten()
         coin = posterior.model.priors.rate(SELECTIONS[order], keys, draws).mean(1).expand(len(keys))
         on = (rule or STRONG).select(list(gates[batch.parents(order)]), coin)
-        large = (weight.abs() > self.epsilon / self.labels.spread).float().mean(1)
         columns = {name: found[name].new_zeros(len(keys)) for name in found} | {"key": keys}
         tossed = coin if rule and rule.has_coin else None
-        columns |= summary.set_columns(on, weight.mean(1), large, tossed)
+        scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
+        columns |= summary.drawn_columns(posterior.system, scope, order, on, tossed, epsilon)
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])
         return {name: columns[name].index_copy(0, place, found[name][held]) for name in columns}

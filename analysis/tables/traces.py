@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.users import UserChains, evidence_rows
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import owned_keys
@@ -68,7 +69,7 @@ class Tracer:
         def observed() -> Values:
             state = chains.sweep()
             rates = {f"acceptance/{name}": rate[None] for name, rate in chains.acceptance.items()}
-            return self._observe(state.values, state.score) | rates
+            return self._observe(when_on(state).values, state.score) | rates
 
         return _stacked([observed() for _ in range(draws)])
 

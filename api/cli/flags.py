@@ -16,6 +16,7 @@ DATASETS = (
     "movielens-100k",
     "movielens-1m",
     "movielens-25m",
+    "anime",
 )
 PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
 ROLES = ("user", "item", "response", "time")
@@ -132,7 +133,7 @@ def parser() -> Parser:
     run.add_argument("--dataset", choices=(*DATASETS, "synthetic"), default="movielens")
     _add_source(run)
     run.add_argument(
-        "--implicit", action="store_true", help="treat ratings of 3 and over as choices"
+        "--implicit", action="store_true", help="treat ratings of 3 in 5 and over as choices"
     )
     run.add_argument("--users", nargs="+", metavar="ID", help="the users to draw")
     run.add_argument("--features", nargs="+", metavar="NAME", help="the features to draw")
@@ -140,7 +141,8 @@ def parser() -> Parser:
     run.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
     run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     several = {"nargs": "+", "help": "the prior on pairs (default: weak); several are compared"}
-    _add_settings(run, heredity=several)
+    slabs = {"nargs": "+", "help": "what lies under the gates (default: embedding); likewise"}
+    _add_settings(run, heredity=several, slab=slabs)
 
     fit = command("fit", "fit your own tables, and save the model")
     fit.add_argument(

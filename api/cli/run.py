@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from argparse import Namespace
 from dataclasses import replace
 from importlib.metadata import version
@@ -17,6 +18,7 @@ from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.report import ReportData, write_report
 from bpfis.analysis.tables.inference_data import inference_data, write_netcdf
 from bpfis.analysis.tables.selections import discoveries
+from bpfis.cli.flags import in_flags
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
@@ -31,7 +33,7 @@ from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
 from bpfis.serving import showcase
 from bpfis.serving.comparison import Comparison, accuracy, compare_fits
-from bpfis.serving.reporting import report_data, sample_of_users
+from bpfis.serving.reporting import health, report_data, sample_of_users
 from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
 from bpfis.storage import models
@@ -52,14 +54,32 @@ OCCASIONAL = (
 
 @isolated()
 def run(options: Namespace) -> None:
+    """Warnings are shown as usual, and kept for the report."""
+    warned: list[str] = []
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def keep(message: Warning | str, *rest: Any, **named: Any) -> None:
+            warned.append(in_flags(str(message)))
+            show(message, *rest, **named)
+
+        warnings.showwarning = keep
+        _run(options, warned)
+
+
+def _run(options: Namespace, warned: list[str]) -> None:
     given = chosen_settings(options)
-    priors = list(dict.fromkeys(given.pop("heredity", ["weak"])))
-    asked = Settings(heredity=priors[0], **given)
-    assembly.check(asked, None)
+    slabs, rules = (
+        dict.fromkeys(given.pop(n, [getattr(Settings, n)])) for n in ("slab", "heredity")
+    )
+    priors = [Settings(slab=slab, heredity=rule, **given) for slab in slabs for rule in rules]
+    for prior in priors:
+        assembly.check(prior, None)
+    asked = priors[0]
     if options.match_density and len(priors) == 1:
         raise ValueError("--match-density needs several priors, as in --heredity strong weak")
     out = _folder(options)
-    data, planted = _data(options, asked.seed)
+    data, planted = _data(options, asked)
     rated = "rating" in data.interactions
     split = (random_split if rated else leave_one_out)(data.interactions, asked.seed)
     items, users = data.features(split.held_out)
@@ -70,8 +90,8 @@ def run(options: Namespace) -> None:
     comparison = None
     if len(priors) > 1:
         tables = (split.train, split.test, items, users)
-        comparison = compare_fits(asked, priors, options.match_density, *tables, **shown)
-        fit = comparison.models[priors[0]]
+        comparison = compare_fits(priors, options.match_density, *tables, **shown)
+        fit = next(iter(comparison.models.values()))
     else:
         fit = fit_tables(asked, split.train, items, users, **shown)
 
@@ -98,7 +118,7 @@ def run(options: Namespace) -> None:
     with replacing(out / "metrics.json") as scratch:
         scratch.write_text(json.dumps(record, indent=2) + "\n")
     lines = _accuracy_lines(results, fit, rated)
-    drawn = _write(out, options, fit, data, comparison, planted, lines)
+    drawn = _write(out, options, fit, data, comparison, planted, lines, warned)
     print(f"{data.name}: {data.edition}")
     print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
     print(*_user_lines(fit, drawn), sep="\n")
@@ -122,11 +142,12 @@ def _folder(options: Namespace) -> Path:
     return out
 
 
-def _data(options: Namespace, seed: int) -> tuple[datasets.Dataset, Planted | None]:
+def _data(options: Namespace, asked: Settings) -> tuple[datasets.Dataset, Planted | None]:
     if options.dataset == "synthetic":
         if options.implicit:
             raise ValueError("the synthetic data set has ratings; leave out --implicit")
-        planted = plant(users=200, items=500, features=16, per_item=4, seed=seed)
+        seed, slab = asked.seed, "personal" if asked.slab == "personal" else "embedding"
+        planted = plant(users=200, items=500, features=16, per_item=4, seed=seed, slab=slab)
         edition = f"planted under weak heredity, seed {seed}"
         return datasets.Dataset("synthetic", edition, planted.ratings, planted.items), planted
     data = datasets.load(options.dataset, options.data_dir, options.mirror)
@@ -159,7 +180,9 @@ def _everything_selected(asked: Settings) -> Settings | None:
     if name is None or asked.preset:
         return None
     of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
-    of_selection |= {"heredity", "pi1", "pi2", "pairs"}
+    of_selection |= {"heredity", "pi1", "pi2", "pairs"} | (
+        {"slab"} if asked.slab == "personal" else set()
+    )
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}
     return replace(Settings(**kept), model=name)
 
@@ -203,6 +226,7 @@ def _write(
     comparison: Comparison | None,
     planted: Planted | None,
     lines: dict[str, str],
+    warned: list[str],
 ) -> list[Any]:
     """Write the tables, the figures and the report, and return the users who were drawn."""
     held = None
@@ -243,9 +267,9 @@ def _write(
             write_csv(table.round(4), out / f"{name}.csv")
     for name, figure in figures.items():
         save_figure(figure, out / f"{name}.png")
-    write_report(report, out / "report.html")
     exported = fit.known(users or fit.encoding.users[:3])
     write_netcdf(inference_data(fit.posterior, fit.labels, exported, 4, 100), out / "posterior.nc")
+    write_report(replace(report, health=health(fit, warned)), out / "report.html")
     return users
 
 

@@ -25,7 +25,7 @@ from bpfis.model.rng import generator_for, seeded
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.system import System
 from bpfis.model.terms.networks import Interaction
-from bpfis.settings import Settings
+from bpfis.settings import PI1, Settings
 
 # Past this many listed pairs and triples, each about 50 bytes, pairs="auto" pools the coins.
 MAX_LISTED_CELLS = 30_000_000
@@ -76,7 +76,9 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
 
     k, slab = settings.k * recipe.embeddings, recipe.slab or settings.own("slab")
     terms = [*recipe.terms(k), *slab.terms(k, settings.order if recipe.pairs else 1)]
-    terms = [term for term in terms if settings.population or term.name != "population"]
+    terms = [
+        term for term in dict.fromkeys(terms) if settings.population or term.name != "population"
+    ]
     with seeded(settings.seed):
         network = recipe.network(k) if recipe.network else deepcopy(interaction)
     heredity = settings.rule if recipe.selections else None
@@ -141,13 +143,13 @@ def with_groups(
 
 def _pi1(settings: Settings, encoding: Encoding, gated: np.ndarray) -> list[float]:
     if not isinstance(settings.pi1, Mapping):
-        return [settings.pi1]
+        return [settings.pi1 or PI1]
     for name in set(settings.pi1) - set(gated):
         known = name in set(encoding.features["name"])
         raise DataError(
             f"pi1 names {name!r}, which {'has no selection' if known else 'is not a feature'}"
         )
-    return [settings.pi1.get(name, 0.5) for name in gated] or [0.5]
+    return [settings.pi1.get(name, PI1) for name in gated] or [PI1]
 
 
 def empty_guide(
@@ -163,8 +165,12 @@ def empty_guide(
     groups = 1 if settings.share_selections or not design.features else int(groups or 1)
     rates = _pi1(settings, encoding, tensorizer.gated_names(encoding))
     pi1 = torch.tensor(rates, device=design.device)
-    priors = Priors(design, pi1, settings.pi2, settings.learn_rates, groups)
-    model = Model(system_for(settings, interaction), priors)
+    system = system_for(settings, interaction)
+    learn_rates: str | None = settings.learn_rates
+    if settings.pi1 is None and settings.refine and groups == 1 and system.pooled_sites:
+        learn_rates = learn_rates or "column"
+    priors = Priors(design, pi1, settings.pi2, learn_rates, groups)
+    model = Model(system, priors)
     guide = Guide(model, priors.start(model.system), {}, {})
     if settings.preset:
         with seeded(settings.seed):

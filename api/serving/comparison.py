@@ -23,7 +23,7 @@ from bpfis.model.heredity import Heredity
 from bpfis.serving import groups, predictions
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion
-from bpfis.settings import Settings
+from bpfis.settings import PI1, Settings
 
 # A difference is clear when it exceeds this many standard errors, and this much log density a
 # row. Two fits of one model differ by very little, but by it in nearly every row.
@@ -39,20 +39,24 @@ class Comparison:
 
 
 def compare_fits(
-    asked: Settings,
-    heredity: Sequence[str | Heredity],
+    priors: list[Settings],
     match_density: bool,
     train: pd.DataFrame,
     test: pd.DataFrame,
     *features: Tables,
     **options: Any,
 ) -> Comparison:
-    """`bpfis.compare`. `options` go to `fit_tables`."""
-    priors = [] if isinstance(heredity, str) else [replace(asked, heredity=one) for one in heredity]
-    if len({one.rule for one in priors}) < max(len(priors), 2):
+    """`bpfis.compare`, of settings that differ in their prior. `options` go to `fit_tables`."""
+    slabs, rules = [str(one.slab) for one in priors], [one.rule.name for one in priors]
+    varied = [names for names in (slabs, rules) if len(set(names)) > 1]
+    names = [", ".join(parts) for parts in zip(*varied, strict=True)]
+    if len(set(names)) < max(len(priors), 2):
         raise ValueError("compare needs two or more different priors")
     priors = _matched(priors) if match_density else priors
-    fits = {one.rule.name: fit_tables(one, train, *features, **options) for one in priors}
+    fits = {
+        name: fit_tables(one, train, *features, **options)
+        for name, one in zip(names, priors, strict=True)
+    }
     found, validation = judge(fits, test), options.get("validation")
     details = [accuracy(fit, train, test, validation) | _selected(fit) for fit in fits.values()]
     return replace(found, table=found.table.join(pd.DataFrame(details)))
@@ -111,7 +115,7 @@ def accuracy(
 
 
 def _matched(priors: list[Settings]) -> list[Settings]:
-    pi1, pi2 = priors[0].pi1, priors[0].pi2
+    pi1, pi2 = priors[0].pi1 or PI1, priors[0].pi2
     if isinstance(pi1, Mapping) or priors[0].learn_rates:
         raise ValueError("match_density needs one fixed pi1")
 
@@ -130,7 +134,7 @@ def _matched(priors: list[Settings]) -> list[Settings]:
         if excess(1e-6) * excess(1 - 1e-6) > 0:
             raise ValueError(f"no {name} gives the prior {rule.name} a density of {target:.3g}")
         rate: Any = {name: round(brentq(excess, 1e-6, 1 - 1e-6), 6)}
-        matched.append(replace(prior, **rate))
+        matched.append(replace(prior, **{"pi1": pi1} | rate))
     return matched
 
 

@@ -1,6 +1,7 @@
 """Gathering what the report shows from a fitted model."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from bpfis.serving.selections import inclusion, pairs_or_none
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
 FEEDBACK = {"ratings": "ratings", "clicks": "clicks", "choices": "implicit feedback"}
-Health = list[tuple[Literal["ok", "warning"], str]]
+Health = list[tuple[str, str]]
 
 
 def sample_of_users(fit: Fit, chunks: int = CHUNKS) -> pd.Index:
@@ -70,8 +71,11 @@ def describe(fit: Fit) -> dict[str, str]:
     }
 
 
-def health(fit: Fit) -> Health:
-    """How far the fit can be trusted, in plain words. It covers the users sampled so far."""
+def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
+    """How far the fit can be trusted, in plain words. It covers the users sampled so far.
+
+    `warned` are the warnings that were given on the way. The last entry is the verdict.
+    """
     settings, curves, selections = fit.settings, fit.curves, fit.selections()
     notes: Health = []
 
@@ -106,4 +110,18 @@ def health(fit: Fit) -> Health:
         note(True, "The shared weights come from a variational fit, not from the sampler.")
     if settings.pairs == "pooled":
         note(False, "Training pooled the pairs' coins, which is an approximation.")
-    return notes
+    mirrored = fit.posterior.system.selects and not fit.posterior.system.pooled_sites
+    if mirrored:
+        note(
+            False,
+            "Under this slab a gate switches a weight that users share, so being off can be a",
+            "taste too, and selections can change with the seed. The personal slab mends that.",
+        )
+    warnings = [("warning", sentence) for sentence in dict.fromkeys(warned)]
+    rough = warnings or selections.source == "guide" or selections.disputed > TOLERATED_DISPUTES
+    verdict = "Predictions and lists, as far as held-out rows bear them out. "
+    if rough or mirrored:
+        verdict += "Take what matters to a user as a lead, and check it against the warnings above."
+    else:
+        verdict += "So can what matters to a user, where they have plenty of rows."
+    return [*notes, *warnings, ("verdict", verdict)]

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
 from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.priors import normal_gamma
+from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse
@@ -69,18 +69,29 @@ class Noise:
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """An exact draw of every field's mean and precision, from their Normal-Gamma conditional."""
+    """An exact draw of every field's mean and precision, from their Normal-Gamma conditional.
+
+    For a site whose scales are pooled, it draws the pools.
+    """
 
     target: Target
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         drawn = {}
         for name, site in self.target.system.weights.items():
+            if site.pooled:
+                shape, rate = self.target.priors.pool_posterior(site, state.values[f"{name}/scale"])
+                drawn[f"{name}/pool"] = gamma(shape, step.rng) / rate
+                continue
             table, keys = state.values[name], self.target.batch.keys[site.space]
             moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
             fields = len(state.values[f"{name}/loc"])
             sums = self.target.priors.field_sums(site, keys, moments, fields)
-            centre, strength, shape, rate = normal_gamma(*sums.unbind(1))
+            (count, total, squares), centred = (
+                sums.unbind(1),
+                name in self.target.system.slab.centred,
+            )
+            centre, strength, shape, rate = normal_gamma(count, total, squares, centred)
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
         return state.moved(drawn), None
@@ -110,6 +121,30 @@ class GateRates:
             drawn["membership"] = state.values["membership"].index_copy(0, users, fitted)
         counts = priors.rate_posterior("gate", of_slot @ (members * gates), of_slot @ members)
         return state.moved(drawn | {"gate/rate": beta(*counts, step.rng)}), None
+
+
+@dataclass(frozen=True, eq=False)
+class RatePools:
+    """The mean rate of each column's features, by a Metropolis step on its log-odds."""
+
+    target: Target
+
+    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+        priors, rate, old = self.target.priors, state.values["gate/rate"], state.values["gate/pool"]
+        of_features = Sparse.pick(priors.design.gated_field, len(old))
+
+        def density(pool: Tensor) -> Tensor:
+            on, off = priors.rate_posterior("gate", 0 * pool, 0 * pool)
+            mean = POOL_STRENGTH * (of_features @ pool)
+            each = mean * logit(rate) - mean.lgamma() - (POOL_STRENGTH - mean).lgamma()
+            return of_features.T @ each + on * pool.log() + off * (-pool).log1p()
+
+        stride = 2 * of_features.T.lengths[:, None, None].clamp_min(1) ** -0.5
+        new = (logit(old) + stride * normal(old, step.rng)).sigmoid()
+        accepted = uniform(old, step.rng).log() < density(new) - density(old)
+        return state.moved({"gate/pool": torch.where(accepted, new, old)}), accepted.float().mean(
+            (0, 2)
+        )
 
 
 @dataclass(frozen=True, eq=False)

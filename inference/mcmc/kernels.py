@@ -1,15 +1,18 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
-from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, Scales
+from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, RatePools, Scales
+from bpfis.inference.mcmc.personal import SpikeAndSlab
+from bpfis.inference.mcmc.personal_priors import SetScale
 from bpfis.inference.mcmc.sampler import Kernels, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
 from bpfis.inference.mcmc.slopes import entries_of
 from bpfis.inference.mcmc.weights import Langevin, Offset, Regression
+from bpfis.model.sparse.batch import CELLS
 from bpfis.model.terms.scoring import SELECTIONS
 from bpfis.model.terms.term import Site
 
 
-def of_users(target: Target) -> Kernels:
+def of_users(target: Target, learns: bool = False) -> Kernels:
     """Everything that belongs to users. Given what they share, they are independent.
 
     A user's vector was fitted on the same rows as their selections and multiplies them, so
@@ -19,17 +22,26 @@ def of_users(target: Target) -> Kernels:
     kernels |= {site.name: Noise(target, site.name) for site in system.likelihood.personal.values()}
     if target.priors.groups > 1:
         kernels["group"] = Groups(target)
-    orders = (1, *system.coin_orders) if system.selects else ()
-    return kernels | {SELECTIONS[order]: Selections(target, order) for order in orders}
+    own = {site.space: site for site in system.weights.values()}
+    for order in (1, *system.orders):
+        if site := own.get(CELLS[order]):
+            kernels[site.name] = SpikeAndSlab(target, site, learns and site.pooled and order == 1)
+        elif SELECTIONS[order] in system.selections:
+            kernels[SELECTIONS[order]] = Selections(target, order)
+    return kernels
 
 
 def of_everything(target: Target) -> Kernels:
     """Full Bayes, for a Normal likelihood and a Normal slab."""
     system, priors = target.system, target.priors
-    kernels = of_users(target) | _weights(target, personal=False)
+    kernels = of_users(target, learns=True) | _weights(target, personal=False)
     kernels |= {"offset": Offset(target), "log_noise": Noise(target, "log_noise")}
+    for site in (site for site in system.pooled_sites if site.space != "cells"):
+        kernels[f"{site.name}/scale"] = SetScale(target, site)
     kernels["scales"] = Scales(target)
-    if system.selects and (priors.learn_rates or priors.groups > 1):
+    if system.selects and priors.pools_rates:
+        kernels["gate/pool"] = RatePools(target)
+    elif system.selects and (priors.learn_rates or priors.groups > 1):
         kernels["gate/rate"] = GateRates(target)
     for order in system.coin_orders if priors.learn_rates else ():
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
@@ -37,10 +49,10 @@ def of_everything(target: Target) -> Kernels:
 
 
 def _weights(target: Target, personal: bool) -> Kernels:
-    """Tables that meet the rows in the same places are drawn together."""
+    """All but cells' own. Tables that meet the rows in the same places are drawn together."""
     together: dict[str, dict[Site, None]] = {}
     for lookup in target.system.lookups:
-        if lookup.site.personal == personal:
+        if lookup.site.personal == personal and lookup.site.space not in CELLS.values():
             together.setdefault(entries_of(lookup), {})[lookup.site] = None
     kernels: Kernels = {}
     for entries, sites in together.items():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.schedule import Schedule
+from bpfis.inference.mcmc.schedule import Schedule, colours
 from bpfis.model.generative import Model
 from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Scope, Values
@@ -61,9 +61,14 @@ class Target:
         return Scope(self.batch, {}, None, self._memo).cached(key, (), compute)
 
     def schedule(self, entries: str) -> Schedule:
-        # Users' and items' side features are one table, drawn a side at a time.
-        every_key = not entries.endswith("_sides")
-        return self.once(entries, lambda: Schedule(self.batch.entries(entries), every_key))
+        def compute() -> Schedule:
+            matrix, batch = self.batch.entries(entries), self.batch
+            if entries == "cells" and self.system.pooled_sites:  # a feature's cells go together
+                return Schedule(matrix, colours(batch.entries("features"))[batch.cells[1].set_of])
+            # Users' and items' side features are one table, drawn a side at a time.
+            return Schedule(matrix, colours(matrix), every_key=not entries.endswith("_sides"))
+
+        return self.once(entries, compute)
 
     def parameters(self, state: State, step: Step) -> Values:
         """The likelihood's, for each row."""

@@ -68,9 +68,9 @@ class Links:
 class Schedule:
     """A table's keys sorted by colour, and their entries sorted by key."""
 
-    def __init__(self, entries: Sparse, every_key: bool = True) -> None:
+    def __init__(self, entries: Sparse, colour: Tensor, every_key: bool = True) -> None:
         """entries: (rows, keys). Without `every_key`, keys in no row are left out."""
-        colour, self.rows = colours(entries), len(entries)
+        self.rows = len(entries)
         if not every_key:
             colour = torch.where(entries.T.lengths > 0, colour, -1)
         self.order = colour.argsort(stable=True)

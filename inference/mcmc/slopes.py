@@ -87,7 +87,10 @@ def selection_slope(target: Target, state: State, order: int) -> Slope:
     """(entries, chains): what a gate, or a coin of a higher order, adds to a row when it is on."""
     scope, system, schedule = target.scope(state), target.system, target.schedule(CELLS[order])
     of_cells, of_entries = effects(system.terms, scope, order)
-    direct = take(of_cells if order == 1 else of_cells * heeded(scope, order), schedule.key)
+    direct = take(
+        of_cells if order == 1 or not system.selects else of_cells * heeded(scope, order),
+        schedule.key,
+    )
     if of_entries is not None:
         direct += take(of_entries, schedule.entry)
     if schedule.value is not None:

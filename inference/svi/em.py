@@ -9,9 +9,11 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
-from bpfis.model.priors import logit, normal_gamma
+from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.terms.scoring import Values
+from bpfis.model.terms.term import Site
 
 
 def update_scales(guide: Guide, private: set[str], team: Team) -> None:
@@ -24,13 +26,25 @@ def update_scales(guide: Guide, private: set[str], team: Team) -> None:
             keys, fields = guide.keys[site.space], len(hyper[f"{name}/loc"])
             sums = guide.model.priors.field_sums(site, keys, moments, fields)
             sums = team.sum(sums) if site.space in private else sums
-            hyper[f"{name}/loc"], _, shape, rate = normal_gamma(*sums.unbind(1))
+            count, total, squares = sums.unbind(1)
+            if site.pooled:
+                hyper |= _pooled_scales(guide, site, count, squares)
+                continue
+            centred = name in guide.model.system.slab.centred
+            hyper[f"{name}/loc"], _, shape, rate = normal_gamma(count, total, squares, centred)
             variance = rate / shape
             # One scale serves a whole embedding: with one for each dimension, mean-field prunes
             # most of them.
             embedding = variance[:, int(site.scalar) :]
             embedding.copy_(embedding.mean(1, keepdim=True))
             hyper[f"{name}/scale"] = variance.sqrt()
+
+
+def _pooled_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> Values:
+    priors, scale = guide.model.priors, guide.hyper[f"{site.name}/scale"]
+    pool = torch.div(*priors.pool_posterior(site, scale))
+    variance = (squares + POOL_STRENGTH * pool[priors.pools(site)[0]]) / (count + POOL_STRENGTH)
+    return {f"{site.name}/pool": pool, f"{site.name}/scale": variance.sqrt()}
 
 
 def update_rates(guide: Guide, private: set[str], team: Team) -> None:

@@ -230,7 +230,8 @@ class Trainer:
         settled = int(WARM_UP * plan.epochs)
         if epoch >= settled and plan.learn_priors:
             em.update_scales(guide, private, team)
-        if epoch >= settled and guide.model.priors.learn_rates:
+        # Mean-field shrinks pooled rates and predicts worse for it, so they wait for Gibbs.
+        if epoch >= settled and guide.model.priors.learn_rates not in (None, "column"):
             em.update_rates(guide, private, team)
         if epoch >= settled and guide.model.priors.groups > 1:
             rng = generator_for(guide.model.design.device, plan.seed, epoch)

@@ -9,9 +9,7 @@ from bpfis.model.likelihoods.likelihood import (
     Uncertain,
     normal_summary,
     quadrature,
-    response_of,
 )
-from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Values
 
 
@@ -24,12 +22,11 @@ class Bernoulli(Likelihood):
     def _log_prob(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return response * score - softplus(score)
 
-    def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
-        return response_of(batch, score) - score.sigmoid()
-
-    def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
+    def derivatives(
+        self, response: Tensor, score: Tensor, **given: Tensor
+    ) -> tuple[Tensor, Tensor]:
         chance = score.sigmoid()
-        return slopes * (chance * (1 - chance)).sqrt()[..., None]
+        return response - chance, chance * (1 - chance)
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """Of the click's probability, since an interval for 0 or 1 would say nothing."""

@@ -114,15 +114,23 @@ class Likelihood(Value):
         after = self._log_prob(response, score + change, given)
         return after - self._log_prob(response, score, given)
 
+    def derivatives(
+        self, response: Tensor, score: Tensor, **given: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `gain` and its curvature. They shape proposals, and may be rough."""
+        up, down = (
+            self.gain(response, score, torch.full_like(score, s), **given) for s in (STEP, -STEP)
+        )
+        return (up - down) / (2 * STEP), (-(up + down) / STEP**2).clamp_min(0)
+
     def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
-        """Of the log-likelihood, in each row's score. It shapes proposals, and may be rough."""
-        above, below = (self.log_prob(batch, score + step, parameters) for step in (STEP, -STEP))
-        return (above - below) / (2 * STEP)
+        """Of the log-likelihood, in each row's score."""
+        return self.derivatives(response_of(batch, score), score, **parameters)[0]
 
     def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
         """`slopes` (rows, ..., d), scaled so that their Gram matrix is about the curvature."""
-        above, below = (self.gradient(batch, score + step, parameters) for step in (STEP, -STEP))
-        return slopes * ((below - above) / (2 * STEP)).clamp_min(0).sqrt()[..., None]
+        curvature = self.derivatives(response_of(batch, score), score, **parameters)[1]
+        return slopes * curvature.sqrt()[..., None]
 
     # What predictions need. A row's score is Normal(mean, sd) under the posterior.
 

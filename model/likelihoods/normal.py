@@ -45,6 +45,11 @@ class Normal(Likelihood):
     def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
         return (response - score).sub_(change, alpha=0.5).mul_(change).mul_(given["precision"])
 
+    def derivatives(
+        self, response: Tensor, score: Tensor, **given: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return (response - score) * given["precision"], given["precision"]
+
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         return normal_summary(mean, _with_noise(sd, parameters), level)
 

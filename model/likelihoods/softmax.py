@@ -71,6 +71,12 @@ class Softmax(Likelihood):
         log_mean = score + given["shift"]
         return response * change - (log_mean + change).clamp_(max=60).exp_() + log_mean.exp_()
 
+    def derivatives(
+        self, response: Tensor, score: Tensor, **given: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        mean = (score + given["shift"]).clamp_(max=60).exp_()
+        return response - mean, mean
+
     def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
         return response_of(batch, score) - self.expected(batch, score)
 

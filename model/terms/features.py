@@ -11,9 +11,10 @@ def _feature(k: int) -> Site:
     return Site("feature", "features", k=k, scales=(0.3, 0.2))
 
 
-def population() -> Term:
-    """Σ_f x_f c_f: what a feature is to everyone, so that it does not pass for personal taste."""
-    return Term("population", (Lookup("features", Site("population", "features")),))
+def population(order: int = 1) -> Term:
+    """Σ_f x_f c_f: what a feature or a set is to everyone, so that it does not pass for taste."""
+    site = Site(f"{PREFIX[order]}population", SETS[order], scales=(0.1 if order == 1 else 0.03, 0))
+    return Term("population", (Lookup(SETS[order], site),))
 
 
 def feature_weights(k: int) -> Term:
@@ -43,3 +44,16 @@ def own_weights(order: int) -> Term:
     """Σ_f x_f s_f a_uf: a weight for each user and feature, pair or triple."""
     site = Site(f"own_{PREFIX[order]}weight", CELLS[order])
     return Term(f"own {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
+
+
+def personal_weights(order: int) -> Term:
+    """`own_weights`, with a scale that can shrink to nothing for a useless feature."""
+    scales = (0.2 if order == 1 else 0.05, 0)
+    site = Site(f"personal_{PREFIX[order]}weight", CELLS[order], scales=scales, pooled=True)
+    return Term(f"personal {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
+
+
+def personal_means(k: int) -> Term:
+    """Σ_f x_f s_f p_u · v_f: the mean of a user's own weight, which like users share."""
+    embeddings = Lookup("features", Site("feature", "features", False, k), True, gated=True)
+    return Term("feature × user", (embeddings,), ids.user(k)[:1])

@@ -34,8 +34,10 @@ def parts(term: Term, scope: Scope) -> Iterator[tuple[str, Tensor]]:
             yield term.name if _is_id(one) else _entries(one), amount * entries.weights
 
 
-def effects(terms: Iterable[Term], scope: Scope, order: int) -> tuple[Tensor, Tensor | None]:
-    """What a unit of each set adds when it is on, its pairs aside.
+def effects(
+    terms: Iterable[Term], scope: Scope, order: int, gated: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """What a unit of each set adds when it is on, its pairs aside; or else what it adds for all.
 
     That is a part for each cell, (cells, ...), and a part that changes from row to row,
     (entries, ...), if there is one. Each user must own their selections.
@@ -43,7 +45,7 @@ def effects(terms: Iterable[Term], scope: Scope, order: int) -> tuple[Tensor, Te
     offset, cells = scope.values["offset"], len(scope.batch.keys[CELLS[order]])
     of_cells, of_entries = [offset.new_zeros(cells, *offset.shape[1:])], []
     for term in terms:
-        for lookup in (x for x in term.left if x.gated and x.order == order):
+        for lookup in (x for x in term.left if x.gated == gated and x.order == order):
             own = tuple(x for x in term.right if x.source == "users")
             rest = tuple(x for x in scope.present(term.right) if x not in own)
             if own or not term.right:

@@ -28,6 +28,8 @@ class Site:
     scalar: bool = True
     k: int = 0
     scales: tuple[float, float] = (0.1, 0.1)
+    # For users' own weights: a scale for each feature, pooled within its column. Sets share one.
+    pooled: bool = False
 
     @property
     def width(self) -> int:

@@ -7,10 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from worlds import world
 
 from bpfis.analysis import report
 from bpfis.analysis.report import ReportData, feature_reach, write_report
 from bpfis.data.errors import DataError
+from bpfis.fitting.tables import fit_tables
+from bpfis.serving.reporting import report_data
+from bpfis.settings import Settings
 
 CELL = ["probability", "effect", "rows", "matters"]
 TAG, USER, TITLE = "<b>noir</b>", "<i>ann", "</script><!-- <b>Up</b> {{data}} & é"
@@ -36,6 +40,9 @@ def small(**changes) -> ReportData:
         ],
         columns=["user", "feature", *CELL],
     )
+    inclusion = inclusion.assign(lower=inclusion["effect"] - 0.1, upper=inclusion["effect"] + 0.1)
+    inclusion["population"] = (inclusion["feature"] == "Drama") * 0.2
+    inclusion["total"] = inclusion["population"] + inclusion["probability"] * inclusion["effect"]
     pairs = pd.DataFrame(
         [
             (USER, "Drama", "IMAX", 0.3, 0.01, 1, 0.0, np.nan),
@@ -57,11 +64,15 @@ def small(**changes) -> ReportData:
             (7, 11, "item", "item", np.nan, -0.25),
         ],
         columns=["user", "item", "term", "kind", "probability", "contribution"],
-    )
+    ).assign(population=[np.nan, 0.2, 0, 0, np.nan])
     data = ReportData(
         title=TITLE,
         summary={"Test RMSE": "0.826"},
-        health=[("ok", "Training settled."), ("warning", "The chains <disagree>.")],
+        health=[
+            ("ok", "Training settled."),
+            ("warning", "The chains <disagree>."),
+            ("verdict", "Lists."),
+        ],
         inclusion=inclusion,
         pairs=pairs,
         recommendations=recommendations,
@@ -118,25 +129,32 @@ def test_a_user_is_shown_with_values_and_literal_text(show):
     page = show(small())
     enter(page, "find", " 7 ")
     assert rows(page, "#features") == [
-        [TAG, "97%", "−0.500", "30", "95%"],
-        ["Drama", "91%", "+0.321", "1,041", "88%"],
-        ["IMAX", "50%", "+0.100", "0", "no evidence"],
+        [TAG, "97%", "−0.500−0.60 to −0.40", "0.000", "−0.485", "30", "95%"],
+        ["Drama", "91%", "+0.321+0.22 to +0.42", "+0.200", "+0.492", "1,041", "88%"],
+        ["IMAX", "50%", "+0.1000.00 to +0.20", "0.000", "+0.050", "0", "no evidence"],
     ]
     assert rows(page, "#pairs") == [[f"{TAG} × Drama", "89%", "55%", "−0.070", "9", "40%"]]
     assert page.locator("#recommendations .title").all_text_contents() == [f"1. {TITLE}", "2. 11"]
     assert rows(page, "#recommendations details[open]") == [
-        ["baseline", "baseline", "", "+3.500"],
-        ["Drama", "feature", "91%", "+0.430"],
-        [TAG, "feature", "97%", "−0.021"],
-        [f"Drama × {TAG}", "pair", "89%", "−0.010"],
-        ["Rounding", "", "", "+0.001"],
-        ["Score", "", "", "3.900"],
+        ["the starting score", "", "", "", "+3.500"],
+        ["Drama", "91%", "+0.200", "+0.230", "+0.430"],
+        [TAG, "97%", "0.000", "−0.021", "−0.021"],
+        [f"Drama × {TAG}", "89%", "0.000", "−0.010", "−0.010"],
+        ["Rounding", "", "", "", "+0.001"],
+        ["Score", "", "", "", "3.900"],
     ]
     assert page.title() == page.text_content("h1") == TITLE
     assert page.text_content("#held") == "This report holds every user (2)."
     assert page.text_content("#health .warning") == "⚠ Warning. The chains <disagree>."
     assert page.text_content("#alert a") == "1 warning about this fit"
-    assert rows(page, "#reach-everyone")[0][:5] == ["Drama", "100%", "1", "1", "2"]
+    assert page.text_content("#health li:last-child") == "What can be relied on: Lists."
+    assert rows(page, "#reach")[0] == ["Drama", "+0.200", "+0.066", "+0.266", "2", "0", "2", "100%"]
+    assert page.text_content("#reach-lead").startswith(
+        "For everyone, scores are raised most by Drama"
+    )
+    assert page.text_content("details[open] .lead") == "Raised most by Drama (+0.43)."
+    heads = page.locator("#user thead th + th").all_text_contents()
+    assert set(heads) <= set(page.locator(".help dt").all_text_contents())
     assert not page.is_visible("#groups")
     assert not page.is_visible("#priors")
 
@@ -160,10 +178,13 @@ def test_the_keyboard_alone_is_enough(show):
     assert page.text_content("#user-name") == "User 7"
     tab_to("#recommendations details:not([open]) summary")
     keys.press("Enter")
-    assert rows(page, "#recommendations details[open]")[-1] == ["Score", "", "", "−0.250"]
+    assert rows(page, "#recommendations details[open]")[-1] == ["Score", "", "", "", "−0.250"]
     tab_to("#compared [aria-label='Remove user 7']")
     keys.press("Enter")
-    assert page.locator("#panels caption").all_text_contents() == [f"User {USER}"]
+    assert page.locator("#panels caption").all_text_contents() == [
+        f"User {USER}",
+        f"User {USER}: effects",
+    ]
     keys.type("8\n")
     assert page.text_content("#add output") == "This report holds no user “8”."
     keys.press("Backspace")
@@ -173,7 +194,7 @@ def test_the_keyboard_alone_is_enough(show):
     tab_to("#choices input")
     keys.press("Space")
     assert rows(page, "#panels [aria-label='User 7']") == [
-        [TAG, "97% −0.50 30", "no evidence"],
+        [TAG, "97% 30", "no evidence"],
         ["IMAX", "no evidence", "no evidence"],
     ]
 
@@ -201,15 +222,22 @@ def test_optional_parts_fit_a_narrow_window(show):
     page.set_viewport_size({"width": 360, "height": 700})
     enter(page, "find", "7")
     assert page.text_content("#held").endswith("holds 2 of 5,000 users: those with the most rows.")
-    assert rows(page, "#features")[2] == ["IMAX", "50%", "+0.100", "0", "24.5", "30%"]
+    assert rows(page, "#features")[2][-3:] == ["0", "24.5", "30%"]
     assert rows(page, "#triples")[0][0] == f"{TAG} × Drama × IMAX"
     assert page.text_content("#membership") == "Belongs to group 1 (75%), group 0 (25%)."
     assert rows(page, "#rates") == [[TAG, "90%", "20%"]]
     assert rows(page, "#comparison") == [["weak", "0.8261"], ["strong", ""]]
-    assert "89% −0.07 9" in rows(page, "[aria-label='User 7, weak']")[0]
-    assert "12% −0.07 9" in rows(page, "[aria-label='User 7, strong']")[0]
+    assert "89% 9" in rows(page, "[aria-label='User 7, weak']")[0]
+    assert "12% 9" in rows(page, "[aria-label='User 7, strong']")[0]
     assert "Kept: epoch 1, at 0.800." in page.text_content("#curves")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert (
+        page.eval_on_selector(
+            "#features .scroll", "table => (table.scrollLeft = 999, table.scrollLeft)"
+        )
+        > 0
+    )
+    assert page.locator("#features tbody th").first.bounding_box()["x"] >= 0
 
 
 def test_what_is_left_out_is_said_and_sums_still_add_up(show, monkeypatch):
@@ -222,12 +250,77 @@ def test_what_is_left_out_is_said_and_sums_still_add_up(show, monkeypatch):
     assert "leaves out this user's 1 weakest pair." in page.text_content("#pairs")
     assert "left out" in page.text_content("#compare .key")
     enter(page, "find", "7")
-    assert [(row[0], row[3]) for row in rows(page, "#recommendations details[open]")] == [
-        ("baseline", "+3.500"),
+    assert [(row[0], row[-1]) for row in rows(page, "#recommendations details[open]")] == [
+        ("the starting score", "+3.500"),
         ("Drama", "+0.430"),
         ("2 smaller terms", "−0.030"),
         ("Score", "3.900"),
     ]
+
+
+def test_compared_features_follow_the_users_until_some_are_picked(show):
+    cells = [
+        (user, f"f{n}", 0.9, 0.3, 50, float(n // 7 == user)) for user in range(4) for n in range(28)
+    ]
+    inclusion = pd.DataFrame(cells, columns=["user", "feature", *CELL]).assign(
+        population=0, total=0
+    )
+    page = show(small(inclusion=inclusion, pairs=small().pairs[:0]))
+
+    def compare_only(user):
+        while page.locator("#compared button").count():
+            page.locator("#compared button").first.click()
+        enter(page, "add", str(user))
+        return [row[0] for row in rows(page, f"#panels [aria-label='User {user}']")]
+
+    assert compare_only(3) == [f"f{n}" for n in range(21, 28)]
+    assert "No pair of these features matters" in page.text_content("#panels")
+    page.click("#picker summary")
+    page.uncheck("#choices input >> nth=27")
+    assert compare_only(0) == [f"f{n}" for n in range(21, 27)]
+    page.click("#follow")
+    assert compare_only(1) == [f"f{n}" for n in range(7, 14)]
+
+
+def test_a_view_survives_a_reload_and_can_be_linked_to(show):
+    page = show(small())
+    enter(page, "find", USER)
+    page.click("#compared [aria-label='Remove user 7']")
+    page.click("#picker summary")
+    page.uncheck("#choices input >> nth=0")
+    page.click("nav [href='#population']")
+    page.wait_for_url("**/report.html#population?*")
+    link, before = page.url, rows(page, "#panels")
+    page.goto("about:blank")
+    page.goto(link)
+    page.locator("main").wait_for()
+    assert page.text_content("#user-name") == f"User {USER}"
+    assert rows(page, "#panels") == before and before[0] == [TAG, "4% 15", "no evidence"]
+    assert page.evaluate("scrollY") > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*chains disagree")
+@pytest.mark.parametrize(
+    ("feedback", "settings", "view"),
+    [
+        ("ratings", {"groups": 2}, "#rates"),
+        ("ratings", {"order": 3}, "#triples"),
+        ("implicit", {}, "#pairs"),
+    ],
+)
+def test_the_reports_of_real_fits(show, feedback, settings, view):
+    told = world(feedback)
+    page = show(
+        report_data(
+            fit_tables(Settings(k=4, epochs=3, min_support=5, **settings), told.train, told.items)
+        )
+    )
+    assert rows(page, view)
+    assert ("Expected" in page.text_content("#features thead")) == (feedback == "implicit")
+    *terms, score = (
+        float(row[-1].replace("−", "-")) for row in rows(page, "#recommendations details[open]")
+    )
+    assert sum(terms) == pytest.approx(score, abs=1e-6)
 
 
 def test_empty_tables_still_open(show):
@@ -249,15 +342,11 @@ def test_reach_counts_only_users_with_evidence():
     inclusion = pd.concat(
         pd.DataFrame({"user": users, "feature": name, "matters": matters, "rows": rows})
         for name, (matters, rows) in features.items()
-    ).assign(probability=0.9, effect=-0.3)
+    ).assign(probability=0.9, effect=-0.3, population=0.1, total=lambda t: 0.1 - 0.3 * t["matters"])
     reach = feature_reach(inclusion).set_index("feature")
-    assert reach["reach"].to_dict() == {
-        "all": "everyone",
-        "half": "some",
-        "none": "nobody",
-        "rare": "unknown",
-    }
-    assert reach.loc["half", ["users", "up", "down"]].tolist() == [40, 0, 20]
+    assert reach["down"].to_dict() == {"all": 40, "half": 20, "none": 0, "rare": 2}
+    assert reach.index[~reach["known"]].tolist() == ["rare"]
+    assert reach.loc["half", ["users", "up", "raises", "lowers"]].tolist() == [40, 0, 20, 20]
 
 
 def test_a_report_of_movielens_size_is_under_ten_megabytes(tmp_path):
@@ -277,7 +366,10 @@ def test_a_report_of_movielens_size_is_under_ten_megabytes(tmp_path):
     ranked = ranked.assign(title="A film's long title " + ranked["item"].astype(str), score=4.0)
     terms = ranked.loc[ranked.index.repeat(15)].assign(kind="pair")
     terms["term"] = [f"a feature × feature {i}" for i in random.integers(10_000, size=len(terms))]
-    terms["contribution"] = random.normal(0, 0.2, len(terms))
+    terms[["contribution", "population"]] = random.normal(0, 0.2, (len(terms), 2))
+    inclusion[["lower", "upper", "population", "total"]] = random.normal(
+        0, 0.3, (len(inclusion), 4)
+    )
     priors = dict.fromkeys("abc", (inclusion, pairs))
     data = small(inclusion=inclusion, pairs=pairs, recommendations=ranked, explanations=terms)
     write_report(replace(data, priors=priors), tmp_path / "report.html")

@@ -36,6 +36,8 @@ CASES = [
     ("ratings", {"refine": "gibbs", "sweeps": 10}),
     ("ratings", {"model": "pfm", "refine": "gibbs", "sweeps": 10}),
     ("clicks", {"slab": Heavy()}),
+    *((feedback, {"slab": "personal"}) for feedback in FEEDBACK),
+    ("ratings", {"slab": "personal", "refine": "gibbs", "sweeps": 10, "order": 3}),
     ("ratings", {"interaction": Pooled}),
     ("clicks", {"interaction": PerPair}),
 ]

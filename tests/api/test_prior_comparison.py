@@ -31,3 +31,9 @@ def test_it_says_so_when_nothing_tells_the_priors_apart():
 def test_it_needs_two_priors():
     with pytest.raises(ValueError, match="two or more different priors"):
         compared(bpfis.plant(**SMALL), heredity=["weak", bpfis.Heredity()])
+
+
+def test_it_picks_the_slab_that_made_the_data():
+    planted = bpfis.plant(**SMALL, slab="personal", noise=0.5)
+    found = compared(planted, heredity=None, slab=["embedding", "personal"])
+    assert list(found.models) == ["embedding", "personal"] and found.best == "personal"

@@ -54,10 +54,27 @@ def test_tables_have_their_documented_columns():
     assert predicted.index.equals(test.index)
     assert (model.predict(test, level=0.5)["upper"] < predicted["upper"]).all()
     assert list(model.recommend(1))[:4] == ["user", "item", "rank", "score"]
-    assert list(model.explain(1, 0)) == ["term", "kind", "probability", "contribution"]
+    assert list(model.explain(1, 0)) == [
+        "term",
+        "kind",
+        "probability",
+        "contribution",
+        "population",
+    ]
     assert list(model.inclusion(1))[:5] == ["user", "feature", "probability", "effect", "rows"]
     assert "multi-valued" in set(model.columns["kind"])
     assert model.features["gated"].all() and len(model.curves) == QUICK["epochs"]
+
+
+def test_the_populations_effect_is_what_a_stranger_gets_from_a_feature():
+    model = shared_fit(slab="personal", refine="gibbs", sweeps=70)
+    table = model.inclusion(3).set_index("feature")
+    terms = model.explain("stranger", 0).set_index("term").loc[table.index]
+    np.testing.assert_allclose(table["population"], terms["population"], atol=0.1)
+    np.testing.assert_allclose(terms["contribution"], terms["population"], atol=1e-5)
+    assert table["population"][["song", "dogs"]].tolist() == pytest.approx([2, -1.5], abs=0.3)
+    mine = model.explain(3, 0).set_index("term").loc[table.index]
+    np.testing.assert_allclose(table["total"], mine["contribution"], atol=0.15)
 
 
 def test_columns_can_be_named_and_their_reading_is_told(capsys):

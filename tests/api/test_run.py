@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def test_comparing_priors_on_planted_data(tmp_path, capsys):
     ("flags", "file"),
     [
         (["--groups", "2", "--order", "3", "--max-gated", "6"], "groups.png"),
+        (["--slab", "personal", "embedding", "--max-gated", "6"], "priors.png"),
         (["--model", "linear"], "case_study.png"),
     ],
 )
@@ -73,3 +75,23 @@ def test_the_quick_study_covers_every_system_and_resumes(real_data, tmp_path, ca
     assert figures == {"case_study-movielens", "embedding_sizes", "training-movielens"}
     assert main([*command, "--epochs", "9"]) == 1
     assert "holds a study with" in capsys.readouterr().err
+
+
+def test_the_report_carries_every_warning_of_its_run(tmp_path, capsys):
+    arguments = [
+        "--dataset",
+        "synthetic",
+        "--out",
+        str(tmp_path),
+        "--max-gated",
+        "4",
+        "--sweeps",
+        "9",
+    ]
+    assert main(["run", *arguments, *QUICK, "--epochs", "2"]) == 0
+    warned = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    page = (tmp_path / "report.html").read_text()
+    health = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["health"]
+    assert any("--sweeps" in line for line in warned)
+    assert {f"warning: {text}" for _, text in health} >= set(warned)
+    assert health[-1][0] == "verdict"

@@ -95,3 +95,46 @@ def test_a_pooled_fit_learns_the_coins_rate(pi2):
     model = bpfis.Recommender(**QUICK, learn_rates="overall", pairs="pooled")
     learned = model.fit(planted.ratings, planted.items).rates().attrs["pi2"]
     assert learned == pytest.approx(pi2, abs=0.2)
+
+
+def test_the_personal_slab_finds_likes_and_dislikes_of_one_feature_and_drops_a_useless_one():
+    """The tastes are not drawn from the slab: they are ±1 or nothing."""
+    random = np.random.default_rng(0)
+    has, taste = random.random((60, 3)) < 0.5, np.resize([1, -1, 0], 90)
+    items = pd.DataFrame(
+        {
+            "item": range(60),
+            "tags": [np.array(["war", "love", "dogs"])[row].tolist() for row in has],
+        }
+    )
+    rows = pd.merge(pd.Series(range(90), name="user"), items[["item"]], how="cross")
+    rows["rating"] = (taste[rows["user"]] + 0.5) * has[rows["item"], 0] + random.normal(
+        0, 0.6, len(rows)
+    )
+    model = bpfis.Recommender(**QUICK, slab="personal", refine="gibbs", sweeps=60).fit(rows, items)
+    claims = model.discoveries().query("matters > 0.9")
+    right = (claims["feature"] == "war") & (np.sign(claims["effect"]) == taste[claims["user"]])
+    assert right.sum() >= 57 and right.mean() > 0.9
+    assert model.inclusion(features=["love", "dogs"])["matters"].mean() < 0.05
+    assert model.inclusion(0, features="war")["population"].item() == pytest.approx(0.5, abs=0.2)
+    assert model.rates()["rate"].nunique() == 3
+
+
+def test_a_given_pi1_is_not_learned_under_the_personal_slab():
+    planted = bpfis.plant(20, 20, 30, 4, 2, slab="personal")
+    model = bpfis.Recommender(**QUICK, slab="personal", refine="gibbs", sweeps=5, epochs=2, pi1=0.5)
+    assert set(model.fit(planted.ratings, planted.items).rates()["rate"]) == {0.5}
+
+
+@pytest.mark.parametrize("slab", ["embedding", "personal"])
+def test_rare_clicks_are_predicted_at_their_rate(slab):
+    random = np.random.default_rng(0)
+    appeal, user = random.normal(0, 1, 100), np.arange(1000).repeat(30)
+    items = pd.DataFrame(
+        {"item": range(100), "tags": random.choice(["a|b", "b|c", "a", "c|d"], 100)}
+    )
+    rows = pd.DataFrame({"user": user, "item": random.integers(100, size=len(user))})
+    rows["click"] = (random.logistic(size=len(rows)) < appeal[rows["item"]] - 5.8) * 1
+    model = bpfis.Recommender(progress=False, slab=slab).fit(rows, items)
+    predicted = model.predict(rows[::10])["mean"]
+    assert predicted.mean() == pytest.approx(rows["click"].mean(), rel=0.2)

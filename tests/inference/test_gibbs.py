@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 from problems import RULES, plant, set_place
+from pyro import poutine
+from torch.distributions import Bernoulli, Normal
+from torch.testing import assert_close
 
 from bpfis.inference import summary
 from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.literal import literal_model
 
 USERS = torch.arange(3)
 # Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
@@ -69,6 +73,56 @@ def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
     posterior = problem.known()
     pooled = replace(posterior.model, system=replace(posterior.system, pooled=True))
     assert_exact(problem, replace(posterior, model=pooled))
+
+
+@pytest.mark.parametrize(
+    "story",
+    [{"heredity": rule} for rule in RULES.values()]
+    + [{"order": 3, "features": 3, "population_scale": 0.5}, {"groups": 2}],
+    ids=str,
+)
+def test_the_personal_slab(many_chains, story):
+    assert_exact(plant(slab="personal", **STORY | {"weight_scale": 1.5, "pair_scale": 1.2} | story))
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
+def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chains, likelihood):
+    """Importance sampling from the prior, which also judges the effects and `matters`."""
+    story = STORY | {"weight_scale": 1.5, "pair_scale": 1.0, "rows": 6, "slab": "personal"}
+    problem, draws = plant(1, items=6, features=3, likelihood=likelihood, **story), 200_000
+    item = problem.item.unique() if likelihood == "softmax" else problem.item
+    shared = {n: problem.sites[n] for n in ("embedding", "item_bias", "item_embedding")}
+    rows = torch.arange(draws).repeat_interleave(len(item)), item.repeat(draws)
+    with poutine.seed(rng_seed=0):
+        model = poutine.trace(poutine.condition(literal_model, shared))
+        nodes = model.get_trace(
+            replace(problem.story, users=draws), *rows, problem.item_x[rows[1]]
+        ).nodes
+    score = nodes["_RETURN"]["value"].view(draws, -1)
+    if likelihood == "softmax":
+        density = score.log_softmax(1)[:, torch.searchsorted(item, problem.item)]
+    else:
+        family = (
+            Normal(score, problem.story.noise)
+            if likelihood == "normal"
+            else Bernoulli(logits=score)
+        )
+        density = family.log_prob(problem.response)
+    weight = density.sum(1).softmax(0)
+    tables = summary.by_gibbs(problem.known(), USERS[:1], 40, 0.5).tables
+    for order, prefix in ((1, ""), (2, "pair_")):
+        table, place = tables[order], set_place(tables[order]["key"], 3, order)
+        on, effect = (nodes[prefix + name]["value"][:, place] for name in ("selected", "weight"))
+        assert_close(table["probability"], weight @ on, atol=0.02, rtol=0)
+        assert_close(table["matters"], weight @ (on * (effect.abs() > 0.5)), atol=0.02, rtol=0)
+        assert_close(
+            table["probability"] * table["effect"], weight @ (on * effect), atol=0.04, rtol=0
+        )
+        given_on = weight[:, None] * on / (weight @ on)
+        up = (given_on * (effect * table["effect"] > 0)).sum(0)
+        inside = (given_on * ((table["lower"] < effect) & (effect < table["upper"]))).sum(0)
+        assert_close(table["sign"], up, atol=0.04, rtol=0)
+        assert_close(inside, torch.full_like(inside, 0.9), atol=0.05, rtol=0)
 
 
 def test_population_effects_and_an_offset(many_chains):

@@ -19,7 +19,8 @@ from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
-from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors
+from bpfis.model.priors import MEAN_STRENGTH, POOL_RATE, POOL_STRENGTH, RATE_STRENGTH, Priors
+from bpfis.model.slabs import Personal
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
 
@@ -64,6 +65,12 @@ class Joint:
         values["gate/rate"] = beta(PI1, priors.slots("gate"), n, groups)
         for order in self.system.orders:
             values[f"coin{order}/rate"] = beta(PI2, priors.slots(f"coin{order}"), n)
+        if priors.pools_rates:
+            values["gate/pool"] = beta(PI1, priors.columns, n, 1).clamp(1e-4, 1 - 1e-4)
+            mean = POOL_STRENGTH * values["gate/pool"][self.design.gated_field].double().numpy()
+            values["gate/rate"] = tensor(random.beta(mean, POOL_STRENGTH - mean)).clamp(
+                1e-6, 1 - 1e-6
+            )
         share = random.dirichlet(np.ones(groups), (1, n))
         values["group_share"] = tensor(share)
         values["membership"] = tensor(random.multinomial(1, share, (USERS, n)))
@@ -74,10 +81,16 @@ class Joint:
                 continue
             fields = len(priors.start(self.system)[f"{name}/loc"])
             precision = random.gamma(SHAPE, 1 / RATE, (fields, n, site.width))
+            if site.pooled:
+                pool, pools = priors.pools(site)
+                values[f"{name}/pool"] = tensor(random.gamma(0.5, 1 / POOL_RATE, (pools, n, 1)))
+                spread = POOL_STRENGTH / 2 * values[f"{name}/pool"][pool].double().numpy()
+                precision = random.gamma(POOL_STRENGTH / 2, 1 / spread)
             scale = values[f"{name}/scale"] = tensor(precision).rsqrt()
             values[f"{name}/loc"] = (
                 scale * tensor(random.normal(size=scale.shape)) / MEAN_STRENGTH**0.5
             )
+            values[f"{name}/loc"] *= name not in self.system.slab.centred
             loc, scale = priors.of_weights(site, keys[site.space], values)
             values[name] = loc + scale * tensor(random.normal(size=loc.shape))
         score = self.system.score(self.batch, values)
@@ -117,6 +130,8 @@ class Joint:
                     found[f"{name} gap"] = mean(
                         (value - self.priors.rate(name, keys, values)).square()
                     )
+        for name in (name for name in values if name.endswith("/pool")):
+            found[name], found[f"{name} log"] = mean(values[name]), mean(values[name].log())
         return found
 
     def run(self, values, response, sweeps):
@@ -143,6 +158,14 @@ CASES = {
     "none, a rate for each feature": {"learn": "feature", "heredity": RULES["none"]},
     "weak, with each user's own noise": {"learn": "overall", "noise": True},
     "a weight for each user and pair": {"learn": None, "recipe": systems.PFM},
+    "personal": {"learn": "column", "slab": Personal(), "order": 3},
+    "personal, strong, in groups": {
+        "learn": None,
+        "slab": Personal(),
+        "heredity": RULES["strong"],
+        "groups": 2,
+    },
+    "personal, everything on": {"learn": None, "slab": Personal(), "recipe": systems.FM},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
 

@@ -105,6 +105,7 @@ def test_stock_svi_returns_the_prior_on_no_data(loss):
 STORIES = {
     "triples and groups": {"order": 3, "groups": 2, "noise_spread": 0.3},
     "clicks": {"likelihood": "bernoulli", "independent_pairs": True, "population_scale": 0.5},
+    "personal": {"slab": "personal", "order": 3, "population_scale": 0.5},
     "choices": {"likelihood": "softmax"},
     "counts": {"likelihood": Counts(), "weight_scale": 0.3},
 }

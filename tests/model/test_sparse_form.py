@@ -17,7 +17,7 @@ from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.literal import Story, literal_model
-from bpfis.model.slabs import Independent
+from bpfis.model.slabs import Independent, Personal
 from bpfis.model.sparse.batch import GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms import grid as grid_module
@@ -28,6 +28,7 @@ SHAPES = {
     "pairs": {},
     "triples": {"order": 3},
     "independent": {"independent_pairs": True, "order": 3},
+    "personal": {"slab": "personal", "order": 3, "population_scale": 0.7},
     "population": {"population_scale": 0.7, "offset": -0.4},
 }
 
@@ -115,7 +116,11 @@ def test_side_features_score_as_in_the_literal_model():
 
 
 SYSTEMS = {f"{name}, triples": {"heredity": rule, "order": 3} for name, rule in RULES.items()}
-SYSTEMS |= {"pooled": {"pooled": True}, "independent": {"slab": Independent()}}
+SYSTEMS |= {
+    "pooled": {"pooled": True},
+    "independent": {"slab": Independent()},
+    "personal": {"slab": Personal(), "order": 3},
+}
 SYSTEMS |= {name: {"recipe": getattr(systems, name)} for name in ("FM", "PFM", "POLY2", "LINEAR")}
 
 
@@ -201,8 +206,6 @@ def test_closed_forms_agree_with_what_the_distribution_gives(likelihood):
     assert_close(ours.log_prob(batch, score, given), before)
     arguments = ours.factorised(batch, score, given, None)
     assert_close(ours.gain(response, score, change, **arguments), after - before)
-    for method, slopes in (("gradient", ()), ("whitened", (torch.ones(len(score), 1),))):
-        derived = getattr(Likelihood, method)(ours, batch, score, given, *slopes)
-        assert_close(
-            getattr(ours, method)(batch, score, given, *slopes), derived, atol=2e-3, rtol=0
-        )
+    derived = Likelihood.derivatives(ours, response, score, **arguments)
+    for closed, rough in zip(ours.derivatives(response, score, **arguments), derived, strict=True):
+        assert_close(closed.expand_as(rough), rough, atol=2e-3, rtol=0)

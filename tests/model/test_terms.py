@@ -12,7 +12,7 @@ from bpfis.inference.mcmc.slopes import entries_of, selection_slope, weight_slop
 from bpfis.model import systems
 from bpfis.model.generative import Model
 from bpfis.model.priors import Priors
-from bpfis.model.slabs import Independent
+from bpfis.model.slabs import Independent, Personal
 from bpfis.model.sparse.batch import ORDER, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms import features, ids
@@ -30,6 +30,7 @@ NEW = (
 SYSTEMS = {name: system_of(heredity=rule, order=3) for name, rule in RULES.items()}
 SYSTEMS |= {name: system_of(getattr(systems, name)) for name in ("FM", "PFM", "POLY2", "LINEAR")}
 SYSTEMS["independent"] = system_of(slab=Independent(), order=3)
+SYSTEMS["personal"] = system_of(slab=Personal(), order=3)
 SYSTEMS["new terms"] = replace(system_of(), terms=(*system_of().terms, *NEW))
 
 

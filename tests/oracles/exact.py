@@ -15,7 +15,7 @@ from torch.nn.functional import softplus
 
 from bpfis.model.literal import Story
 
-MAX_FEATURES = 12
+MAX_FEATURES, MAX_PERSONAL_BITS = 12, 15
 # Settings of the gates and heeded coins. Under quadrature each costs nodes × rows as well.
 MAX_STATES, MAX_QUADRATURE = 2**26, 2**29
 NODES = 40
@@ -57,6 +57,10 @@ def exact_posterior(
     shared = {name: value.cpu().double() for name, value in sites.items()}
     item, x, response = item.cpu(), x.cpu().double(), response.cpu().double()
 
+    if story.slab == "personal":
+        if likelihood != "normal":
+            raise ValueError("the personal slab is enumerated for ratings only")
+        return _personal(story, shared, item, x, response)
     gates = _settings(features)
     sets = {o: torch.combinations(torch.arange(features), o) for o in range(2, story.order + 1)}
     adds, forced, heeded = _sets(story, shared, sets, x, gates)
@@ -96,6 +100,44 @@ def exact_posterior(
         weight.sum(0),
         float(total),
     )
+
+
+def _personal(
+    story: Story, shared: Mapping[str, Tensor], item: Tensor, x: Tensor, response: Tensor
+) -> Exact:
+    """Every setting of gates and coins. Given one, the ratings are jointly Normal."""
+    features, rules = x.shape[1], (story.heredity.none, story.heredity.some, story.heredity.all)
+    sets = {o: torch.combinations(torch.arange(features), o) for o in range(2, story.order + 1)}
+    sizes = [len(members) for members in sets.values()]
+    if features + sum(sizes) > MAX_PERSONAL_BITS:
+        raise ValueError(f"too large to enumerate: {features + sum(sizes)} gates and coins")
+    gates, coins = _settings(features + sum(sizes)).split([features, sum(sizes)], 1)
+    parents = [(gates[:, members].sum(-1), order) for order, members in sets.items()]
+    case = torch.cat([(count > 0).long() + (count == order) for count, order in parents], 1)
+    forced, heeded = (torch.tensor([r == wanted for r in rules])[case] for wanted in ("on", "coin"))
+    on, of_sets = forced + heeded * coins, torch.cat([x[:, m].prod(-1) for m in sets.values()], 1)
+
+    error = response - story.offset - shared["item_bias"][item]
+    if story.population_scale:
+        of_all = torch.cat([shared[f"{PREFIXES[order]}_population"] for order in sets])
+        error = error - x @ shared["population"] - of_sets @ of_all
+    selected = x * gates[:, None]
+    slopes = [
+        story.bias_scale * torch.ones_like(selected[..., :1]),
+        story.id_scale * (shared["item_embedding"][item] + selected @ shared["embedding"]),
+        story.weight_scale * selected,
+        story.pair_scale * of_sets * on[:, None],
+    ]
+    covariance = sum(slope @ slope.mT for slope in slopes) + story.noise**2 * torch.eye(len(x))
+    evidence = torch.distributions.MultivariateNormal(0 * error, covariance).log_prob(error)
+    evidence = evidence + torch.where(coins > 0, story.pi2, 1 - story.pi2).log().sum(1)
+    rate = shared["group_rate"] if story.groups else x.new_full((1, features), story.pi1)
+    prior = torch.where(gates[:, None] > 0, rate, 1 - rate).log().sum(-1) - math.log(len(rate))
+    total = (evidence[:, None] + prior).logsumexp((0, 1))
+    weight = (evidence[:, None] + prior - total).exp()
+    of_states = weight.sum(1)
+    by_order = (dict(zip(sets, (of_states @ y).split(sizes), strict=True)) for y in (on, coins))
+    return Exact(of_states @ gates, *by_order, weight.sum(0), float(total))
 
 
 @cache

@@ -11,7 +11,7 @@ from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.literal import Story
 from bpfis.model.priors import Priors
-from bpfis.model.slabs import Independent, Slab
+from bpfis.model.slabs import Independent, Personal, Slab
 from bpfis.model.sparse.design import Design, Observations, set_keys
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.system import System
@@ -20,12 +20,16 @@ from bpfis.model.terms.scoring import Values
 
 def story_system(story: Story, likelihood="normal") -> System:
     slab = Independent() if story.independent_pairs else Slab()
+    slab = Personal() if story.slab == "personal" else slab
     recipe = systems.BP_FM if story.population_scale else systems.FM
     if likelihood == "normal":
         likelihood = Normal(bool(story.noise_spread))
     elif isinstance(likelihood, str):
         likelihood = names.part(names.LIKELIHOODS, likelihood)()
     terms = (*recipe.terms(story.k), *slab.terms(story.k, story.order))
+    terms = tuple(
+        t for t in dict.fromkeys(terms) if story.population_scale or t.name != "population"
+    )
     return System(terms, slab, likelihood, story.heredity)
 
 
@@ -59,6 +63,9 @@ def story_model(story: Story, item_x: Tensor, likelihood="normal") -> tuple[Mode
         "pair_weight": (story.pair_scale,) * 2,
         "triple_weight": (story.pair_scale,) * 2,
         "population": (story.population_scale,) * 2,
+        "personal_weight": (story.weight_scale,) * 2,
+        "personal_pair_weight": (story.pair_scale,) * 2,
+        "personal_triple_weight": (story.pair_scale,) * 2,
         "user_noise": (story.noise_spread,) * 2,
     }
     for name in scales.keys() & model.system.weights.keys():
@@ -91,10 +98,18 @@ def known_posterior(
         for name, site in model.system.sites.items()
     }
     truth["item"] = torch.column_stack([sites["item_bias"], sites["item_embedding"]])
-    truth["feature"] = torch.column_stack([sites["weight"], sites["embedding"]])
+    truth["feature"] = sites["embedding"]
+    if story.slab != "personal":
+        truth["feature"] = torch.column_stack([sites["weight"], sites["embedding"]])
     if "triple" in truth:
         truth["triple"] = sites["triple_embedding"]
-    for name in truth.keys() & {"population", "pair_weight", "triple_weight"}:
+    for name in truth.keys() & {
+        "population",
+        "pair_population",
+        "triple_population",
+        "pair_weight",
+        "triple_weight",
+    }:
         truth[name] = sites[name][:, None]
     for order, space in [(2, "pairs"), (3, "triples")]:
         keys[space] = set_keys(list(torch.combinations(codes, order).T), features)
