@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import platformdirs
 
-from bpfis.data.datasets import hetrec, movielens
+from bpfis.data.datasets import anime, hetrec, movielens
 from bpfis.data.datasets.download import downloaded
 from bpfis.data.datasets.records import Tables, lists_by
 from bpfis.data.errors import DataError
@@ -59,10 +59,11 @@ class Dataset:
         return items, None if self.users is None else self.users.copy()
 
     def implicit(self) -> "Dataset":
-        """The positives only (ratings of 3 and over), without a rating column."""
+        """The positives only (3 stars of 5, or 6 of 10, and over), without a rating column."""
         if "rating" not in self.interactions:
             return self
-        liked = self.interactions[self.interactions["rating"] >= POSITIVE_RATING]
+        least = POSITIVE_RATING * (2 if self.name == "anime" else 1)
+        liked = self.interactions[self.interactions["rating"] >= least]
         return replace(self, interactions=liked.drop(columns="rating").reset_index(drop=True))
 
 
@@ -84,7 +85,7 @@ def _well_supported(tags: pd.DataFrame, genres: set[str]) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class _Source:
-    shelf: str  # the directory at GroupLens
+    shelf: str  # the directory at GroupLens; "" for a set that is not there
     folder: str  # also the stem of the archive's name
     files: tuple[str, ...]  # the interactions first
     read: Callable[[Path], Tables]
@@ -104,6 +105,7 @@ _SOURCES = {
     "movielens-100k": _Source("movielens", "ml-100k", movielens.FILES_100K, movielens.read_100k),
     "movielens-1m": _Source("movielens", "ml-1m", movielens.FILES_1M, movielens.read_1m),
     "movielens-25m": _Source("movielens", "ml-25m", movielens.FILES_CSV, movielens.read_csv),
+    "anime": _Source("", "anime-5k", anime.FILES, anime.read),
 }
 NAMES = tuple(_SOURCES)
 # The SHA-256 sums are those of TensorFlow Datasets, and the MD5 sums those of DataRec. GroupLens
@@ -135,6 +137,11 @@ def load(
         if place.resolve().name == source.folder:
             return _read(name, place)
 
+    if not source.shelf:
+        raise DataError(
+            f"{name} is not downloaded for you; put {', '.join(source.files)} from {anime.HOME} in "
+            f"{places[0] / source.folder}, or in a folder named with `data_dir=`"
+        )
     base = mirror or os.environ.get("BPFIS_MIRROR") or f"{GROUPLENS}/{source.shelf}"
     url = f"{base.rstrip('/')}/{source.folder}.zip"
     _log.info("Downloading %s", url)
@@ -168,9 +175,10 @@ def _named_places(data_dir: str | os.PathLike[str] | None) -> list[Path]:
 
 def _read(name: str, folder: Path) -> Dataset:
     source = _SOURCES[name]
+    whole = f"{source.folder}.zip" if source.shelf else source.folder
     for file in source.files:
         if not (folder / file).is_file():
-            raise DataError(f"{folder / file} is missing; it is part of {source.folder}.zip")
+            raise DataError(f"{folder / file} is missing; it is part of {whole}")
     tables = source.read(folder)
     if tables.interactions.empty:
         raise DataError(f"{folder / source.files[0]}: there are no rows")

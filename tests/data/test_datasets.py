@@ -238,3 +238,28 @@ def test_real_lastfm_matches_its_readme(real_data):
     assert (len(data.users), data.users["friends"].map(len).sum()) == (1892, 25434)
     assert "Björk" in set(data.items["title"])
     assert "español" in set(data.tags["tag"])
+
+
+def test_anime_leaves_out_what_summarises_the_answers(tmp_path, monkeypatch):
+    monkeypatch.delenv("BPFIS_DATA", raising=False)
+    with pytest.raises(DataError, match="anime is not downloaded for you; put anime_ratings"):
+        load("anime", tmp_path)
+    (folder := tmp_path / "anime-5k").mkdir()
+    (folder / "anime_info.dat").write_text(
+        "anime_ids\tname\tgenre\ttype\tepisodes\trating\tmembers\n"
+        "2\tFox&#039;s Tale\tDrama, Slice of Life\tTV\t12\t8.1\t900\n1\tKite\t\t\tUnknown\t\t3\n"
+    )
+    (folder / "anime_ratings.dat").write_text("User_ID\tAnime_ID\tFeedback\n1\t1\t5\n1\t2\t10\n")
+    data = load("anime", tmp_path)
+    assert list(data.items) == ["item", "title", "genres", "type"]
+    assert data.items.iloc[0].tolist() == [2, "Fox's Tale", ["Drama", "Slice of Life"], "TV"]
+    assert data.items["genres"][1] == [] and data.implicit().interactions["item"].tolist() == [2]
+
+
+def test_real_anime(real_data):
+    if not (real_data / "anime-5k").is_dir():
+        pytest.skip("BPFIS_DATA has no anime-5k")
+    data = load("anime", real_data)
+    # Its readme counts the header too.
+    assert (len(data.interactions), data.interactions["user"].nunique()) == (419_943, 4_714)
+    assert data.items["genres"].explode().nunique() == 43
