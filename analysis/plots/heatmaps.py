@@ -25,7 +25,7 @@ def inclusion_heatmap(
     users: Iterable[Any] | None = None,
     features: Iterable[Any] | None = None,
 ) -> Figure:
-    """Users × features: colour for probability, a triangle for the effect, a bar for evidence.
+    """Users × features: probabilities with a bar for evidence, and beside them signed effects.
 
     Users and features that are given keep their order. The rest are chosen for their evidence
     and ordered so that similar ones are neighbours.
@@ -51,31 +51,24 @@ def inclusion_heatmap(
     right, height = left + CELL[0] * len(across), CELL[1] * len(down)
     bar = min(max(height, 0.8), 2.4)
     bottom = ink.MARGIN + max(height + below, bar + 0.1)
-    sheet = Sheet(max(right + ink.BAR_WIDTH, 4.6), bottom + 2 * ink.KEY_HEIGHT + ink.MARGIN)
+    second = right + ink.BAR_WIDTH + 0.1
+    end = second + right - left
+    sheet = Sheet(max(end + ink.BAR_WIDTH, 4.6), bottom + ink.KEY_HEIGHT + ink.MARGIN)
     ax = sheet.heatmap((left, ink.MARGIN), CELL, cells.shown, names, labels)
     ax.set_ylabel("User", fontsize=ink.FONT, color=ink.MUTED)
-    label = "Probability of being selected" if bar > 1.7 else "P(selected)"
-    sheet.colour_bar(right, ink.MARGIN, bar, label)
-
+    sheet.colour_bar(
+        right, ink.MARGIN, bar, "Probability of being selected" if bar > 1.7 else "P(selected)"
+    )
     i, j = np.nonzero(~np.isnan(cells.shown))
-    effect = cells.effect[i, j]
-    colours = np.array([ink.ink_on(p) for p in cells.probability[i, j]], dtype=object)
-    # Not the maximum: one outlier would shrink every other triangle to a dot.
-    large = float(f"{np.quantile(np.abs(effect), 0.97):.1g}" if len(effect) else 0) or 1.0
-    for marker, has in (("^", effect > 0), ("v", effect < 0)):
-        area = _area(effect[has], large)
-        ax.scatter(j[has], i[has] - 0.1, area, list(colours[has]), marker=marker, linewidths=0)
-    ends = j - 0.4 + _bar(cells.evidence[i, j])
-    ax.hlines(i + 0.34, j - 0.4, ends, list(colours), linewidth=0.9, alpha=0.7, label="evidence")
+    colours, ends = [ink.ink_on(p) for p in cells.probability[i, j]], _bar(cells.evidence[i, j])
+    ax.hlines(i + 0.3, j - 0.4, j - 0.4 + ends, colours, linewidth=0.9, alpha=0.7, label="evidence")
+    limit = ink.effect_limit([cells], inclusion)
+    sheet.heatmap((second, ink.MARGIN), CELL, cells.weighted, (), labels, limit)
+    sheet.colour_bar(
+        end, ink.MARGIN, bar, "Own effect × probability" if bar > 1.7 else "Effect", limit
+    )
 
-    key = sheet.key(bottom, 2)
-    key.say("Effect when selected")
-    samples = [(large, " or more"), (large / 4, ""), (-large / 4, ""), (-large, " or less")]
-    for value, more in samples:
-        style: dict[str, Any] = {"marker": "^" if value > 0 else "v", "linewidths": 0}
-        key.ax.scatter(key.room(0.08), key.y, _area(value, large), ink.INK, **style)
-        key.say(f"{value:+g}{more}".replace("-", "−"), 0.12)
-    key.new_line()
+    key = sheet.key(bottom)
     key.say("Rows, chosen or expected" if "expected" in inclusion else "Rows that have it")
     for rows in (10, 100, FULL_BAR):
         length = _bar(rows) * CELL[0]
@@ -151,10 +144,6 @@ def _neighbours(points: np.ndarray) -> list[int]:
     if len(points) < 3:
         return list(range(len(points)))
     return leaves_list(linkage(points, "ward", optimal_ordering=True)).tolist()
-
-
-def _area(effect: Any, large: float) -> Any:
-    return 2 + 34 * np.minimum(np.abs(effect) / large, 1)
 
 
 def _bar(rows: Any) -> Any:

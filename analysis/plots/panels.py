@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from bpfis.analysis.plots import sheet as ink
-from bpfis.analysis.plots.sheet import Cells, Sheet, fitted, shorten, slanted, width_of
+from bpfis.analysis.plots.sheet import Cells, Key, Sheet, fitted, shorten, slanted, width_of
 from bpfis.analysis.tables.choose import as_matrix, resolve
 from bpfis.data.errors import DataError
 
@@ -19,9 +20,11 @@ MAX_USERS, MAX_FEATURES = 6, 12
 CUTOFFS = (1, 5, 10)
 CELL, GAP, TITLE = 0.32, 0.16, 0.24
 LINE, TICK, FILM = 0.19, 0.22, 2.3
-MIN_WIDTH = 4.6
-# Amber stands out from both ends of the blue scale.
-DIAGONAL: dict[str, Any] = {"fill": False, "edgecolor": "#e69f00", "linewidth": 1.2}
+MIN_WIDTH = 5.2
+# A prior's name, its tables of features and of pairs, and the users to draw from them.
+Line = tuple[str, pd.DataFrame, pd.DataFrame, list[Any]]
+# Green stands out from both scales.
+DIAGONAL: dict[str, Any] = {"fill": False, "edgecolor": "#009e73", "linewidth": 1.2}
 
 
 def case_study(
@@ -31,36 +34,16 @@ def case_study(
     features: Iterable[Any],
     items: pd.DataFrame | None = None,
 ) -> Figure:
-    """A features × features heatmap for each user; the diagonal is the feature itself.
+    """For each user, features × features: probabilities above effects. Features are the diagonal.
 
     `items` (title, features, user, rank) adds a table of which features each item has, and
     whether it reaches each user's top 1, 5 and 10. `items.attrs["among"]` says among what.
     """
     users, features = _checked(inclusion, users, features)
-    labels = [shorten(feature) for feature in features]
-    side = CELL * len(features)
-    below, overhang = slanted(labels, CELL)
-    left = ink.MARGIN + max(width_of(labels) + 0.05, overhang)
     columns = len(users) if len(users) <= 3 else -(-len(users) // 2)
-    lines = -(-len(users) // columns)
-    right = left + columns * (side + GAP) - GAP
-    bottom = ink.MARGIN + lines * (TITLE + side + below)
-
+    lines = [("", inclusion, pairs, users[i : i + columns]) for i in range(0, len(users), columns)]
     table = None if items is None or items.empty else _ItemTable(items, users, features)
-    width = max(right + ink.BAR_WIDTH, MIN_WIDTH, table.width if table else 0)
-    top_of_table = bottom + _key_lines(width) * ink.KEY_HEIGHT
-    sheet = Sheet(width, top_of_table + (table.height(width) if table else 0) + ink.MARGIN)
-    shift = (width - right - ink.BAR_WIDTH) / 2
-    for i, user in enumerate(users):
-        line, column = divmod(i, columns)
-        x = shift + left + column * (side + GAP)
-        y = ink.MARGIN + TITLE + line * (TITLE + side + below)
-        cells = _user_cells(inclusion, pairs, user, features)
-        _title(_panel(sheet, (x, y), cells, () if column else labels, labels), user, side)
-    _finish(sheet, shift + right, bottom, side, "expected" in inclusion)
-    if table:
-        table.draw(sheet, top_of_table)
-    return sheet.figure
+    return _draw(lines, features, table)
 
 
 def prior_comparison(
@@ -73,32 +56,59 @@ def prior_comparison(
         raise DataError("there are no fits to compare")
     for inclusion, _ in fits.values():
         users, features = _checked(inclusion, users, features)
-    users, features = list(users), list(features)
-    labels = [shorten(feature) for feature in features]
-    side = CELL * len(features)
+    lines = [(prior, *tables, list(users)) for prior, tables in fits.items()]
+    return _draw(lines, list(features))
+
+
+def _draw(lines: list[Line], features: list[Any], table: "_ItemTable | None" = None) -> Figure:
+    """Each line has, for each of its users, probabilities above effects."""
+    cells = [[_user_cells(*line[1:3], user, features) for user in line[3]] for line in lines]
+    limit = ink.effect_limit((one for line in cells for one in line), lines[0][1])
+    labels, side = [shorten(feature) for feature in features], CELL * len(features)
     below, overhang = slanted(labels, CELL)
-    left = ink.MARGIN + 0.26 + max(width_of(labels) + 0.05, overhang)
-    right = left + len(users) * (side + GAP) - GAP
-    bottom = ink.MARGIN + TITLE + len(fits) * (side + GAP) - GAP + below
-    width = max(right + ink.BAR_WIDTH, MIN_WIDTH)
-    sheet = Sheet(width, bottom + _key_lines(width) * ink.KEY_HEIGHT + ink.MARGIN)
-    for line, (prior, (inclusion, pairs)) in enumerate(fits.items()):
-        y = ink.MARGIN + TITLE + line * (side + GAP)
-        name = fitted(prior, side + GAP / 2, 9, "bold")
-        style = {"rotation": 90, "ha": "center", "fontsize": 9, "weight": "bold"}
-        sheet.text(ink.MARGIN + 0.06, y + side / 2, name, **style)
-        for column, user in enumerate(users):
-            ax = _panel(
-                sheet,
-                (left + column * (side + GAP), y),
-                _user_cells(inclusion, pairs, user, features),
-                () if column else labels,
-                labels if line == len(fits) - 1 else (),
-            )
-            if line == 0:
-                _title(ax, user, side)
-    _finish(sheet, right, bottom, side, "expected" in inclusion)
+    left = ink.MARGIN + 0.26 * bool(lines[0][0]) + max(width_of(labels) + 0.05, overhang)
+    right = left + len(lines[0][3]) * (side + GAP) - GAP
+    step = TITLE + 2 * side + GAP + below + LINE
+    bottom = ink.MARGIN + len(lines) * step
+    width = max(right + ink.BAR_WIDTH, MIN_WIDTH, table.width if table else 0)
+    top_of_table = bottom + 2 * ink.KEY_HEIGHT
+    sheet = Sheet(width, top_of_table + (table.height(width) if table else 0) + ink.MARGIN)
+    shift = (width - right - ink.BAR_WIDTH) / 2
+    for number, (name, _, pairs, users) in enumerate(lines):
+        top = ink.MARGIN + TITLE + number * step
+        if name:
+            style = {"rotation": 90, "ha": "center", "fontsize": 9, "weight": "bold"}
+            text = fitted(name, 2 * side, 9, "bold")
+            sheet.text(shift + ink.MARGIN + 0.06, top + side + GAP / 2, text, **style)
+        for column, (user, one) in enumerate(zip(users, cells[number], strict=True)):
+            corner, down = (shift + left + column * (side + GAP), top), () if column else labels
+            _title(_panel(sheet, corner, one, down, labels, limit), user, side)
+        sheet.text(
+            width / 2, top + step - TITLE - LINE / 2, _of_pairs(pairs, users, features), ha="center"
+        )
+        large = side > 1.7
+        sheet.colour_bar(
+            shift + right, top, side, "Probability of being selected" if large else "P(selected)"
+        )
+        sheet.colour_bar(
+            shift + right,
+            top + side + GAP,
+            side,
+            "Own effect × probability" if large else "Effect",
+            limit,
+        )
+    _key(sheet.key(bottom, 2), "expected" in lines[0][1])
+    if table:
+        table.draw(sheet, top_of_table)
     return sheet.figure
+
+
+def _of_pairs(pairs: pd.DataFrame, users: list[Any], features: list[Any]) -> str:
+    """A pair matters if it is more likely than not to be on, with more than a negligible effect."""
+    shown = pairs["user"].isin(users) & pairs[["feature_a", "feature_b"]].isin(features).all(axis=1)
+    if "matters" not in pairs or len(features) < 2 or (pairs.loc[shown, "matters"] > 0.5).any():
+        return ""
+    return "No pair of these features matters to any of these users."
 
 
 def _checked(
@@ -135,19 +145,24 @@ def _panel(
     cells: Cells,
     down: Sequence[str],
     across: Sequence[str],
+    limit: float,
 ) -> Axes:
-    shown = cells.shown
-    ax = sheet.heatmap(corner, (CELL, CELL), shown, down, across)
+    shown, effects = cells.shown, cells.weighted
+    upper = sheet.heatmap(corner, (CELL, CELL), shown, down)
+    beneath = (corner[0], corner[1] + CELL * len(shown) + GAP)
+    lower = sheet.heatmap(beneath, (CELL, CELL), effects, down, across, limit)
     for i, j in np.argwhere(~np.isnan(shown)):
         style: dict[str, Any] = {"color": ink.ink_on(shown[i, j]), "ha": "center", "va": "center"}
         rows = _count(cells.rows[i, j])
         if not np.isnan(cells.expected[i, j]):
             rows += f"/{_count(cells.expected[i, j])}"
-        ax.text(j, i - 0.14, _signed(cells.effect[i, j]), fontsize=6.5, **style)
-        ax.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, alpha=0.85, **style)
-    for i in range(len(shown)):
+        upper.text(j, i - 0.14, f"{shown[i, j]:.0%}", fontsize=6.5, **style)
+        upper.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, alpha=0.85, **style)
+        style["color"] = ink.ink_on(abs(effects[i, j]) / limit)
+        lower.text(j, i, _signed(effects[i, j]), fontsize=6.5, **style)
+    for i, ax in product(range(len(shown)), (upper, lower)):
         ax.add_patch(Rectangle((i - 0.5, i - 0.5), 1, 1, zorder=3, clip_on=False, **DIAGONAL))
-    return ax
+    return upper
 
 
 def _signed(effect: float) -> str:
@@ -176,20 +191,12 @@ def _title(ax: Axes, user: Any, width: float) -> None:
     ax.set_title(title, fontsize=9, weight="bold", color=ink.INK, pad=5, **ink.LITERAL)
 
 
-def _key_lines(width: float) -> int:
-    return 2 if width < 7.2 else 1
-
-
-def _finish(sheet: Sheet, right: float, bottom: float, side: float, implicit: bool) -> None:
-    label = "Probability of being selected" if side > 1.7 else "P(selected)"
-    sheet.colour_bar(right, ink.MARGIN + TITLE, side, label)
-    key = sheet.key(bottom, _key_lines(sheet.width))
-    key.say("+.32", 0.06, ink.INK)
-    key.say("effect when selected")
+def _key(key: Key, implicit: bool) -> None:
     key.say("41/60" if implicit else "41", 0.06, ink.INK)
     key.say("rows chosen / expected on average" if implicit else "the user's rows that have it")
-    if _key_lines(sheet.width) > 1:
-        key.new_line()
+    key.say("+.32", 0.06, ink.INK)
+    key.say("the user's own effect × its probability")
+    key.new_line()
     key.ax.add_patch(key.box(**DIAGONAL))
     key.say("a feature; the rest are pairs")
     key.no_evidence()

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.colors import Colormap, ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
@@ -26,9 +27,11 @@ FONT = 8.0
 DPI = 200
 MARGIN = 0.12
 KEY_HEIGHT = 0.24
-BAR_WIDTH = 0.72
+BAR_WIDTH = 0.84
 # Lightness alone carries the value, so the scale survives colour blindness and grey print.
 BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.04, 1, 256)), "probability")
+# Orange to purple, through white: a dislike and a like differ for colour-blind readers too.
+SIGNED = colormaps["PuOr"]
 # Without these, matplotlib reads a tag such as "$x_1$" as mathematics.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -85,6 +88,11 @@ class Cells:
         """Without evidence a probability only repeats the prior, so it gets no colour."""
         return np.where(self.evidence > 0, self.probability, np.nan)
 
+    @property
+    def weighted(self) -> np.ndarray:
+        """What the user's own effect is expected to add: the effect, times its being on."""
+        return self.shown * self.effect
+
 
 class Sheet:
     """A figure whose parts are placed in inches from its top left corner."""
@@ -110,11 +118,14 @@ class Sheet:
         values: np.ndarray,
         down: Sequence[str] = (),
         across: Sequence[str] = (),
+        limit: float | None = None,
     ) -> Axes:
-        """Probabilities on the one shared scale, hatched where they are NaN."""
+        """Probabilities, or effects from −limit to +limit. It is hatched where they are NaN."""
         rows, columns = values.shape
-        ax = self.axes(*corner, columns * cell[0], rows * cell[1], "heatmap")
-        ax.imshow(values, cmap=BLUES, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        ax = self.axes(
+            *corner, columns * cell[0], rows * cell[1], "effects" if limit else "heatmap"
+        )
+        ax.imshow(values, *_scale(limit), aspect="auto", interpolation="nearest")
         hatch(ax, [Rectangle((j - 0.5, i - 0.5), 1, 1) for i, j in np.argwhere(np.isnan(values))])
         ax.hlines(np.arange(rows + 1) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.8)
         ax.vlines(np.arange(columns + 1) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.8)
@@ -127,10 +138,13 @@ class Sheet:
         ax.set_xticks(range(len(across)), across, **slant, **LITERAL)
         return ax
 
-    def colour_bar(self, left: float, top: float, height: float, label: str) -> None:
+    def colour_bar(
+        self, left: float, top: float, height: float, label: str, limit: float | None = None
+    ) -> None:
         ax = self.axes(left + 0.14, top, 0.11, height, "colour bar")
-        scale = ScalarMappable(Normalize(0, 1), BLUES)
-        bar = self.figure.colorbar(scale, cax=ax, ticks=[0, 0.5, 1], format="%g")
+        scale = ScalarMappable(*_scale(limit)[::-1])
+        ticks = [-limit, 0, limit] if limit else [0, 0.5, 1]
+        bar = self.figure.colorbar(scale, cax=ax, ticks=ticks, format="%g")
         bar.set_label(label, fontsize=FONT, color=INK)
         ax.spines[:].set_visible(False)
         ax.tick_params(length=2, pad=2, labelsize=FONT - 1, colors=MUTED)
@@ -168,6 +182,16 @@ class Key:
     def no_evidence(self, text: str = "no evidence") -> None:
         hatch(self.ax, [self.box()])
         self.say(text)
+
+
+def _scale(limit: float | None) -> tuple[Colormap, Normalize]:
+    return (SIGNED, Normalize(-limit, limit)) if limit else (BLUES, Normalize(0, 1))
+
+
+def effect_limit(cells: Iterable[Cells], table: pd.DataFrame) -> float:
+    """The end of the effects' scale: never so near 0 that a negligible effect would fill it."""
+    largest = max(np.nanmax(np.abs(one.weighted), initial=0) for one in cells)
+    return float(f"{max(largest, 3 * table.attrs.get('epsilon', 0)):.2g}") or 1.0
 
 
 def hatch(ax: Axes, boxes: list[Rectangle]) -> None:

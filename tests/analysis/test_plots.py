@@ -57,13 +57,31 @@ def test_case_study_shows_probability_effect_and_rows():
     first, second = panels(figure)
     np.testing.assert_array_equal(image(first), [[0.9, 0.4, NAN], [0.4, 0.2, NAN], [NAN] * 3])
     np.testing.assert_array_equal(image(second)[0], [0.1, NAN, 0.3])
-    assert strings(first.texts) == ["+.32", "41", "−.07", "9", "−.07", "9", "−1.4", "1.5k"]
+    assert strings(first.texts) == ["90%", "41", "40%", "9", "40%", "9", "20%", "1.5k"]
+    effects, others = panels(figure, "effects")
+    assert strings(effects.texts) == ["+.29", "−.03", "−.03", "−.29"]
+    assert effects.images[0].get_clim() == others.images[0].get_clim() == (-0.29, 0.29)
     hatched = next(c for c in first.collections if c.get_label() == "no evidence")
     assert len(hatched.get_paths()) == 5
     assert [first.get_title(), second.get_title()] == ["User 1", "User 2"]
-    assert strings(first.get_yticklabels()) == strings(second.get_xticklabels()) == FEATURES
-    assert len(panels(figure, "colour bar")) == 1
+    assert strings(first.get_yticklabels()) == strings(others.get_xticklabels()) == FEATURES
+    assert len(panels(figure, "colour bar")) == 2
     assert figure.canvas.manager is None
+
+
+def test_it_says_in_words_when_no_pair_matters():
+    def said(pairs):
+        return " ".join(strings(plots.case_study(INCLUSION, pairs, [1, 2], FEATURES).texts))
+
+    assert "No pair of these features matters" in said(PAIRS)
+    assert "No pair" not in said(PAIRS.assign(matters=0.6))
+
+
+def test_negligible_effects_do_not_fill_the_scale():
+    faint = INCLUSION.assign(effect=0.01)
+    faint.attrs["epsilon"] = 0.1
+    (ax,) = panels(plots.case_study(faint, PAIRS[:0], [1], FEATURES), "effects")
+    assert ax.images[0].get_clim() == (-0.3, 0.3)
 
 
 def test_a_feature_never_chosen_is_evidence_under_implicit_feedback():
@@ -106,17 +124,18 @@ def test_case_study_refuses_what_it_cannot_draw(users, features, message):
 def test_priors_share_one_scale():
     fits = {"weak": (INCLUSION, PAIRS), "strong": (INCLUSION, PAIRS.assign(probability=0.18))}
     figure = plots.prior_comparison(fits, [1, 2], FEATURES)
-    assert strings(figure.texts) == ["weak", "strong"]
+    assert strings(figure.texts)[::2] == ["weak", "strong"]
     assert [image(ax)[0, 1] for ax in panels(figure)[::2]] == [0.4, 0.18]
     assert {ax.images[0].get_clim() for ax in panels(figure)} == {(0, 1)}
 
 
 def test_inclusion_heatmap_keeps_the_given_order():
-    (ax,) = panels(plots.inclusion_heatmap(INCLUSION, [2, 1], FEATURES))
+    figure = plots.inclusion_heatmap(INCLUSION, [2, 1], FEATURES)
+    (ax,), (effects,) = panels(figure), panels(figure, "effects")
     np.testing.assert_array_equal(image(ax), [[0.1, 0.7, 0.6], [0.9, 0.2, NAN]])
     assert strings(ax.get_yticklabels()) == ["2", "1"]
-    *_, down, bars = ax.collections
-    assert np.round(down.get_offsets()).tolist() == [[0, 0], [1, 1]]
+    np.testing.assert_allclose(image(effects), [[-0.005, 0.14, 0.06], [0.288, -0.288, NAN]])
+    bars = ax.collections[-1]
     lengths = [end[0] - start[0] for start, end in bars.get_segments()]
     assert np.argsort(lengths).tolist() == np.argsort([7, 12, 3, 41, 1500]).tolist()
 
