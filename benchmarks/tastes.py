@@ -1,0 +1,124 @@
+"""Whether the account of each user is true on real ratings.
+
+    python benchmarks/tastes.py [--datasets movielens anime] [--seeds 0 1 2]
+
+The judge shares nothing with the model. Each fit's tables are kept under --out, so a run resumes.
+"""
+
+import argparse
+import warnings
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import lsqr
+
+import bpfis
+from bpfis.analysis.metrics import rmse
+from bpfis.analysis.tables.selections import discoveries
+from bpfis.data import datasets
+from bpfis.data.splits import random_split
+
+FITS: dict[str, dict[str, Any]] = {
+    "embedding": {},
+    "embedding, refined": {"refine": "gibbs"},
+    "personal": {"slab": "personal"},
+    "personal, refined": {"slab": "personal", "refine": "gibbs"},
+    "dense FM, refined": {"model": "fm", "refine": "gibbs"},
+}
+# A taste is evident at this many rows, this z-score, and this share of the rating scale's top.
+ROWS, Z, SIZE = 20, 3.3, 0.05
+HEAVY_USER, RIDGE = 100, 5.0
+
+
+def evident(ratings: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
+    """user, feature, slope: each heavy user's residuals, regressed on the genres."""
+    genres = items.set_index("item")["genres"].str.join("|").str.get_dummies().loc[ratings["item"]]
+    ids = [
+        sparse.csr_array(pd.get_dummies(ratings[role], sparse=True, dtype=float).sparse.to_coo())
+        for role in ("user", "item")
+    ]
+    design = sparse.hstack([*ids, sparse.csr_array(genres.to_numpy(float))])
+    centred = (ratings["rating"] - ratings["rating"].mean()).to_numpy()
+    residual = centred - design @ lsqr(design, centred, damp=RIDGE**0.5)[0]
+    found = []
+    for user, rows in ratings.reset_index().groupby("user").indices.items():
+        mine = genres.iloc[rows]
+        mine = mine.loc[:, mine.sum() >= ROWS]
+        if len(rows) < HEAVY_USER or mine.empty:
+            continue
+        x = np.column_stack([mine, np.ones(len(rows))])
+        inverse = np.linalg.pinv(x.T @ x)
+        slope = inverse @ x.T @ residual[rows]
+        variance = ((residual[rows] - x @ slope) ** 2).sum() / (len(rows) - x.shape[1])
+        clear = (abs(slope) > Z * np.sqrt(variance * inverse.diagonal())) & (
+            abs(slope) > SIZE * ratings["rating"].max()
+        )
+        found += [(user, name, b) for name, b, c in zip(mine, slope, clear, strict=False) if c]
+    return pd.DataFrame(found, columns=["user", "feature", "slope"])
+
+
+def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, Any]) -> pd.DataFrame:
+    """Every seed has the same split, so that tables differ by the fit alone."""
+    if not path.exists():
+        split = random_split(data.interactions, 0)
+        model = bpfis.Recommender(progress=False, seed=seed, **settings)
+        model.fit(
+            split.train, data.features(split.held_out)[0], validation=split.validation, context=[]
+        )
+        table = (
+            pd.DataFrame() if "model" in settings else model.inclusion().query(f"rows >= {ROWS}")
+        )
+        table.attrs = {"rmse": rmse(model.predict(split.test)["mean"], split.test["rating"])}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table.to_parquet(path)
+    return pd.read_parquet(path)
+
+
+def figures(tables: list[pd.DataFrame], tastes: pd.DataFrame) -> dict[str, float]:
+    """A taste is found if it is a discovery at a false-discovery rate of 10%, with its sign."""
+    found = {"test RMSE": float(np.mean([table.attrs["rmse"] for table in tables]))}
+    if tables[0].empty:
+        return found
+    claims = pd.concat(tastes.merge(discoveries(table, 0.1), how="left") for table in tables)
+    right = (claims["effect"] * claims["slope"] > 0).groupby(claims["slope"] > 0).mean()
+    found |= {"likes found": right[True], "dislikes found": right[False]}
+    moves = [(a["probability"] - b["probability"]).abs() for a, b in combinations(tables, 2)]
+    if moves:
+        found |= {
+            "largest move": pd.concat(moves).max(),
+            "moves of 0.3": (pd.concat(moves) > 0.3).mean(),
+        }
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--datasets", nargs="+", default=["movielens"])
+    parser.add_argument("--fits", nargs="+", choices=FITS, default=list(FITS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--out", type=Path, default=Path("runs/tastes"))
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "The sampler's chains disagree")
+    for dataset in options.datasets:
+        data, rows = datasets.load(dataset), {}
+        tastes = evident(random_split(data.interactions, 0).train, data.items)
+        for name in options.fits:
+            paths = {
+                seed: options.out / f"{dataset}-{name}-{seed}.parquet" for seed in options.seeds
+            }
+            rows[name] = figures(
+                [fitted(path, data, seed, FITS[name]) for seed, path in paths.items()], tastes
+            )
+        likes = int((tastes["slope"] > 0).sum())
+        print(f"{dataset}: {likes} evident likes, {len(tastes) - likes} dislikes")
+        print(pd.DataFrame(rows).T.round(4).to_string(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
