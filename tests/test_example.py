@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "own_prior.py"))
     assert names["found"].best == "off-on-on"

@@ -144,7 +144,7 @@ const PLAIN = {
   baseline: "the starting score",
   user: "this user's general level",
   item: "the item's general appeal",
-  "user × item": "how like users take to it",
+  "user × item": "how similar users take to it",
   network: "the network",
 };
 const plainName = (row) => PLAIN[row.kind] ?? row.term;

@@ -99,7 +99,8 @@ def disagreement(posterior: xr.Dataset) -> str | None:
     return (
         f"The chains disagree on {count} of {sum(part.size for part in r_hat.values())} "
         f"quantities, so do not rely on those. The worst is {name} for {where}: one chain's mean "
-        f"is {float(worst.min()):.2f} and another's {float(worst.max()):.2f}. Ask for more draws."
+        f"is {float(worst.min()):.2f} and another's {float(worst.max()):.2f}. "
+        "For longer chains, give `to_arviz` more draws."
     )
 
 

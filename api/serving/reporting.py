@@ -14,6 +14,7 @@ from bpfis.serving import groups
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
 from bpfis.serving.selections import inclusion, pairs_or_none
+from bpfis.settings import Settings
 
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
@@ -63,10 +64,11 @@ def describe(fit: Fit) -> dict[str, str]:
     settings, labels, rule = fit.settings, fit.labels, fit.posterior.system.heredity
     rows, users, items = len(fit.posterior.rows), len(labels.users), len(labels.items)
     prior = f"heredity {rule.name}" if rule else "no selection"
+    slab = "" if settings.slab == Settings.slab else f", slab {settings.slab}"
     return {
         "Data": f"{rows:,} rows, {users:,} users, {items:,} items",
         "Features": f"{len(fit.tensorizer.gated):,} gated, {len(labels.sides):,} always on",
-        "Model": f"{settings.model}, {prior}, k = {settings.k}",
+        "Model": f"{settings.model}, {prior}{slab}, k = {settings.k}",
         "Negligible effect": f"below {fit.selections().epsilon:.2g}",
     }
 

@@ -76,6 +76,7 @@ def finish(workers):
     return errors
 
 
+@pytest.mark.slow
 def test_two_workers_find_the_gradient_of_one(tmp_path):
     finish(start([Path(__file__).resolve()], tmp_path))
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
@@ -86,6 +87,7 @@ def test_two_workers_find_the_gradient_of_one(tmp_path):
             torch.testing.assert_close(together, alone, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_fit_survives_a_killed_worker_and_matches_one_process(tmp_path):
     data = planted()
     split = random_split(data.ratings, 0)

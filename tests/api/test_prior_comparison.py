@@ -13,6 +13,7 @@ def compared(planted, **settings):
 
 
 @pytest.mark.parametrize("truth", ["strong", "weak"])
+@pytest.mark.slow
 def test_it_picks_the_heredity_that_made_the_data(truth):
     found = compared(bpfis.plant(**SMALL, heredity=truth, pair_scale=1.5, noise=0.5))
     assert found.best == truth
@@ -33,6 +34,7 @@ def test_it_needs_two_priors():
         compared(bpfis.plant(**SMALL), heredity=["weak", bpfis.Heredity()])
 
 
+@pytest.mark.slow
 def test_it_picks_the_slab_that_made_the_data():
     planted = bpfis.plant(**SMALL, slab="personal", noise=0.5)
     found = compared(planted, heredity=None, slab=["embedding", "personal"])

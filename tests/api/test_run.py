@@ -16,6 +16,7 @@ SCRIPT = Path(__file__).parents[2] / "run_svi.py"
 QUICK = ["--k", "4", "--epochs", "25", "--quiet"]
 
 
+@pytest.mark.slow
 def test_the_main_command_beats_biases_on_movielens(real_data, tmp_path):
     environment = os.environ | {"BPFIS_DATA": str(real_data)}
     command = [sys.executable, SCRIPT, "--dataset", "movielens", "--quiet"]
@@ -30,6 +31,7 @@ def test_the_main_command_beats_biases_on_movielens(real_data, tmp_path):
     assert pd.read_csv(out / "inclusion.csv")["user"].nunique() == 610
 
 
+@pytest.mark.slow
 def test_comparing_priors_on_planted_data(tmp_path, capsys):
     arguments = ["--heredity", "strong", "weak", "--match-density", "--out", str(tmp_path)]
     shown = ["--users", "3", "5", "--features", "f01", "f02", "f07"]
@@ -55,12 +57,14 @@ def test_comparing_priors_on_planted_data(tmp_path, capsys):
         (["--model", "linear"], "case_study.png"),
     ],
 )
+@pytest.mark.slow
 def test_other_models_run_to_the_end(tmp_path, flags, file):
     arguments = ["--dataset", "synthetic", "--out", str(tmp_path), *QUICK, "--epochs", "4"]
     assert main(["run", *arguments, *flags]) == 0
     assert (tmp_path / file).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_quick_study_covers_every_system_and_resumes(real_data, tmp_path, capsys):
     command = ["study", "--quick", "--datasets", "movielens", "--out", str(tmp_path)]
     assert main([*command, "--systems", "fm"]) == 0
@@ -77,6 +81,7 @@ def test_the_quick_study_covers_every_system_and_resumes(real_data, tmp_path, ca
     assert "holds a study with" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_report_carries_every_warning_of_its_run(tmp_path, capsys):
     arguments = [
         "--dataset",

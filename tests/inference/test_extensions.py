@@ -55,6 +55,7 @@ def test_intervals_follow_each_user_s_own_noise(how):
     assert np.corrcoef(np.log(sd), planted.sites["user_noise"][30:])[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_planted_groups_and_their_rates_are_recovered():
     sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3}
     planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong")
@@ -68,6 +69,7 @@ def test_planted_groups_and_their_rates_are_recovered():
     assert np.corrcoef(rates.ravel(), planted.sites["group_rate"].ravel())[0, 1] > 0.6
 
 
+@pytest.mark.slow
 def test_planted_triples_are_found_and_explained():
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3}
     planted = bpfis.plant(**sizes, order=3, heredity="strong")
@@ -80,6 +82,7 @@ def test_planted_triples_are_found_and_explained():
 
 
 @pytest.mark.parametrize("pi1", [0.2, 0.8])
+@pytest.mark.slow
 def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 10, "per_item": 2}
     planted = bpfis.plant(**sizes, pi1=pi1, heredity="strong")
@@ -89,6 +92,7 @@ def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1
 
 
 @pytest.mark.parametrize("pi2", [0.1, 0.9])
+@pytest.mark.slow
 def test_a_pooled_fit_learns_the_coins_rate(pi2):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 2}
     planted = bpfis.plant(**sizes, pi2=pi2, pair_scale=1.5, noise=0.5)
@@ -97,6 +101,7 @@ def test_a_pooled_fit_learns_the_coins_rate(pi2):
     assert learned == pytest.approx(pi2, abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_personal_slab_finds_likes_and_dislikes_of_one_feature_and_drops_a_useless_one():
     """The tastes are not drawn from the slab: they are ±1 or nothing."""
     random = np.random.default_rng(0)
@@ -127,6 +132,7 @@ def test_a_given_pi1_is_not_learned_under_the_personal_slab():
 
 
 @pytest.mark.parametrize("slab", ["embedding", "personal"])
+@pytest.mark.slow
 def test_rare_clicks_are_predicted_at_their_rate(slab):
     random = np.random.default_rng(0)
     appeal, user = random.normal(0, 1, 100), np.arange(1000).repeat(30)
