@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     SlabName = str
     HeredityName = str
 else:
-    SystemName, SlabName = Literal[*SYSTEMS], Literal[*SLABS]
+    SystemName, SlabName = Literal[*SYSTEMS], Literal["auto", *SLABS]
     LikelihoodName, HeredityName = Literal["auto", *LIKELIHOODS], Literal[*HEREDITIES]
 
 
@@ -36,6 +36,7 @@ class Own(NamedTuple):
 Count = Annotated[int, Ge(1), "a whole number, 1 or more"]
 Natural = Annotated[int, Ge(0), "a whole number, 0 or more"]
 Sweeps = Annotated[int, Ge(5), "a whole number, 5 or more"]
+Chains = Annotated[int, Ge(1), Le(30), "a whole number from 1 to 30"]
 Positive = Annotated[float, Gt(0), Lt(math.inf), "a number above 0"]
 Rate = Annotated[float, Gt(0), Lt(1), "a probability above 0 and below 1"]
 Rates = Annotated[Mapping[Any, Rate], "a mapping from features to such probabilities"]
@@ -60,7 +61,7 @@ PAIRS = Needs("a model with pairs", lambda _, system: system.orders)
 EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.preset)
 NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
 RATINGS = Needs("the normal likelihood", lambda s, _: s.likelihood == "normal")
-GIBBS = Needs("`refine='gibbs'`", lambda s, _: s.refine)
+GIBBS = Needs("full Gibbs chains", lambda s, _: s.refine)
 POPULATION = Needs(
     "a model with population effects",
     lambda s, system: (system.selects or system.pooled_sites) and not s.preset,
@@ -76,8 +77,9 @@ def setting(default: Any, group: str, help: str, *needs: Needs) -> Any:
 
 
 # Chosen on validation data, and the same for every data set.
-_RATED = {"k": 16, "epochs": 60, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
-_CHOSEN = {"k": 64, "epochs": 20, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
+_RATED = {"k": 16, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
+_CHOSEN = {"k": 64, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
+EPOCHS = {"ratings": 60, "clicks": 60, "choices": 20}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ratings": _RATED | {"likelihood": "normal", "history": False},
     "clicks": _RATED | {"likelihood": "bernoulli", "history": False},
@@ -93,7 +95,9 @@ class Settings:
     likelihood: LikelihoodName | OwnLikelihood = setting(
         "auto", MODEL, "for ratings, clicks or implicit feedback"
     )
-    slab: SlabName | OwnSlab = setting("embedding", MODEL, "what lies under the gates", FREE_SLAB)
+    slab: SlabName | OwnSlab = setting(
+        "auto", MODEL, "what lies under the gates; personal for bp-fm", FREE_SLAB
+    )
     k: Count | None = setting(None, MODEL, "embedding size", EMBEDDINGS)
     order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
     population: Switch = setting(True, MODEL, "an ungated effect beside each gated one", POPULATION)
@@ -102,7 +106,9 @@ class Settings:
     preset: Literal["paper"] | None = setting(None, MODEL, "the paper's own slab and training")
 
     heredity: HeredityName | OwnHeredity = setting("weak", SELECTION, "the pairs' prior", SELECTS)
-    pi1: Rate | Rates | None = setting(None, SELECTION, f"a gate's prior (default: {PI1})", SELECTS)
+    pi1: Rate | Rates | None = setting(
+        None, SELECTION, f"a gate's prior (default: learned, or {PI1})", SELECTS
+    )
     pi2: Probability = setting(0.5, SELECTION, "prior probability of a pair's coin", COINS)
     learn_rates: Literal["overall", "feature"] | None = setting(
         None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
@@ -124,14 +130,19 @@ class Settings:
     learning_rate: Positive | None = setting(None, FITTING, "first step, in priors' scales")
     kl_weight: Positive | None = setting(None, FITTING, "below 1, tempers the weights' KL")
     batch_size: Count | None = setting(None, FITTING, "rows in a step")
-    refine: Literal["gibbs"] | None = setting(None, FITTING, "full Bayes after SVI, for ratings")
-    sweeps: Sweeps = setting(200, FITTING, "sweeps of --refine gibbs", GIBBS)
+    refine: Literal["auto", "gibbs", "none"] | None = setting(
+        "auto", FITTING, "full Gibbs chains after SVI, for ratings and clicks"
+    )
+    chains: Chains = setting(2, FITTING, "how many", GIBBS)
+    sweeps: Sweeps | None = setting(None, FITTING, "of each (default: until converged)", GIBBS)
     seed: Natural = setting(0, FITTING, "repeats a CPU run exactly")
     device: Any = setting("auto", FITTING, "auto, cpu, cuda or cuda:N")
 
     def __post_init__(self) -> None:
         for part in fields(self):
             object.__setattr__(self, part.name, _checked(part.name, getattr(self, part.name)))
+        if self.refine == "none":
+            object.__setattr__(self, "refine", None)
         if isinstance(self.pi1, Mapping):
             object.__setattr__(self, "pi1", {str(name): rate for name, rate in self.pi1.items()})
         if self.groups and self.segments:
@@ -165,20 +176,30 @@ class Settings:
             if unmet:
                 yield f"The setting `{name}=` has no effect here: it needs {unmet[0]}."
 
-    def resolved(self, feedback: str) -> "Settings":
-        """These settings, with the defaults for ratings, clicks or choices filled in."""
+    def resolved(self, feedback: str, own_network: bool = False) -> "Settings":
+        """These settings, with the defaults for ratings, clicks or choices filled in.
+
+        What depends on `refine="auto"` waits for `refined`.
+        """
         if self.history and (feedback != "choices" or self.preset):
             raise ValueError("`history=True` is for implicit feedback, without a preset")
         defaults = DEFAULTS[feedback] | (
             {"kl_weight": 1.0, "history": False} if self.preset else {}
         )
-        if self.slab != "personal" or not self.refine:  # which learns it unless it is given
+        plain = self.model == "bp-fm" and not (own_network or self.preset or self.share_selections)
+        settings = self._filled(defaults | {"slab": "personal" if plain else "embedding"})
+        return settings if self.refine == "auto" else settings.refined(feedback, bool(self.refine))
+
+    def refined(self, feedback: str, gibbs: bool) -> "Settings":
+        """Resolved settings, once it is known whether full Gibbs chains will run."""
+        # Before chains, SVI only has to find them a start.
+        defaults: dict[str, Any] = {"epochs": 20 if gibbs else EPOCHS[feedback]}
+        if self.slab != "personal" or not gibbs:  # which learns it unless it is given
             defaults["pi1"] = PI1
-        if self.refine:
-            defaults["epochs"] = 20  # SVI then only has to find the chain a start
-        unset: Any = {
-            n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")
-        }
+        return replace(self._filled(defaults), refine="gibbs" if gibbs else None)
+
+    def _filled(self, defaults: dict[str, Any]) -> "Settings":
+        unset = {n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")}
         return replace(self, **unset)
 
     def as_json(self) -> dict[str, Any]:

@@ -122,9 +122,10 @@ class Posterior(ABC):
             place = torch.searchsorted(merged[space], keys[space])
             for table, rows in zip(tables, new, strict=True):
                 for name in (name for name in rows if spaces[name] == space):
-                    grown = torch.cat([table[name], rows[name][fresh]])
+                    changed = rows[name].to(table[name].dtype)
+                    grown = torch.cat([table[name], changed[fresh]])
                     grown = grown if order is None else grown.index_select(0, order)
-                    table[name] = grown.index_copy_(0, place, rows[name])
+                    table[name] = grown.index_copy_(0, place, changed)
         return merged, tables
 
 
@@ -174,29 +175,36 @@ class Variational(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Draws(Posterior):
-    """The kept states of a Gibbs chain.
+    """The kept states of some Gibbs chains, one chain after another.
 
     A user who was folded in has, given each draw, a mean and a `SITE/spread` for each weight, and a
     probability for each selection. Everyone else's spread is 0.
     """
 
     hyper: list[Values]
-    tables: list[Values]
+    tables: list[Values]  # in half or in single precision
+    chains: int
 
     @classmethod
     def of(
-        cls, model: Model, keys: Keys, rows: Observations, seed: int, states: list[Values]
+        cls,
+        model: Model,
+        keys: Keys,
+        rows: Observations,
+        seed: int,
+        states: list[Values],
+        chains: int,
     ) -> Self:
         """From states that each hold the hyperparameters and the sites."""
         system, hyper, tables = model.system, [], []
         spreads = {f"{n}/spread": n for n, site in system.weights.items() if site.personal}
+        zeros = {name: torch.zeros_like(states[0][site]) for name, site in spreads.items()}
         for state in states:
-            own = {n: state.get(n, torch.zeros_like(state[site])) for n, site in spreads.items()}
+            own = {name: state.get(name, zero) for name, zero in zeros.items()}
             tables.append({name: state[name] for name in system.sites} | own)
             hyper.append({name: value for name, value in state.items() if name not in tables[-1]})
-        return cls(
-            model, {space: keys[space] for space in system.spaces}, rows, seed, hyper, tables
-        )
+        keys = {space: keys[space] for space in system.spaces}
+        return cls(model, keys, rows, seed, hyper, tables, chains)
 
     @property
     def hypers(self) -> list[Values]:
@@ -230,4 +238,7 @@ class Draws(Posterior):
         return replace(self, keys=merged, hyper=hypers, tables=tables)
 
     def states(self) -> list[Values]:
-        return [hyper | tables for hyper, tables in zip(self.hyper, self.tables, strict=True)]
+        return [
+            hyper | {n: x for n, x in tables.items() if not n.endswith("/spread") or x.any()}
+            for hyper, tables in zip(self.hyper, self.tables, strict=True)
+        ]

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.convergence import screened
 from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.selections import probability
-from bpfis.inference.mcmc.users import UserChains, evidence_rows
+from bpfis.inference.mcmc.users import UserChains, dealt, evidence_rows
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Posterior
+from bpfis.inference.posterior import Draws, Posterior
 from bpfis.model.heredity import STRONG
 from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS, Batch, Keys, make_batch
@@ -19,10 +20,13 @@ from bpfis.model.system import System
 from bpfis.model.terms.parts import effects, mean_effects
 from bpfis.model.terms.scoring import SELECTIONS, Scope, Values
 
-# Two chains for each of eight draws of the shared weights.
+# After SVI: two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
-# A run is precise enough when its probabilities' mean Monte Carlo error is within this.
-SWEEPS, TOLERATED_ERROR = (12, 36), 0.015
+# A run is precise enough when its probabilities' mean Monte Carlo error is within this. One is
+# followed by a longer, unless that would visit more than so many entries of rows.
+SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324), 0.008, 3_000_000
+# After full chains: so many sweeps from each of their kept draws.
+SWEEPS_OF_DRAWS = 4
 CHUNK = 150_000
 INTERVAL_Z = 1.645  # of a 90% interval
 TINY = 1e-20
@@ -35,41 +39,57 @@ class Summary:
     """`tables[order]` has the columns key and rows, and those of `cell_columns`.
 
     Order 1 has a row for every (user, gated feature). Orders 2 and 3 have one for each set that
-    occurs in the user's rows, and a column coin. Implicit feedback adds a column expected.
+    occurs in the user's rows, and a column coin. Implicit feedback adds a column expected, and the
+    sampler a column converged.
     """
 
     tables: dict[int, Columns]
     membership: Tensor | None = None  # (users, groups)
-    disputed: tuple[int, int] = (0, 0)  # comparisons on which two chains disagreed, of how many
 
 
-def _sums(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tensor]:
-    """What some sweeps observe; and how far twin chains are apart on the cells that rows touch."""
-    sums: Values = {}
+def _run(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tensor]:
+    """The sums of what sweeps observe; and gates, then effects: (chains, sweeps, 2, cells)."""
+    sums, traces = Values(), []
     for _ in range(sweeps):
-        for name, value in _observe(chains.target, chains.sweep(), epsilon).items():
+        seen = _observe(chains.target, chains.sweep(), epsilon)
+        traces.append(torch.stack([seen["drawn"].T, (seen["1/first"] / seen["1/on"]).T], 1))
+        for name, value in seen.items():
             sums[name] = sums[name].add_(value) if name in sums else value.float().clone()
-    gaps = (sums["1/on"][:, ::2] - sums["1/on"][:, 1::2]).abs() / sweeps
-    return sums, gaps[chains.batch.entries("cells").T.lengths > 0]
+    return sums, torch.stack(traces, 1)
 
 
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
     """An effect matters when its size exceeds `epsilon`.
 
-    With no `sweeps`, the chains run for each of `SWEEPS` in turn until they are precise enough.
+    After SVI and with no `sweeps`, the chains run for each of `SWEEPS` in turn until they are
+    precise enough.
     """
-    chains, lengths = UserChains(posterior, users, DRAWS), SWEEPS if sweeps is None else (sweeps,)
+    draws, apart, lengths = DRAWS, 2, list(SWEEPS)
+    if isinstance(posterior, Draws) and len(posterior.hypers) > 1:
+        apart, lengths = max(posterior.chains, 2), [SWEEPS_OF_DRAWS]
+        draws = dealt(posterior, apart, len(posterior.hypers))
+    chains, lengths = UserChains(posterior, users, draws), [sweeps] if sweeps else lengths
     batch, rule = chains.batch, posterior.system.heredity or STRONG
-    chains.warm_up(max(lengths[0] * 3 // 4, 4))
+    touched = batch.entries("cells").T.lengths > 0
+    entries = sum(cells.entries.entries for cells in batch.cells.values())
+    chains.arrive(max(lengths[0] * 3 // 4, 4))
     for length in lengths:
-        sums, gaps = _sums(chains, length, epsilon)
-        error = (gaps.square().mean(1) / (2 * len(DRAWS))).sqrt().mean()
-        if not error > TOLERATED_ERROR:
+        sums, traces = _run(chains, length, epsilon)
+        if length == lengths[-1] or 3 * length * entries > AFFORDABLE:
+            break
+        gaps = (sums["1/on"][:, ::2] - sums["1/on"][:, 1::2])[touched] / length
+        if not (gaps.square().mean(1) / (2 * len(draws))).sqrt().mean() > TOLERATED_ERROR:
             break
     mean = {name: total.mean(1) / length for name, total in sums.items()}
     chance = mean["1/on"]
     tables = {1: cell_columns(chance, None, under("1", mean))}
     del tables[1]["coin"]
+    # The halves of `draws` share no draw of the shared weights, and after full chains no chain.
+    traces = traces[..., touched].unflatten(0, (apart, -1)).flatten(1, 2).flatten(2)
+    passed = torch.from_numpy(screened(traces.cpu().numpy())).to(users.device)
+    passed = tables[1]["converged"] = (~touched).masked_scatter(
+        touched, passed.view(2, len(passed) // 2).all(0)
+    )
     for order in posterior.system.orders:
         parents, coin = chance[batch.parents(order)], mean.get(SELECTIONS[order])
         # The rule at the smooth marginals, plus the dependence that the draws show, has far less
@@ -80,8 +100,9 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
         if rule.none == rule.some == "off":
             on = torch.minimum(on, parents.amin(0))
         tables[order] = cell_columns(on, coin, under(str(order), mean))
+        tables[order]["converged"] = passed[batch.parents(order)].all(0)
     _add_counts(tables, batch, _population_choices(chains.target, chains.state))
-    return Summary(tables, mean.get("membership"), (int((gaps > 0.5).sum()), gaps.numel()))
+    return Summary(tables, mean.get("membership"))
 
 
 def moments(system: System, scope: Scope, order: int, on: Tensor | float, epsilon: float) -> Values:

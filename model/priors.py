@@ -34,6 +34,9 @@ SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # Beta(s pool, s (1 − pool)), with s = POOL_STRENGTH and a pool for each column. A pool of variances
 # has a Gamma(1 / 2, POOL_RATE) prior, under which scales are half-Normal and can fall to 0.
 POOL_STRENGTH, POOL_RATE = 4.0, 2.0
+# A pool of rates has a Beta prior around pi1, worth this many observations. Rows say next to
+# nothing of a useless column's rate, and under a flat prior each chain would keep its own.
+RATE_POOL_STRENGTH = 30.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Random numbers that belong to one fit and leave the global generator alone."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,22 @@ def gamma(shape: Tensor, rng: torch.Generator) -> Tensor:
 def beta(on: Tensor, off: Tensor, rng: torch.Generator) -> Tensor:
     first, second = gamma(on, rng), gamma(off, rng)
     return (first / (first + second)).clamp(1e-6, 1 - 1e-6)
+
+
+def polya_gamma(tilt: Tensor, rng: torch.Generator, terms: int = 3) -> Tensor:
+    """PG(1, tilt) = Σ_n Exponential / (2π² (n − ½)² + tilt² / 2).
+
+    The terms after the first few are drawn as one Gamma with their mean and variance.
+    """
+    z = tilt.double().abs().clamp_min(0.01)
+    tanh = (z / 2).tanh()
+    mean, variance = tanh / (2 * z), (2 * tanh - z * (1 - tanh**2)) / (4 * z**3)
+    total = torch.zeros_like(tilt)
+    for n in range(terms):
+        weight = 1 / (2 * (math.pi * (n + 0.5)) ** 2 + z**2 / 2)
+        total -= weight.to(tilt) * (-uniform(tilt, rng)).log1p()
+        mean, variance = mean - weight, variance - weight**2
+    return total + gamma((mean**2 / variance).to(tilt), rng) * (variance / mean).to(tilt)
 
 
 def categorical(logits: Tensor, rng: torch.Generator) -> Tensor:

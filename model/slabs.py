@@ -57,7 +57,9 @@ class Personal(Slab):
     can mean either sign.
     """
 
-    centred = ("user", "personal_weight", "personal_pair_weight", "personal_triple_weight")
+    # A mean that a column's embeddings shared would pass a user's bias off as a taste for each.
+    centred = ("user", "item", "feature", "pair_population", "triple_population")
+    centred += ("personal_weight", "personal_pair_weight", "personal_triple_weight")
 
     def terms(self, k: int, order: int) -> list[Term]:
         parts = (features.population, features.personal_weights)

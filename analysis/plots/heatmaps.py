@@ -42,7 +42,7 @@ def inclusion_heatmap(
         down = [down[i] for i in _neighbours(profile)]
     if features is None:
         across = [across[i] for i in _neighbours(profile.T)]
-    table = inclusion.reindex(columns=["probability", "effect", "rows", "expected"])
+    table = inclusion.reindex(columns=ink.CELL_COLUMNS)
     cells = Cells(*(as_matrix(inclusion, table[c], user=down, feature=across) for c in table))
 
     names, labels = [shorten(user, 18) for user in down], [shorten(name) for name in across]
@@ -63,7 +63,9 @@ def inclusion_heatmap(
     colours, ends = [ink.ink_on(p) for p in cells.probability[i, j]], _bar(cells.evidence[i, j])
     ax.hlines(i + 0.3, j - 0.4, j - 0.4 + ends, colours, linewidth=0.9, alpha=0.7, label="evidence")
     limit = ink.effect_limit([cells], inclusion)
-    sheet.heatmap((second, ink.MARGIN), CELL, cells.weighted, (), labels, limit)
+    effects = sheet.heatmap((second, ink.MARGIN), CELL, cells.weighted, (), labels, limit)
+    ink.star(ax, cells, cells.probability)
+    ink.star(effects, cells, abs(cells.weighted) / limit)
     sheet.colour_bar(
         end, ink.MARGIN, bar, "Own effect × probability" if bar > 1.7 else "Effect", limit
     )
@@ -76,6 +78,7 @@ def inclusion_heatmap(
         key.ax.hlines(key.y, x - length / 2, x + length / 2, ink.INK, linewidth=0.9, alpha=0.7)
         key.say(f"{rows:,}", 0.12)
     key.no_evidence()
+    key.stars([cells])
     return sheet.figure
 
 

@@ -97,7 +97,9 @@ def _draw(lines: list[Line], features: list[Any], table: "_ItemTable | None" = N
             "Own effect × probability" if large else "Effect",
             limit,
         )
-    _key(sheet.key(bottom, 2), "expected" in lines[0][1])
+    key = sheet.key(bottom, 2)
+    _key(key, "expected" in lines[0][1])
+    key.stars(one for line in cells for one in line)
     if table:
         table.draw(sheet, top_of_table)
     return sheet.figure
@@ -136,7 +138,7 @@ def _user_cells(
             np.fill_diagonal(matrix, as_matrix(own, own[column], user=[user], feature=features))
         return matrix
 
-    return Cells(*map(square, ("probability", "effect", "rows", "expected")))
+    return Cells(*map(square, ink.CELL_COLUMNS))
 
 
 def _panel(
@@ -160,6 +162,8 @@ def _panel(
         upper.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, alpha=0.85, **style)
         style["color"] = ink.ink_on(abs(effects[i, j]) / limit)
         lower.text(j, i, _signed(effects[i, j]), fontsize=6.5, **style)
+    ink.star(upper, cells, shown)
+    ink.star(lower, cells, abs(effects) / limit)
     for i, ax in product(range(len(shown)), (upper, lower)):
         ax.add_patch(Rectangle((i - 0.5, i - 0.5), 1, 1, zorder=3, clip_on=False, **DIAGONAL))
     return upper

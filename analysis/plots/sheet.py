@@ -70,6 +70,9 @@ def ink_on(probability: float) -> str:
     return "white" if probability > 0.62 else INK
 
 
+CELL_COLUMNS = ["probability", "effect", "rows", "expected", "converged"]
+
+
 @dataclass(frozen=True)
 class Cells:
     """What a heatmap shows: matrices of one shape, NaN where the table has no such cell."""
@@ -78,6 +81,7 @@ class Cells:
     effect: np.ndarray
     rows: np.ndarray
     expected: np.ndarray
+    converged: np.ndarray
 
     @property
     def evidence(self) -> np.ndarray:
@@ -87,6 +91,11 @@ class Cells:
     def shown(self) -> np.ndarray:
         """Without evidence a probability only repeats the prior, so it gets no colour."""
         return np.where(self.evidence > 0, self.probability, np.nan)
+
+    @property
+    def starred(self) -> np.ndarray:
+        """(cells, 2): the places of those on which the chains disagree."""
+        return np.argwhere((self.converged == 0) & (self.evidence > 0))
 
     @property
     def weighted(self) -> np.ndarray:
@@ -182,6 +191,18 @@ class Key:
     def no_evidence(self, text: str = "no evidence") -> None:
         hatch(self.ax, [self.box()])
         self.say(text)
+
+    def stars(self, cells: Iterable[Cells]) -> None:
+        if any(len(one.starred) for one in cells):
+            self.say("*", 0.04, INK)
+            self.say("chains disagree")
+
+
+def star(ax: Axes, cells: Cells, darkness: np.ndarray) -> None:
+    for i, j in cells.starred:
+        ax.text(
+            j + 0.46, i - 0.46, "*", fontsize=7, color=ink_on(darkness[i, j]), ha="right", va="top"
+        )
 
 
 def _scale(limit: float | None) -> tuple[Colormap, Normalize]:

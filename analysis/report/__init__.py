@@ -44,9 +44,10 @@ SCALES = {
     "expected": 10,
     "rows": 1,
     "rank": 1,
+    "converged": 1,
 }
 PAIR = ["feature_a", "feature_b"]
-CELL = ["probability", "effect", "rows", "matters"]
+CELL = ["probability", "effect", "rows", "matters", "converged"]
 MORE = ["lower", "upper", "population", "total"]
 
 

@@ -37,6 +37,7 @@ function rowsOf({ starts, columns }, owner) {
 const codesOf = (row) =>
   [row.feature, row.feature_a, row.feature_b, row.feature_c].filter((code) => code != null);
 const nameOf = (row) => codesOf(row).map((code) => data.features[code]).join(" × ");
+const star = (row) => (row.converged === 0 ? "*" : "");
 const evidence = (row) => Math.max(row.rows, Math.round(row.expected ?? 0));
 
 // Numbers, and the parts that the page is built from
@@ -120,7 +121,7 @@ function selections(source, noun, first) {
   const seen = (row) => evidence(row) > 0;
   rows.sort((a, b) => seen(b) - seen(a) || b.matters - a.matters || Math.abs(b.effect) - Math.abs(a.effect));
   const columns = present([
-    { head: noun, cell: nameOf },
+    { head: noun, cell: (row) => nameOf(row) + star(row) },
     { head: "Selected", cell: (row) => percent(row.probability) },
     source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin) },
     { head: "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
@@ -254,9 +255,9 @@ function panel(fit, user, limit, context = "") {
   const matters = [...cells.values()].some((row) => row.feature == null && row.matters > 0.5);
   return el("div", { class: "panel" },
     square("", name, (row) => shade(row.probability),
-      (row) => [el("b", {}, percent(row.probability)), " ", el("span", {}, rowsText(row))]),
+      (row) => [el("b", {}, percent(row.probability) + star(row)), " ", el("span", {}, rowsText(row))]),
     square("effects", `${name}: effects`, (row) => shade(0.5 + weighted(row) / limit / 2, DIVERGING),
-      (row) => (Math.abs(weighted(row)) < 0.005 ? "0.00" : signed(weighted(row), 2))),
+      (row) => (Math.abs(weighted(row)) < 0.005 ? "0.00" : signed(weighted(row), 2)) + star(row)),
     !matters && state.features.length > 1 && note("No pair of these features matters to this user."));
 }
 
@@ -269,6 +270,7 @@ function key(fits, limit) {
     ["Selected: 0%", ramp(BLUES), `100%, over the ${rows}`],
     [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
     [swatch("own"), "a feature; the rest are pairs"],
+    ["* the sampler's chains disagree"],
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));
 }

@@ -15,26 +15,38 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
+from bpfis.inference.mcmc.convergence import arviz, converged
 from bpfis.inference.mcmc.users import alternatives
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
 
 MAX_NUMBERS = 100_000_000  # four bytes each
 MAX_CHAINS, MIN_DRAWS = 32, 4
-TOLERATED_R_HAT = 1.1
+SHARED_DRAWS = 30  # the most in one chain
 
-DIMS = {
+OWN = {
     "selected": ("user", "feature"),
     "effect": ("user", "feature"),
     "pair_selected": ("user", "pair"),
     "user_bias": ("user",),
     "user_log_likelihood": ("user",),
+    "noise": ("user",),
 }
-IN_UNITS = ("effect", "user_bias")
+SHARED = {
+    "population": ("feature",),
+    "pair_population": ("pair",),
+    "rate": ("feature",),
+    "group_rate": ("feature", "group"),
+    "coin_rate": ("pair",),
+    "scale": ("feature",),
+    "pair_scale": (),
+}
+DIMS: dict[str, tuple[str, ...]] = OWN | SHARED
+IN_UNITS = ("effect", "user_bias", "noise", "population", "pair_population", "scale", "pair_scale")
 CONDITIONED = (
-    "One draw of the shared weights (items, features, priors and noise), the same in every chain. "
-    "They were fitted on all rows, these included, so LOO leaves a row out of the user's own "
-    "posterior only, and is optimistic about new data."
+    "Each chain goes through its own draws of the shared weights, with several sweeps of the "
+    "users' variables on each, so shared variables repeat. After SVI alone those draws are the "
+    "guide's. They were fitted on all rows, these included, so LOO is optimistic about new data."
 )
 UNCONDITIONED = (
     "The Gibbs sampler does not cover this model, so these are independent draws from the "
@@ -56,10 +68,10 @@ def inference_data(
     if chains > MAX_CHAINS:
         raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
     gibbs = posterior.model.samples_users
-    _check_size(posterior, users, chains if gibbs else 1, draws)
+    most = _shared_draws(posterior, users, chains if gibbs else 1, draws)
     with torch.inference_mode():
         tracer = Tracer(posterior, users)
-        sampled = tracer.by_gibbs(chains, draws) if gibbs else tracer.by_guide(draws)
+        sampled = tracer.by_gibbs(chains, draws, most) if gibbs else tracer.by_guide(draws)
         prior = tracer.from_prior(draws)
     groups = _groups(tracer, labels, sampled, prior)
     attrs = {
@@ -82,29 +94,33 @@ def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
 
 
 def disagreement(posterior: xr.Dataset) -> str | None:
-    """A complaint in plain words, if some quantity's rank-normalised R-hat is too high."""
+    """A complaint in plain words, if some of users' own variables have not converged.
+
+    Shared variables repeat here, and were judged on every sweep of the fit.
+    """
     if posterior.sizes["chain"] < 2:
         return None
-    means = posterior.mean("draw")
-    # It is infinite for chains that are stuck apart, and NaN for a quantity that never moves.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
-        r_hat = _arviz().rhat(posterior.astype(float)).fillna(1.0)
-    name = max(r_hat, key=lambda name: float(r_hat[name].max()))
-    if r_hat[name].max() <= TOLERATED_R_HAT:
+    failed, total = [], 0
+    for name in (name for name in OWN if name in posterior):
+        traces = posterior[name].stack(cell=posterior[name].dims[2:])
+        bad = traces.isel(cell=~converged(traces.to_numpy()))
+        means, total = bad.mean("draw"), total + traces.sizes["cell"]
+        gaps = (means.max("chain") - means.min("chain")) / bad.std(("chain", "draw"))
+        failed += [(float(gap), name, means.isel(cell=n)) for n, gap in enumerate(gaps)]
+    if not failed:
         return None
-    worst = means[name].isel(r_hat[name].argmax(...))
-    where = ", ".join(f"{dim} {worst[dim].item()}" for dim in r_hat[name].dims)
-    count = sum(int((part > TOLERATED_R_HAT).sum()) for part in r_hat.values())
+    _, name, worst = max(failed, key=lambda one: one[0])
+    where = ", ".join(f"{dim} {worst[dim].item()}" for dim in posterior[name].dims[2:])
     return (
-        f"The chains disagree on {count} of {sum(part.size for part in r_hat.values())} "
-        f"quantities, so do not rely on those. The worst is {name} for {where}: one chain's mean "
-        f"is {float(worst.min()):.2f} and another's {float(worst.max()):.2f}. "
-        "For longer chains, give `to_arviz` more draws."
+        f"The exported chains disagree on {len(failed)} of {total} quantities, so do not rely on "
+        f"those. The worst is {name} for {where}: one chain's mean is {float(worst.min()):.2f} and "
+        f"another's {float(worst.max()):.2f}. For longer chains, ask for "
+        f"`draws={4 * posterior.sizes['draw']}`, or fit with a larger `sweeps=`."
     )
 
 
-def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) -> None:
+def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) -> int:
+    """How many each chain has room for. An export that is too large is refused."""
     rows = int(posterior.rows.index_of(users)[0].sum())
     if not rows:
         raise DataError("these users have no rows, so there is no posterior to sample")
@@ -120,6 +136,9 @@ def _check_size(posterior: Posterior, users: Tensor, chains: int, draws: int) ->
             f"{len(users):,} users with {rows:,} rows make {numbers:,} numbers, more than the "
             f"{MAX_NUMBERS:,} that one export holds; ask for fewer users, chains or draws"
         )
+    # They are swept side by side, and after SVI each needs a warm-up.
+    room = MAX_NUMBERS // (2 * scored * chains * (posterior.system.k + 1))
+    return max(min(room, SHARED_DRAWS if len(posterior.hypers) > 1 else SHARED_DRAWS // 3), 1)
 
 
 def _groups(
@@ -132,6 +151,7 @@ def _groups(
         "user": _ids(labels.users, tracer.users),
         "feature": features.astype(str),
         "pair": (features[first] + " × " + features[second]).astype(str),
+        "group": np.arange(1, tracer.priors.groups + 1),
         "row": np.arange(len(tracer.points)),
     }
 
@@ -160,7 +180,7 @@ def _groups(
     ids = {"row_user": _ids(labels.users, rows.user), "row_item": _ids(labels.items, rows.item)}
     groups = {
         "posterior": dataset(own(sampled)),
-        "prior": dataset(own(prior)),
+        "prior": dataset({name: x for name, x in own(prior).items() if name not in SHARED}),
         "constant_data": labelled(xr.Dataset({name: ("row", ids[name]) for name in ids})),
     }
     if rates := under("acceptance", sampled):
@@ -187,15 +207,7 @@ def _ids(ids: pd.Index, codes: Tensor) -> np.ndarray:
     return np.array([str(one) for one in chosen], dtype=str)
 
 
-def _arviz() -> Any:
-    with warnings.catch_warnings():
-        # ArviZ 0.23 announces its successor on import.
-        warnings.simplefilter("ignore", FutureWarning)
-        import arviz
-    return arviz
-
-
 def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
-    if _arviz().__version__.startswith("0."):
-        return _arviz().InferenceData(attrs=attrs, **groups)
+    if arviz().__version__.startswith("0."):
+        return arviz().InferenceData(attrs=attrs, **groups)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

@@ -13,6 +13,7 @@ from bpfis.data.errors import DataError
 from bpfis.inference import summary
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.posterior import Posterior
+from bpfis.inference.threads import side_by_side
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_members
@@ -22,10 +23,10 @@ from bpfis.model.terms.scoring import SELECTIONS
 MAX_CELLS = 50_000_000
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
-COLUMNS += ["lower", "upper", "sign", "population", "total"]
+COLUMNS += ["lower", "upper", "sign", "population", "total", "converged"]
 IN_UNITS = ["effect", "lower", "upper", "population", "total"]
-# Two chains disagree on a selection when their probabilities are over 0.5 apart.
-TOLERATED_DISPUTES = 0.02
+# The share of cells that may fail to converge without a warning. Each is flagged in any case.
+TOLERATED_FAILURES = 0.05
 
 
 @dataclass(eq=False)
@@ -47,32 +48,41 @@ class Selections:
 
     def _of(self, users: Tensor) -> list[tuple[Tensor, summary.Summary]]:
         """The chunks that hold `users`: each one's users and summary."""
-        found, fresh = [], False
-        for chunk in (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist():
-            members = torch.arange(self.edges[chunk], self.edges[chunk + 1], device=users.device)
-            if chunk not in self._summaries:
-                fresh, epsilon = True, self.epsilon / self.labels.spread
-                with torch.inference_mode():
-                    self._summaries[chunk] = (
-                        summary.by_gibbs(self.posterior, members, self.sweeps, epsilon)
-                        if self.source == "gibbs"
-                        else summary.by_guide(self.posterior, members, epsilon)
-                    )
-            found.append((members, self._summaries[chunk]))
-        if fresh and self.disputed > TOLERATED_DISPUTES:
-            warnings.warn(
-                f"The sampler's chains disagree on {self.disputed:.0%} of selections, so these "
-                f"probabilities are rough. "
-                f"Ask for more than {self.sweeps or summary.SWEEPS[-1]} sweeps.",
-                stacklevel=4,
-            )
-        return found
+        chunks = (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist()
+        fresh = [chunk for chunk in chunks if chunk not in self._summaries]
+        with side_by_side(len(fresh)) as each:
+            self._summaries |= zip(fresh, each(self._summary, fresh), strict=True)
+        if fresh and (complaint := self.complaint()):
+            warnings.warn(complaint, stacklevel=4)
+        return [(self._members(chunk), self._summaries[chunk]) for chunk in chunks]
+
+    def _members(self, chunk: int) -> Tensor:
+        return torch.arange(self.edges[chunk], self.edges[chunk + 1], device=self._firsts.device)
+
+    @torch.inference_mode()
+    def _summary(self, chunk: int) -> summary.Summary:
+        members, epsilon = self._members(chunk), self.epsilon / self.labels.spread
+        if self.source == "gibbs":
+            return summary.by_gibbs(self.posterior, members, self.sweeps, epsilon)
+        return summary.by_guide(self.posterior, members, epsilon)
 
     @property
-    def disputed(self) -> float:
-        """The share of selections sampled so far on which two chains disagree."""
-        counts = [part.disputed for part in self._summaries.values()]
-        return sum(count for count, _ in counts) / max(sum(total for _, total in counts), 1)
+    def failed(self) -> float:
+        """Of the cells sampled so far that have rows, the share that have not converged."""
+        tables = [part.tables[1] for part in self._summaries.values()] * (self.source == "gibbs")
+        cells = sum(int((table["rows"] + table.get("expected", 0) > 0).sum()) for table in tables)
+        return sum(int((~table["converged"]).sum()) for table in tables) / max(cells, 1)
+
+    def complaint(self) -> str | None:
+        if self.failed <= TOLERATED_FAILURES:
+            return None
+        advice = f"ask for `inclusion` with `sweeps={4 * (self.sweeps or summary.SWEEPS[1])}`"
+        if len(self.posterior.hypers) > 1:
+            advice = "fit with a larger `sweeps=`"
+        return (
+            f"The sampler's chains disagree on {self.failed:.0%} of selections, which are false in "
+            f"the column converged and starred in pictures. For longer chains, {advice}."
+        )
 
     def columns(self, users: Tensor, order: int) -> dict[str, Tensor]:
         """The summaries' rows for `users`, sorted by key."""
@@ -108,7 +118,7 @@ class Selections:
             frame[name] = self.labels.features[member.cpu().numpy()]
         for name in (name for name in COLUMNS if name in columns):
             column = columns[name].cpu().numpy()
-            frame[name] = column if name == "rows" else column.astype(float)
+            frame[name] = column if name in ("rows", "converged") else column.astype(float)
         frame[IN_UNITS] *= self.labels.spread
         frame.attrs = {"source": self.source, "epsilon": self.epsilon}
         return frame
@@ -128,13 +138,17 @@ class Selections:
         batch = make_batch(design, rows, range(order, order + 1))
         keys, rule = batch.keys[CELLS[order]], posterior.system.heredity
         draws = posterior.draws(summary.owned_keys(posterior.design, batch.keys), list(range(16)))
-        gates = self.columns(users, 1)["probability"].view(len(users), size)[:, features].flatten()
+        first = self.columns(users, 1)
+        first = {name: x.view(len(users), size)[:, features].flatten() for name, x in first.items()}
+        gates = first["probability"]
         coin = posterior.model.priors.rate(SELECTIONS[order], keys, draws).mean(1).expand(len(keys))
         on = (rule or STRONG).select(list(gates[batch.parents(order)]), coin)
         columns = {name: found[name].new_zeros(len(keys)) for name in found} | {"key": keys}
         tossed = coin if rule and rule.has_coin else None
         scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
         columns |= summary.drawn_columns(posterior.system, scope, order, on, tossed, epsilon)
+        if "converged" in first:
+            columns["converged"] = first["converged"][batch.parents(order)].all(0)
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])
         return {name: columns[name].index_copy(0, place, found[name][held]) for name in columns}

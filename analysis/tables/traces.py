@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.mcmc.personal import when_on
-from bpfis.inference.mcmc.users import UserChains, evidence_rows
+from bpfis.inference.mcmc.users import UserChains, dealt, evidence_rows
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
@@ -21,9 +21,7 @@ from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Values
 
 MAX_PAIRS = 20
-MAX_WARM_UP = 100
-# Every trace is conditioned on this draw of the shared weights.
-SHARED_DRAW = 0
+WARM_UP = 20
 PRIOR_WIDTH = 8  # prior draws made at once
 
 Trace = dict[str, np.ndarray]  # each (chains, draws, values), in the model's units
@@ -58,20 +56,24 @@ class Tracer:
         best = rows.argsort(descending=True, stable=True)[:MAX_PAIRS]
         return self.batch.keys["pairs"][best[rows[best] > 0]]
 
-    def by_gibbs(self, count: int, draws: int) -> Trace:
-        """Beside the variables, it has each kernel's rate of acceptance."""
-        chains = UserChains(self.posterior, self.users, [SHARED_DRAW] * count)
-        # Starts from the prior are further apart than the posterior's draws, as R-hat needs.
-        chains.state = chains.target.start(self._own_prior(chains.state.values))
-        chains.settle()
-        chains.warm_up(min(draws, MAX_WARM_UP))
+    def by_gibbs(self, count: int, draws: int, most: int) -> Trace:
+        """Each chain goes through up to `most` draws of the shared weights that no other has.
+
+        Beside the variables, it has each kernel's rate of acceptance.
+        """
+        shared = dealt(self.posterior, count, min(most, draws))
+        chains, each = UserChains(self.posterior, self.users, shared), len(shared) // count
+        chains.arrive(WARM_UP)
 
         def observed() -> Values:
             state = chains.sweep()
             rates = {f"acceptance/{name}": rate[None] for name, rate in chains.acceptance.items()}
             return self._observe(when_on(state).values, state.score) | rates
 
-        return _stacked([observed() for _ in range(draws)])
+        sweeps = -(-draws // each)
+        kept = np.arange(draws) * (each * sweeps) // draws
+        trace = _stacked([observed() for _ in range(sweeps)])
+        return {n: x.reshape(count, each * sweeps, x.shape[2])[:, kept] for n, x in trace.items()}
 
     def by_guide(self, draws: int) -> Trace:
         """One chain of independent draws, of the shared weights too."""
@@ -80,7 +82,7 @@ class Tracer:
         return self._one_chain(parts, draws)
 
     def from_prior(self, draws: int) -> Trace:
-        shared = self.posterior.draws(self.keys, [SHARED_DRAW] * PRIOR_WIDTH)
+        shared = self.posterior.draws(self.keys, list(range(PRIOR_WIDTH)))
         parts = (self._own_prior(shared) for _ in range(0, draws, PRIOR_WIDTH))
         return self._one_chain(parts, draws)
 
@@ -110,7 +112,7 @@ class Tracer:
         return {name: np.concatenate(part)[None, :draws] for name, part in trace.items()}
 
     def _observe(self, values: Values, score: Tensor) -> Values:
-        seen, likelihood = {}, self.likelihood
+        seen, likelihood = self._shared(values), self.likelihood
         if self.posterior.design.features:
             scope = self.system.scope(self.batch, values, self.memo)
             seen["effect"] = mean_effects(self.system.terms, scope, 1)
@@ -126,6 +128,31 @@ class Tracer:
             drawn = likelihood.sample(*given, seed)
             seen["predicted"] = self.popularity[drawn] if likelihood.chooses else drawn
             seen["density"] = likelihood.log_prob(*given)[self.points]
+        return seen
+
+    def _shared(self, values: Values) -> Values:
+        """Population effects, rates, scales and noise, as far as the system has them."""
+        system, features, seen = self.system, self.posterior.design.features, {}
+        if "population" in values and features:
+            seen["population"] = values["population"][..., 0]
+        if "pair_population" in values and len(self.pair_keys):
+            place = torch.searchsorted(self.batch.keys["pairs"], self.pair_keys)
+            seen["pair_population"] = values["pair_population"][place, :, 0]
+        if system.selects and features:
+            rate = values["gate/rate"].expand(features, -1, -1).transpose(1, 2).flatten(0, 1)
+            seen["rate" if self.priors.groups == 1 else "group_rate"] = rate
+        if system.coin_orders and len(self.pair_keys):
+            rate = self.priors.rate("coin2", self.pair_keys, values)
+            seen["coin_rate"] = rate.expand(len(self.pair_keys), -1)
+        for name, site in {
+            "scale": "personal_weight",
+            "pair_scale": "personal_pair_weight",
+        }.items():
+            if site in values and features:
+                seen[name] = values[f"{site}/scale"][..., 0]
+        if "log_noise" in values and self.likelihood.standardised:
+            own = values.get("user_noise", torch.zeros_like(values["user"]))[..., 0]
+            seen["noise"] = (values["log_noise"] + own).exp()
         return seen
 
     def _pair_selections(self, values: Values) -> Tensor:

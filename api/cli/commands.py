@@ -175,10 +175,11 @@ def explain(options: Namespace) -> None:
 
 def inclusion(options: Namespace) -> None:
     model = load(options.path, device=options.device)
+    asked: dict[str, Any] = {"order": options.order, "sweeps": options.sweeps}
     if options.fdr is None:
-        write_csv(model.inclusion(options.user, order=options.order), sys.stdout)
+        write_csv(model.inclusion(options.user, **asked), sys.stdout)
     else:
-        write_csv(model.discoveries(options.user, fdr=options.fdr, order=options.order), sys.stdout)
+        write_csv(model.discoveries(options.user, fdr=options.fdr, **asked), sys.stdout)
 
 
 def report(options: Namespace) -> None:

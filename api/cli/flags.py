@@ -19,12 +19,14 @@ DATASETS = (
     "anime",
 )
 PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
+GIBBS = ("refine", "chains", "sweeps")
 ROLES = ("user", "item", "response", "time")
 
 # The flag of each Python argument that advice may name.
 _FLAGS = {
     **{name: name.replace("_", "-") for name in NAMES},
     **{name: name for name in ("columns", "separator", "encoding", "context", "kinds", "unrated")},
+    "draws": "draws",
     **{role: f"{role}-column" for role in ROLES},
     **{"validation": "validation", "mirror": "mirror", "data_dir": "data-dir"},
     **{"skip_missing": "skip-missing", "user_features": "users", "item_features": "items"},
@@ -43,6 +45,8 @@ def in_flags(message: str) -> str:
             value = ast.literal_eval(found[2] or "True")
         except (SyntaxError, ValueError):
             value = found[2]
+        if not found[2] and name in ("sweeps", "draws"):
+            return f"--{name}"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
         if isinstance(value, dict):
@@ -137,11 +141,13 @@ def parser() -> Parser:
     )
     run.add_argument("--users", nargs="+", metavar="ID", help="the users to draw")
     run.add_argument("--features", nargs="+", metavar="NAME", help="the features to draw")
+    drawn = "in each chain of posterior.nc (default: 240)"
+    run.add_argument("--draws", type=int, default=240, metavar="N", help=drawn)
     run.add_argument("--match-density", action="store_true", help="compare priors at equal density")
     run.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
     run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     several = {"nargs": "+", "help": "the prior on pairs (default: weak); several are compared"}
-    slabs = {"nargs": "+", "help": "what lies under the gates (default: embedding); likewise"}
+    slabs = {"nargs": "+", "help": "what lies under the gates (default: personal); likewise"}
     _add_settings(run, heredity=several, slab=slabs)
 
     fit = command("fit", "fit your own tables, and save the model")
@@ -179,6 +185,7 @@ def parser() -> Parser:
     inclusion = command("inclusion", "list users' inclusion probabilities", model=True)
     inclusion.add_argument("--user", help="default: every user", **ids)
     inclusion.add_argument("--order", type=int, default=1, help="2 for pairs, 3 for triples")
+    inclusion.add_argument("--sweeps", type=int, help="of the sampler, for each user")
     inclusion.add_argument(
         "--fdr", type=float, help="only what matters, at this false-discovery rate"
     )
@@ -205,7 +212,7 @@ def parser() -> Parser:
     evaluate.add_argument(
         "--scorer", action="append", default=[], metavar="MODULE:FUNCTION", help=scorer
     )
-    names = tuple(name for name in NAMES if name not in ("seed", "likelihood", "refine", "sweeps"))
+    names = tuple(name for name in NAMES if name not in ("seed", "likelihood", *GIBBS))
     _add_settings(evaluate, names, model={"nargs": "+"})
 
     study = command("study", "reproduce the paper's study; it resumes when interrupted")

@@ -16,7 +16,7 @@ from bpfis.analysis import metrics, plots
 from bpfis.analysis.baselines import popularity, tuned_biases
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.report import ReportData, write_report
-from bpfis.analysis.tables.inference_data import inference_data, write_netcdf
+from bpfis.analysis.tables.inference_data import MIN_DRAWS, inference_data, write_netcdf
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import in_flags
 from bpfis.cli.setting_flags import chosen_settings
@@ -78,6 +78,8 @@ def _run(options: Namespace, warned: list[str]) -> None:
     asked = priors[0]
     if options.match_density and len(priors) == 1:
         raise ValueError("--match-density needs several priors, as in --heredity strong weak")
+    if options.draws < MIN_DRAWS:
+        raise ValueError(f"--draws is {options.draws}; it must be {MIN_DRAWS} or more")
     out = _folder(options)
     data, planted = _data(options, asked)
     rated = "rating" in data.interactions
@@ -98,6 +100,8 @@ def _run(options: Namespace, warned: list[str]) -> None:
     results = {"test": accuracy(fit, split.train, split.test, split.validation)}
     results["baseline"] = _baseline(split, items, rated)
     if (settings := _everything_selected(asked)) is not None:
+        # In the same way, and for as long.
+        settings = replace(settings, refine=fit.settings.refine, sweeps=fit.settings.sweeps)
         dense = fit_tables(settings, split.train, items, users, **shared)
         results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
 
@@ -121,7 +125,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
     drawn = _write(out, options, fit, data, comparison, planted, lines, warned)
     print(f"{data.name}: {data.edition}")
     print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
-    print(*_user_lines(fit, drawn), sep="\n")
+    print(fit.method()[1], *_user_lines(fit, drawn), sep="\n")
     if comparison:
         print(comparison.table.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
         print(f"Priors: {comparison.verdict}")
@@ -146,7 +150,8 @@ def _data(options: Namespace, asked: Settings) -> tuple[datasets.Dataset, Plante
     if options.dataset == "synthetic":
         if options.implicit:
             raise ValueError("the synthetic data set has ratings; leave out --implicit")
-        seed, slab = asked.seed, "personal" if asked.slab == "personal" else "embedding"
+        personal = replace(asked, history=None).resolved("ratings").slab == "personal"
+        seed, slab = asked.seed, "personal" if personal else "embedding"
         planted = plant(users=200, items=500, features=16, per_item=4, seed=seed, slab=slab)
         edition = f"planted under weak heredity, seed {seed}"
         return datasets.Dataset("synthetic", edition, planted.ratings, planted.items), planted
@@ -206,7 +211,8 @@ def _user_lines(fit: Fit, users: list[Any]) -> list[str]:
     for user in users:
         found = discoveries(inclusion(fit, user), 0.1).head(4)
         cells = [
-            f"{r.feature} ({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
+            f"{r.feature}{'' if getattr(r, 'converged', True) else '*'} "
+            f"({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
             for r in found.itertuples()
         ]
         lines.append(f"  user {user}: {'; '.join(cells) or 'nothing clearly'}")
@@ -268,7 +274,9 @@ def _write(
     for name, figure in figures.items():
         save_figure(figure, out / f"{name}.png")
     exported = fit.known(users or fit.encoding.users[:3])
-    write_netcdf(inference_data(fit.posterior, fit.labels, exported, 4, 100), out / "posterior.nc")
+    chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
+    export = inference_data(fit.posterior, fit.labels, exported, chains, options.draws)
+    write_netcdf(export, out / "posterior.nc")
     write_report(replace(report, health=health(fit, warned)), out / "report.html")
     return users
 

@@ -83,21 +83,36 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
         network = recipe.network(k) if recipe.network else deepcopy(interaction)
     heredity = settings.rule if recipe.selections else None
     pooled = settings.pairs == "pooled" and heredity is not None and heredity.has_coin
-    if settings.refine and not likelihood.conjugate:
-        raise ValueError("`refine='gibbs'` is for ratings, under the normal likelihood")
-    shared = recipe.selections == "common" or settings.share_selections
-    if settings.refine and (network is not None or not slab.conjugate or shared or settings.preset):
-        raise ValueError(
-            "`refine='gibbs'` needs a Normal slab, and no network, preset or shared selections"
-        )
-    return System(tuple(terms), slab, likelihood, heredity, network, pooled)
+    system = System(tuple(terms), slab, likelihood, heredity, network, pooled)
+    if settings.refine == "gibbs" and (need := gibbs_needs(settings, system)):
+        raise ValueError(f"`refine='gibbs'` {need}")
+    return system
+
+
+def gibbs_needs(settings: Settings, system: System) -> str | None:
+    """Why full Gibbs chains cannot sample a system, if they cannot."""
+    if not system.likelihood.conjugate:
+        return "is for ratings and clicks, under the normal or the bernoulli likelihood"
+    shared = settings.model == "fis" or settings.share_selections
+    if system.network is not None or not system.slab.conjugate or shared or settings.preset:
+        return "needs a Normal slab, and no network, preset or shared selections"
+    return None
+
+
+def resolved(asked: Settings, feedback: str, interaction: Interaction | None) -> Settings:
+    """`refine` stays "auto" only where it depends on the size of the data."""
+    settings = asked.resolved(feedback, interaction is not None)
+    system = system_for(settings, interaction)
+    if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
+        return settings.refined(feedback, False)
+    return settings
 
 
 def check(asked: Settings, interaction: Interaction | None) -> None:
     """Refuse parts that cannot go together, as far as that is known before the data is."""
     if interaction is not None and not isinstance(interaction, Interaction):
         raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
-    system_for(replace(asked, history=None).resolved("ratings"), interaction)
+    resolved(replace(asked, history=None), "ratings", interaction)
 
 
 def segment_features(settings: Settings, encoding: Encoding) -> np.ndarray:

@@ -58,6 +58,25 @@ class Fit:
         names = (titles.to_numpy(object), tensorizer.gated_names(encoding), sides)
         return Labels(encoding.users, encoding.items, *names, tensorizer.centre, tensorizer.spread)
 
+    def method(self) -> tuple[bool, str]:
+        """Whether any full chains converged, and a sentence on how the model was fitted."""
+        settings, verdict = self.settings, self.curves.attrs.get("gibbs")
+        if not settings.refine:
+            return True, "Fitted by SVI alone."
+        chains = f"{settings.chains} full Gibbs chain{'s' * (settings.chains > 1)}"
+        ran = f"Fitted by SVI and then {chains}"
+        if verdict is None:  # a file of format version 1
+            return True, f"{ran} of {settings.sweeps} sweeps."
+        failed, watched = verdict["failed"], verdict["watched"]
+        passed = f"{watched - sum(failed.values())} of {watched} watched quantities pass"
+        if verdict["converged"]:
+            return True, f"{ran}, which converged in {settings.sweeps} sweeps: {passed}."
+        kinds = ", ".join(f"{kind} ({count})" for kind, count in failed.items())
+        return False, (
+            f"{ran}, which had not converged after {settings.sweeps} sweeps: {passed}. Those that "
+            f"fail are {kinds}. For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`."
+        )
+
     def codes(self, codes: np.ndarray) -> Tensor:
         return torch.tensor(codes, dtype=torch.long, device=self.device)
 

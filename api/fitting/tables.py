@@ -41,7 +41,7 @@ def fit_tables(
     """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
     device = assembly.choose_device(asked.device)
     data = reading.read(asked, ratings, item_features, user_features, **options)
-    settings = asked.resolved(data.encoding.feedback)
+    settings = assembly.resolved(asked, data.encoding.feedback, interaction)
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=4)
     job = Job(data, device, interaction, progress, _team(settings) if distributed else Team())
@@ -67,7 +67,7 @@ def discard(checkpoint: str | os.PathLike[str] | None) -> None:
 def _team(settings: Settings) -> Team:
     if not torch.distributed.is_initialized():
         raise ValueError("distributed=True needs torch.distributed.init_process_group first")
-    if settings.refine or settings.groups == "auto":
+    if settings.refine == "gibbs" or settings.groups == "auto":
         raise ValueError("`refine='gibbs'` and `groups='auto'` run in one process")
     return Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
@@ -100,7 +100,7 @@ def _best_groups(settings: Settings, job: Job) -> int:
         {},
     )
     for groups in GROUP_COUNTS:
-        trial = replace(settings, groups=groups, refine=None, history=False)
+        trial = replace(settings, groups=groups, history=False).refined(encoding.feedback, False)
         fit = train(trial, trial, quiet)
         held_out = fit.observations(validation)
         held_out = held_out.take((held_out.item >= 0).nonzero()[:, 0])

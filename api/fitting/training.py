@@ -17,7 +17,7 @@ from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.addons.ease import Ease
-from bpfis.inference.mcmc.full import FullChain
+from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
@@ -33,6 +33,8 @@ from bpfis.storage.checkpoint import Checkpoint
 _log = logging.getLogger("bpfis")
 
 EASE_PENALTY, EASE_STRENGTH = 200.0, 8.0
+# The most rows, and pairs and triples in them, for which refine="auto" runs full chains.
+GIBBS_ROWS, GIBBS_CELLS = 500_000, 6_000_000
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
     tensorizer = Tensorizer.choose(encoding, encoded, settings)
     rows = tensorizer.observations(encoding, encoded, device).by_user()
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
-    settings = _sized(settings, design, rows, job.team)
+    settings = _sized(settings, design, rows, job)
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, job.interaction)
     _describe(settings, guide, rows, job)
 
@@ -95,22 +97,34 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
 
     posterior: Posterior = Variational.of(with_cold_items(guide, rows.item), rows, settings.seed)
     if settings.refine:
-        posterior = _refine(
-            FullChain(posterior, settings.sweeps), job, trainer, under("gibbs", saved)
-        )
-        settings = replace(settings, pairs="exact")
+        chains = FullChains(posterior, settings.chains, settings.sweeps)
+        posterior = _refine(chains, job, trainer, under("gibbs", saved))
+        settings = replace(settings, pairs="exact", sweeps=chains.done)
+        curves.attrs["gibbs"] = chains.verdict
+        del chains
     del trainer, saved
     ease = None
     if settings.history:
         ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
     encoding = job.data.encoding
-    return Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
+    fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
+    settled, sentence = fit.method()
+    if settled or asked.sweeps:
+        job.say(sentence)
+    else:
+        warnings.warn(sentence, stacklevel=5)
+    return fit
 
 
-def _sized(settings: Settings, design: Design, rows: Observations, team: Team) -> Settings:
+def _sized(settings: Settings, design: Design, rows: Observations, job: Job) -> Settings:
     """Fill in the settings that depend on the size of the data."""
+    cells = assembly.listed_cells(settings, design, rows) / job.team.size
+    if settings.refine == "auto":
+        small = len(rows) <= GIBBS_ROWS and cells <= GIBBS_CELLS
+        settings = settings.refined(job.data.encoding.feedback, small and job.team.size == 1)
+        if not small:
+            job.say("The data is large, so SVI is the whole fit. `refine='gibbs'` adds chains.")
     if settings.pairs == "auto":
-        cells = assembly.listed_cells(settings, design, rows) / team.size
         many = cells > assembly.MAX_LISTED_CELLS and settings.rule.has_coin and not settings.preset
         settings = replace(settings, pairs="pooled" if many else "exact")
     if settings.batch_size is None:
@@ -179,14 +193,15 @@ def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) 
     return curves
 
 
-def _refine(chain: FullChain, job: Job, trainer: Trainer, saved: dict) -> Posterior:
+def _refine(chain: FullChains, job: Job, trainer: Trainer, saved: dict) -> Posterior:
     if saved:
         chain.restore(saved)
-    with job.bar("Gibbs", chain.total, chain.done) as bar:
+    with job.bar("Gibbs", chain.checks[-1], chain.done) as bar:
         for _ in chain.sweeps():
             if job.checkpoint:
                 job.checkpoint.offer("gibbs", lambda: trainer.state() | nested(gibbs=chain.state()))
             bar.update()
+        bar.total = chain.done
     return chain.posterior()
 
 

@@ -8,13 +8,11 @@ import pandas as pd
 
 from bpfis.analysis.report import ReportData
 from bpfis.analysis.tables import explanation
-from bpfis.analysis.tables.selections import TOLERATED_DISPUTES
 from bpfis.fitting.fit import Fit
 from bpfis.serving import groups
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
 from bpfis.serving.selections import inclusion, pairs_or_none
-from bpfis.settings import Settings
 
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
@@ -64,7 +62,7 @@ def describe(fit: Fit) -> dict[str, str]:
     settings, labels, rule = fit.settings, fit.labels, fit.posterior.system.heredity
     rows, users, items = len(fit.posterior.rows), len(labels.users), len(labels.items)
     prior = f"heredity {rule.name}" if rule else "no selection"
-    slab = "" if settings.slab == Settings.slab else f", slab {settings.slab}"
+    slab = f", slab {settings.slab}" if rule else ""
     return {
         "Data": f"{rows:,} rows, {users:,} users, {items:,} items",
         "Features": f"{len(fit.tensorizer.gated):,} gated, {len(labels.sides):,} always on",
@@ -89,17 +87,20 @@ def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
     else:
         best = f"epoch {curves.attrs['best_epoch']} of {len(curves)}"
         note(True, f"Validation {curves.attrs['metric']} was best at {best}, which was kept.")
+    settled, method = fit.method()
+    note(settled, method)
+    complaint = selections.complaint()
     if selections.source == "guide":
         note(
             False,
             "The sampler does not cover this model, so these are the guide's probabilities,",
             "which can be overconfident.",
         )
-    elif selections.disputed > TOLERATED_DISPUTES:
-        share = f"{selections.disputed:.0%} of selections"
-        note(False, f"The sampler's chains disagree on {share}, so the probabilities are rough.")
+    elif complaint:
+        note(False, complaint)
     else:
-        note(True, f"The sampler's chains agree on {1 - selections.disputed:.1%} of selections.")
+        share = f"{1 - selections.failed:.1%} of selections"
+        note(True, f"The sampler's chains agree on {share}; any others are starred.")
     if settings.refine:
         note(True, "The shared weights were sampled too, so their uncertainty is included.")
     elif settings.kl_weight != 1:
@@ -119,8 +120,10 @@ def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
             "Under this slab a gate switches a weight that users share, so being off can be a",
             "taste too, and selections can change with the seed. The personal slab mends that.",
         )
-    warnings = [("warning", sentence) for sentence in dict.fromkeys(warned)]
-    rough = warnings or selections.source == "guide" or selections.disputed > TOLERATED_DISPUTES
+    # A sampler's complaint is repeated as it covers more users, and the last stands above.
+    told = tuple(text.partition(" on ")[0][:40] for level, text in notes if level == "warning")
+    warnings = [("warning", text) for text in dict.fromkeys(warned) if not text.startswith(told)]
+    rough = warnings or selections.source == "guide" or complaint or not settled
     verdict = "Predictions and lists, as far as held-out rows bear them out. "
     if rough or mirrored:
         verdict += "Take what matters to a user as a lead, and check it against the warnings above."

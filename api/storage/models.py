@@ -115,7 +115,7 @@ def _rebuilt(
     if settings.refine:
         for name in {name for state in states for name in guide.hyper.keys() - state.keys()}:
             raise KeyError(name)
-        posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states)
+        posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states, settings.chains)
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)

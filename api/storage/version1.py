@@ -37,6 +37,9 @@ def upgraded(
         # Any value was taken for these, and was true or false as Python has it.
         settings |= {n: bool(settings[n]) for n in ("population", "user_noise", "share_selections")}
         settings["history"] = settings["history"] and True
+        settings["chains"] = 1 if settings["refine"] else 2
+    if not meta["asked"]["refine"]:
+        meta["asked"]["sweeps"] = None
     return meta | {
         "encoding": meta["encoding"] | {"feedback": FEEDBACK[meta["settings"]["likelihood"]]},
         "own": {"interaction": module} if module else {},

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
 from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma
+from bpfis.model.priors import POOL_STRENGTH, RATE_POOL_STRENGTH, logit, normal_gamma
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse
@@ -134,12 +134,12 @@ class RatePools:
         of_features = Sparse.pick(priors.design.gated_field, len(old))
 
         def density(pool: Tensor) -> Tensor:
-            on, off = priors.rate_posterior("gate", 0 * pool, 0 * pool)
+            on, off = RATE_POOL_STRENGTH * priors.pi1, RATE_POOL_STRENGTH * (1 - priors.pi1)
             mean = POOL_STRENGTH * (of_features @ pool)
             each = mean * logit(rate) - mean.lgamma() - (POOL_STRENGTH - mean).lgamma()
             return of_features.T @ each + on * pool.log() + off * (-pool).log1p()
 
-        stride = 2 * of_features.T.lengths[:, None, None].clamp_min(1) ** -0.5
+        stride = 2 * (of_features.T.lengths[:, None, None] + RATE_POOL_STRENGTH / 4) ** -0.5
         new = (logit(old) + stride * normal(old, step.rng)).sigmoid()
         accepted = uniform(old, step.rng).log() < density(new) - density(old)
         return state.moved({"gate/pool": torch.where(accepted, new, old)}), accepted.float().mean(

@@ -1,8 +1,10 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
+from bpfis.inference.mcmc.compiled.personal import CompiledSpikeAndSlab
+from bpfis.inference.mcmc.compiled.weights import CompiledRegression
 from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, RatePools, Scales
 from bpfis.inference.mcmc.personal import SpikeAndSlab
-from bpfis.inference.mcmc.personal_priors import SetScale
+from bpfis.inference.mcmc.personal_priors import ColumnScales, SetScale
 from bpfis.inference.mcmc.sampler import Kernels, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
 from bpfis.inference.mcmc.slopes import entries_of
@@ -25,19 +27,22 @@ def of_users(target: Target, learns: bool = False) -> Kernels:
     own = {site.space: site for site in system.weights.values()}
     for order in (1, *system.orders):
         if site := own.get(CELLS[order]):
-            kernels[site.name] = SpikeAndSlab(target, site, learns and site.pooled and order == 1)
+            kind = CompiledSpikeAndSlab if target.compiled else SpikeAndSlab
+            kernels[site.name] = kind(target, site, learns and site.pooled and order == 1)
         elif SELECTIONS[order] in system.selections:
             kernels[SELECTIONS[order]] = Selections(target, order)
     return kernels
 
 
 def of_everything(target: Target) -> Kernels:
-    """Full Bayes, for a Normal likelihood and a Normal slab."""
+    """Full Bayes, for a conjugate likelihood and a Normal slab."""
     system, priors = target.system, target.priors
     kernels = of_users(target, learns=True) | _weights(target, personal=False)
-    kernels |= {"offset": Offset(target), "log_noise": Noise(target, "log_noise")}
-    for site in (site for site in system.pooled_sites if site.space != "cells"):
-        kernels[f"{site.name}/scale"] = SetScale(target, site)
+    kernels["offset"] = Offset(target)
+    kernels |= {name: Noise(target, name) for name in system.likelihood.points}
+    for site in system.pooled_sites:
+        kind = ColumnScales if site.space == "cells" else SetScale
+        kernels[f"{site.name}/scale"] = kind(target, site)
     kernels["scales"] = Scales(target)
     if system.selects and priors.pools_rates:
         kernels["gate/pool"] = RatePools(target)
@@ -56,7 +61,11 @@ def _weights(target: Target, personal: bool) -> Kernels:
             together.setdefault(entries_of(lookup), {})[lookup.site] = None
     kernels: Kernels = {}
     for entries, sites in together.items():
-        if not target.likelihood.conjugate:
+        twins = {site.name: CompiledRegression(target, site, entries) for site in sites}
+        if target.compiled and all(twin.covers() for twin in twins.values()):
+            if target.batch.entries(entries).entries or entries == "users":
+                kernels |= {f"{entries}/{name}": twin for name, twin in twins.items()}
+        elif not target.likelihood.conjugate:
             kernels |= {site.name: Langevin(target, site) for site in sites}
         elif target.schedule(entries).colours:
             # Most items have too few rows to repay a solve.

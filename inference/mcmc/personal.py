@@ -11,6 +11,7 @@ from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import heeded, selection_slope
 from bpfis.model.likelihoods.likelihood import Likelihood, response_of
+from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import logit
 from bpfis.model.rng import logistic, normal, uniform
 from bpfis.model.sparse.batch import ORDER
@@ -75,10 +76,10 @@ class _Rows(NamedTuple):
 class SpikeAndSlab:
     """Each cell's selection with its own weight summed out, and then the weight.
 
-    Under a Normal likelihood the draw is exact. Otherwise the quadratic is an approximation, which
-    proposes the weight and serves as its pseudo-prior while it is off (Carlin and Chib), so the
-    chain is still exact. Only its first step takes every proposal, since it could not leave a start
-    far out in a tail. It notes `SITE/on`, a draw of the weight given that it is on.
+    Given a Normal working response the draw is exact. Otherwise the quadratic is an approximation,
+    which proposes the weight and serves as its pseudo-prior while it is off (Carlin and Chib), so
+    the chain is still exact. Only its first step takes every proposal, since it could not leave a
+    start far out in a tail. It notes `SITE/on`, a draw of the weight given that it is on.
 
     With `learns`, each feature's population effect, rate and scale are drawn just before its cells.
     """
@@ -96,8 +97,14 @@ class SpikeAndSlab:
         weight, loc, scale, active, heeds, odds = cells
         without = state.moved({site.name: torch.zeros_like(state.values[site.name])})
         slope = selection_slope(target, without, ORDER[site.space]) if tossed else None
-        response = take(response_of(target.batch, state.score), schedule.row)
-        given = {part: take(x, schedule.row) for part, x in target.given(state, step).items()}
+        likelihood, response = target.likelihood, response_of(target.batch, state.score)
+        if likelihood.conjugate:
+            response, precision = target.working(state, step)
+            likelihood, given = Normal(), {"precision": precision}
+        else:
+            given = target.given(state, step)
+        response = take(response, schedule.row)
+        given = {part: take(x, schedule.row) for part, x in given.items()}
 
         forced, on, score = active * (1 - heeds), active.clone(), state.score.clone()
         standard, needed = normal(weight, rng), logistic(weight, rng)
@@ -107,7 +114,7 @@ class SpikeAndSlab:
             known = {part: value[entries] for part, value in given.items()}
             x = None if schedule.value is None else schedule.value[entries]
             others = slope(colour, on) if slope else None
-            rows = _Rows(target.likelihood, colour, response[entries], known, x, others)
+            rows = _Rows(likelihood, colour, response[entries], known, x, others)
             before = rows.change(weight[keys])
             off = colour.of_rows(score).addcmul_(rows.of_cells(active[keys]), before, value=-1)
             if self.learns and "population" in state.values:

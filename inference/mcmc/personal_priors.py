@@ -9,11 +9,10 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
-from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.priors import POOL_STRENGTH, logit
+from bpfis.model.priors import POOL_RATE, POOL_STRENGTH, logit
 from bpfis.model.rng import gamma, normal, uniform
 from bpfis.model.sparse.batch import ORDER
-from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
@@ -142,8 +141,8 @@ class SetScale:
         standard = weight / torch.where(on > 0, scale, old)
 
         slope = target.batch.entries(self.site.space) @ (on * standard)
-        residual = response_of(target.batch, slope) - state.score + scale * slope
-        weighted = slope * target.given(state, step)["precision"]
+        response, of_rows = target.working(state, step)
+        residual, weighted = response - state.score + scale * slope, slope * of_rows
         precision = (weighted * slope).sum(0) + 1  # the 1 keeps it proper, and is undone below
         new = (weighted * residual).sum(0) / precision + normal(scale, rng) * precision.rsqrt()
 
@@ -154,3 +153,39 @@ class SetScale:
         new = torch.where(accepted, new, scale)
         drawn = {name: (new * standard)[..., None], f"{name}/scale": new[..., None]}
         return state.moved(drawn, state.score + (new - scale) * slope), accepted[0].float()
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnScales:
+    """Each column's pool, stretched together with its features' scales and all their weights.
+
+    Given the scales it would take a hundred sweeps to follow a useless column down. The root of a
+    pool is half-Normal, and the score is linear in it, so a Normal draw is taken if it is above 0.
+    """
+
+    target: Target
+    site: Site
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        target, name, values = self.target, self.site.name, state.values
+        column, count = target.priors.pools(self.site)
+        of_cells = column[target.batch.keys["cells"] % target.batch.features]
+        weight, old = values[name][..., 0], values[f"{name}/pool"][..., 0].sqrt()
+        active = weight * values["gate"] if target.system.selects else weight
+        response, of_rows = target.working(state, step)
+        residual, stretch = response - state.score, torch.ones_like(old)
+        for number in range(count):
+            slope = target.batch.entries("cells") @ (active * (of_cells == number)[:, None])
+            slope, root = slope / old[number], old[number]
+            precision = (of_rows * slope**2).sum(0) + 2 * POOL_RATE
+            change = ((of_rows * slope * residual).sum(0) - 2 * POOL_RATE * root) / precision
+            change = change + normal(change, step.rng) * precision.rsqrt()
+            change = change * (root + change > 0)
+            residual, stretch[number] = residual - change * slope, 1 + change / root
+        stretch = stretch[..., None]
+        drawn = {
+            name: values[name] * take(stretch, of_cells),
+            f"{name}/scale": values[f"{name}/scale"] * stretch[column],
+            f"{name}/pool": values[f"{name}/pool"] * stretch**2,
+        }
+        return state.moved(drawn, response - residual), None

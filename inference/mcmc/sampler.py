@@ -4,6 +4,7 @@ Every tensor of a state has chains in dimension 1, and no kernel changes one in 
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from bpfis.inference.mcmc.schedule import Schedule, colours
 from bpfis.model.generative import Model
+from bpfis.model.likelihoods.likelihood import response_of
 from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Scope, Values
 
@@ -49,6 +51,18 @@ class Target:
         self.model, self.system, self.priors = model, model.system, model.priors
         self.batch, self.likelihood = batch, model.system.likelihood
         self._memo: dict[Any, Any] = {}
+        self._fixed: dict[Any, Any] = {}
+
+    def twin(self) -> "Target":
+        """The same target, for a chain in another thread."""
+        twin = copy(self)
+        twin._memo = {}
+        return twin
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the compiled kernels can serve."""
+        return self.likelihood.conjugate and self.priors.design.device.type == "cpu"
 
     def start(self, values: Values) -> State:
         return State(values, self.system.score(self.batch, values), {})
@@ -58,7 +72,7 @@ class Target:
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
         """Something that depends on the batch alone."""
-        return Scope(self.batch, {}, None, self._memo).cached(key, (), compute)
+        return Scope(self.batch, {}, None, self._fixed).cached(key, (), compute)
 
     def schedule(self, entries: str) -> Schedule:
         def compute() -> Schedule:
@@ -82,6 +96,12 @@ class Target:
         parameters = self.parameters(state, step)
         given = self.likelihood.factorised(self.batch, state.score, parameters, step.rng)
         return {name: value.expand_as(state.score) for name, value in given.items()}
+
+    def working(self, state: State, step: Step) -> tuple[Tensor, Tensor]:
+        """A response that is Normal around the score, and its precision: (rows, chains) each."""
+        response, parameters = response_of(self.batch, state.score), self.parameters(state, step)
+        response, precision = self.likelihood.working(response, state.score, parameters, step.rng)
+        return response.expand_as(state.score), precision.expand_as(state.score)
 
     def gain_by_user(self, state: State, step: Step, score: Tensor) -> Tensor:
         """(users, chains): what each one's log-likelihood gains if the scores become `score`."""

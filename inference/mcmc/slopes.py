@@ -5,7 +5,7 @@ know of the model. One is a function of a colour, and of the site's present valu
 schedule's order, because a pair's slope in one of its features depends on the other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import mul
 
@@ -16,6 +16,7 @@ from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.schedule import Colour, Links
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import take
+from bpfis.model.system import System
 from bpfis.model.terms.parts import effects
 from bpfis.model.terms.scoring import Scope
 from bpfis.model.terms.term import Lookup, Site, Sum
@@ -28,15 +29,20 @@ def entries_of(lookup: Lookup) -> str:
     return lookup.source if lookup.site.space == "sides" else lookup.site.space
 
 
+def uses(system: System, site: Site, entries: str) -> Iterator[tuple[Lookup, Sum]]:
+    """Each lookup of a site, with what its term multiplies it by."""
+    for term in system.terms:
+        for mine, partners in ((term.left, term.right), (term.right, term.left)):
+            yield from ((x, partners) for x in mine if x.site == site and entries_of(x) == entries)
+
+
 def weight_slope(target: Target, state: State, sites: Sequence[Site], entries: str) -> Slope:
     """(entries, chains, width), for sites of one space whose tables stand side by side."""
     scope, pieces, first = target.scope(state), [], 0
     for site in sites:
-        for term in target.system.terms:
-            for mine, partners in ((term.left, term.right), (term.right, term.left)):
-                for lookup in (x for x in mine if x.site == site and entries_of(x) == entries):
-                    columns = slice(first + lookup.columns.start, first + lookup.columns.stop)
-                    pieces.append((columns, _through(target, scope, lookup, partners)))
+        for lookup, partners in uses(target.system, site, entries):
+            columns = slice(first + lookup.columns.start, first + lookup.columns.stop)
+            pieces.append((columns, _through(target, scope, lookup, partners)))
         first += site.width
 
     def slope(colour: Colour, table: Tensor) -> Tensor:
@@ -83,6 +89,14 @@ def heeded(scope: Scope, order: int) -> Tensor:
     return scope.heredity.select(parents, 1.0) - scope.heredity.select(parents, 0.0)
 
 
+def jumps(system: System, scope: Scope, order: int) -> tuple[Tensor, Tensor]:
+    """What each set gains from one of its features when the others are all off, and all on."""
+    assert system.heredity is not None
+    none, some, every = system.heredity.levels(scope.coin(order))
+    weight, _ = effects(system.terms, scope, order)
+    return weight * (some - none), weight * (every - some)
+
+
 def selection_slope(target: Target, state: State, order: int) -> Slope:
     """(entries, chains): what a gate, or a coin of a higher order, adds to a row when it is on."""
     scope, system, schedule = target.scope(state), target.system, target.schedule(CELLS[order])
@@ -96,14 +110,8 @@ def selection_slope(target: Target, state: State, order: int) -> Slope:
     if schedule.value is not None:
         direct *= schedule.value
 
-    # What a set gains from one of its features when the others are all off, and all on.
-    sets = []
-    for higher in system.orders if order == 1 and system.heredity else ():
-        none, some, every = system.heredity.levels(scope.coin(higher))  # type: ignore[union-attr]
-        weight, _ = effects(system.terms, scope, higher)
-        sets.append(
-            (_links(target, "cells", higher), weight * (some - none), weight * (every - some))
-        )
+    orders = system.orders if order == 1 and system.heredity else ()
+    sets = [(_links(target, "cells", higher), *jumps(system, scope, higher)) for higher in orders]
 
     def slope(colour: Colour, gates: Tensor) -> Tensor:
         total = direct[colour.entries]

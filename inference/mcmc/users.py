@@ -42,6 +42,19 @@ def evidence_rows(posterior: Posterior, users: Tensor) -> Observations:
     return with_alternatives(posterior, rows)
 
 
+def dealt(posterior: Posterior, chains: int, most: int) -> list[int]:
+    """Numbered draws of the posterior: as many, up to `most`, for each of some chains in turn.
+
+    Kept draws stay in their order, so each chain gets a stretch of its own.
+    """
+    members = len(posterior.hypers)
+    if members == 1:
+        return list(range(chains * most))
+    count = chains * max(min(most, members // chains), 1)
+    number = {posterior.member(draw): draw for draw in range(members)}
+    return [number[place * members // count] for place in range(count)]
+
+
 @dataclass(eq=False)
 class UserChains:
     """A chain for each of `draws`, conditioned on that draw of the shared weights.
@@ -74,6 +87,13 @@ class UserChains:
         for kernel in self.kernels.values():
             if isinstance(kernel, Langevin):
                 self.state = kernel.climb(self.state, Step(self.rng))
+
+    def arrive(self, sweeps: int) -> None:
+        """Reach the posterior. The kept draws of full chains are there already."""
+        if len(self.posterior.hypers) == 1:
+            self.warm_up(sweeps)
+        elif self.target.priors.groups > 1:
+            self.sweep(warm=True)
 
     def warm_up(self, sweeps: int) -> None:
         self.state = warm_up(self.kernels, self.state, self.rng, sweeps)

@@ -10,7 +10,6 @@ from bpfis.inference.mcmc.regression import Tiles, factor, unwhiten, whiten
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import weight_slope
-from bpfis.model.likelihoods.likelihood import response_of
 from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.term import Site
@@ -32,7 +31,7 @@ def _prior(target: Target, state: State, sites: Sequence[Site]) -> tuple[Tensor,
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """An exact draw of some tables of one space, under a Normal likelihood.
+    """An exact draw of some tables of one space, given a Normal working response.
 
     With slopes H, residuals e and precisions W in a key's rows, and a prior N(m, 1 / P), its vector
     w moves by N(A⁻¹ (Hᵀ W e + P (m − w)), A⁻¹), where A = Hᵀ W H + P. With `by_coordinate` each
@@ -52,8 +51,8 @@ class Regression:
         parts = (torch.cat(values, -1), *_prior(target, state, sites))
         table, loc, precision = (take(part, schedule.order) for part in parts)
         of_keys = (precision, precision * (loc - table), normal(table, step.rng))
-        centre, root = table.clone(), target.given(state, step)["precision"].sqrt()
-        response = response_of(target.batch, root)
+        response, of_rows = target.working(state, step)
+        centre, root = table.clone(), of_rows.sqrt()
         residual = (response - state.score) * root
         draw = self._coordinates if self.by_coordinate else self._vectors
         for colour in schedule.colours:
@@ -187,14 +186,14 @@ class Langevin:
 
 @dataclass(frozen=True, eq=False)
 class Offset:
-    """An exact draw of the offset, under a Normal likelihood."""
+    """An exact draw of the offset, given a Normal working response."""
 
     target: Target
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, old = self.target, state.values["offset"]
-        weight = target.given(state, step)["precision"]
-        residual = response_of(target.batch, state.score) - state.score
+        response, weight = target.working(state, step)
+        residual = response - state.score
         prior = target.system.points["offset"] ** -2
         precision = weight.sum(0) + prior
         change = ((weight * residual).sum(0) - prior * old) / precision

@@ -1,5 +1,7 @@
 """Clicks, for data with real negatives: the score is a log-odds."""
 
+from typing import Any
+
 import pyro.distributions as dist
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -10,17 +12,26 @@ from bpfis.model.likelihoods.likelihood import (
     normal_summary,
     quadrature,
 )
+from bpfis.model.rng import polya_gamma
 from bpfis.model.terms.scoring import Values
 
 
 class Bernoulli(Likelihood):
     feedback, observed = "clicks", "click"
+    conjugate = True
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=score, validate_args=False)
 
     def _log_prob(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return response * score - softplus(score)
+
+    def working(
+        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
+    ) -> tuple[Tensor, Tensor]:
+        """By Pólya-Gamma variables (Polson, Scott and Windle, 2013)."""
+        precision = polya_gamma(score, rng)
+        return (response - 0.5) / precision, precision
 
     def derivatives(
         self, response: Tensor, score: Tensor, **given: Tensor

@@ -40,7 +40,7 @@ class Likelihood(Value):
     points: ClassVar[dict[str, float]] = {}
     observed: ClassVar[str] = "response"  # the name of its site
     metric: ClassVar[str] = "log loss"  # the name of `loss`
-    conjugate: ClassVar[bool] = False  # whether it is Normal in the score, with a `precision`
+    conjugate: ClassVar[bool] = False  # whether it has `working`, which full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
@@ -104,6 +104,12 @@ class Likelihood(Value):
         return loss + math.log(spread)
 
     # What the samplers need.
+
+    def working(
+        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
+    ) -> tuple[Tensor, Tensor]:
+        """A response and its precision, given which the likelihood is Normal in the score."""
+        raise NotImplementedError
 
     def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
         """The arguments of `gain`, given which the rows are independent."""

@@ -39,6 +39,11 @@ class Normal(Likelihood):
     def loss_in_units(self, loss: Any, spread: float) -> Any:
         return loss * spread
 
+    def working(
+        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
+    ) -> tuple[Tensor, Tensor]:
+        return response, (-2 * parameters["log_noise"]).exp()
+
     def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
         return {"precision": (-2 * parameters["log_noise"]).exp()}
 

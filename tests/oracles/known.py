@@ -115,4 +115,4 @@ def known_posterior(
         keys[space] = set_keys(list(torch.combinations(codes, order).T), features)
     response = None if response is None or likelihood == "softmax" else response.float()
     rows = Observations.of(model.design, user, item, response).by_user()
-    return Draws.of(model, keys, rows, 0, [hyper | truth])
+    return Draws.of(model, keys, rows, 0, [hyper | truth], 1)
