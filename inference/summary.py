@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softshrink
 
-from bpfis.inference.mcmc.convergence import screened
+from bpfis.inference.mcmc.convergence import converged
 from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.selections import probability
@@ -52,7 +53,9 @@ def _run(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tenso
     sums, traces = Values(), []
     for _ in range(sweeps):
         seen = _observe(chains.target, chains.sweep(), epsilon)
-        traces.append(torch.stack([seen["drawn"].T, (seen["1/first"] / seen["1/on"]).T], 1))
+        # Chains that differ only on how negligible an effect is do not disagree.
+        beyond = softshrink(seen["drawn"] * seen["1/first"] / seen["1/on"], epsilon)
+        traces.append(torch.stack([seen["drawn"].T, beyond.T], 1))
         for name, value in seen.items():
             sums[name] = sums[name].add_(value) if name in sums else value.float().clone()
     return sums, torch.stack(traces, 1)
@@ -86,7 +89,7 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
     del tables[1]["coin"]
     # The halves of `draws` share no draw of the shared weights, and after full chains no chain.
     traces = traces[..., touched].unflatten(0, (apart, -1)).flatten(1, 2).flatten(2)
-    passed = torch.from_numpy(screened(traces.cpu().numpy())).to(users.device)
+    passed = torch.from_numpy(converged(traces.cpu().numpy())).to(users.device)
     passed = tables[1]["converged"] = (~touched).masked_scatter(
         touched, passed.view(2, len(passed) // 2).all(0)
     )

@@ -12,7 +12,7 @@ import torch
 
 import bpfis
 
-QUICK = {"k": 4, "epochs": 3, "min_support": 5, "progress": False, "device": "cpu"}
+QUICK = {"k": 4, "epochs": 3, "sweeps": 12, "min_support": 5, "progress": False, "device": "cpu"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def world(feedback="ratings"):
 def fit(feedback="ratings", **settings):
     """Not every system has a use for the quick settings."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The setting .(k|min_support)=. has no effect")
+        warnings.filterwarnings("ignore", "The setting .(k|min_support|sweeps)=. has no effect")
         return _fit(feedback, settings)
 
 

@@ -15,7 +15,7 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
-from bpfis.inference.mcmc.convergence import arviz, converged
+from bpfis.inference.mcmc.convergence import converged
 from bpfis.inference.mcmc.users import alternatives
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
@@ -205,6 +205,14 @@ def _ids(ids: pd.Index, codes: Tensor) -> np.ndarray:
     if pd.api.types.is_integer_dtype(chosen):
         return np.array(chosen.tolist())
     return np.array([str(one) for one in chosen], dtype=str)
+
+
+def arviz() -> Any:
+    with warnings.catch_warnings():
+        # ArviZ 0.23 announces its successor on import.
+        warnings.simplefilter("ignore", FutureWarning)
+        import arviz
+    return arviz
 
 
 def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:

@@ -67,14 +67,14 @@ class Fit:
         ran = f"Fitted by SVI and then {chains}"
         if verdict is None:  # a file of format version 1
             return True, f"{ran} of {settings.sweeps} sweeps."
-        failed, watched = verdict["failed"], verdict["watched"]
-        passed = f"{watched - sum(failed.values())} of {watched} watched quantities pass"
+        kinds = ((kind, *counts) for kind, counts in verdict["passed"].items() if counts[1])
+        passed = ", ".join(f"{count} of {watched} {kind}" for kind, count, watched in kinds)
         if verdict["converged"]:
-            return True, f"{ran}, which converged in {settings.sweeps} sweeps: {passed}."
-        kinds = ", ".join(f"{kind} ({count})" for kind, count in failed.items())
+            return True, f"{ran}, which converged in {settings.sweeps} sweeps: {passed} pass."
+        state = "predictions, but not everything, had" if verdict["predicts"] else "they had not"
         return False, (
-            f"{ran}, which had not converged after {settings.sweeps} sweeps: {passed}. Those that "
-            f"fail are {kinds}. For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`."
+            f"{ran}. After {settings.sweeps} sweeps {state} converged: {passed} pass. "
+            f"For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`."
         )
 
     def codes(self, codes: np.ndarray) -> Tensor:

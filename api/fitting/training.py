@@ -108,8 +108,9 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
-    settled, sentence = fit.method()
-    if settled or asked.sweeps:
+    sentence = fit.method()[1]
+    # Tables of selections flag their own cells, and warn when they are asked for.
+    if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
         job.say(sentence)
     else:
         warnings.warn(sentence, stacklevel=5)

@@ -1,62 +1,70 @@
-"""Whether chains have converged, by ArviZ's rank-normalised R-hat and effective sample size."""
+"""Whether chains have converged, by the rank-normalised R-hat and bulk effective sample size.
 
-import warnings
-from typing import Any
+These are `arviz.rhat` and `arviz.ess` (Vehtari et al., 2021), and a test holds them to that. ArviZ
+takes milliseconds for each quantity, and one table can have half a million.
+"""
 
 import numpy as np
-import xarray as xr
+from scipy import fft, special, stats
 
 # A quantity has converged when its R-hat is at most the first, and its size at least the second.
 R_HAT, SIZE = 1.1, 20
 MIN_DRAWS = 4
-# Each chain is cut into this many stretches, which may account for this share of the variance.
-STRETCHES, DOUBTFUL = 4, 0.13
-
-
-def arviz() -> Any:
-    with warnings.catch_warnings():
-        # ArviZ 0.23 announces its successor on import.
-        warnings.simplefilter("ignore", FutureWarning)
-        import arviz
-    return arviz
 
 
 def diagnose(traces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R-hat and the bulk effective sample size of (chains, draws, quantities).
+    """R-hat and the effective sample size of (chains, draws, quantities).
 
-    One chain is judged by its two halves. Chains too short to judge fail.
+    Chains too short to judge fail, and a quantity that never moves passes.
     """
-    if len(traces) == 1:
-        half = traces.shape[1] // 2
-        traces = traces[0, : 2 * half].reshape(2, half, traces.shape[2])
     chains, draws, count = traces.shape
     if draws < MIN_DRAWS:
         return np.full(count, np.inf), np.zeros(count)
     r_hat, size = np.ones(count), np.full(count, float(chains * draws))
-    if (moves := np.ptp(traces, (0, 1)) > 0).any():
-        data = xr.Dataset({"x": (("chain", "draw", "quantity"), traces[..., moves].astype(float))})
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # chains that are stuck apart divide by zero
-            r_hat[moves], size[moves] = arviz().rhat(data)["x"], arviz().ess(data)["x"]
+    halves = np.concatenate([traces[:, : draws // 2], traces[:, -(draws // 2) :]])
+    if (moves := np.ptp(halves, (0, 1)) > 0).any():
+        halves = np.ascontiguousarray(np.moveaxis(halves[..., moves], 2, 0))
+        bulk = _normal_scores(halves)
+        tails = _normal_scores(np.abs(halves - np.median(halves, (1, 2), keepdims=True)))
+        with np.errstate(divide="ignore", invalid="ignore"):  # chains that are stuck apart
+            r_hat[moves], size[moves] = np.fmax(_r_hat(bulk), _r_hat(tails)), _size(bulk)
     return r_hat, size
 
 
 def converged(traces: np.ndarray) -> np.ndarray:
     r_hat, size = diagnose(traces)
-    return ~(r_hat > R_HAT) & ~(size < SIZE)
+    return (r_hat <= R_HAT) & (size >= SIZE)
 
 
-def screened(traces: np.ndarray) -> np.ndarray:
-    """`converged`, for many quantities of which few are in doubt.
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    """From here on, values are (quantities, chains, draws)."""
+    ranks = stats.rankdata(values.reshape(len(values), -1), axis=1)
+    count = ranks.shape[1]
+    by_half_rank = special.ndtri((np.arange(2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4))
+    return by_half_rank[(2 * ranks).astype(int)].reshape(values.shape)
 
-    ArviZ takes a millisecond for each, so it is shown only those whose level or spread differs
-    between stretches of the chains. The limit is well inside what would fail.
-    """
-    _, draws, count = traces.shape
-    doubtful = np.full(count, draws < 2 * STRETCHES)
-    for values in (traces, np.abs(traces - np.median(traces, (0, 1)))) * (draws >= STRETCHES):
-        means = [part.mean(1) for part in np.array_split(values, STRETCHES, 1)]
-        doubtful |= np.var(means, (0, 1)) > DOUBTFUL * values.var((0, 1))
-    passed = np.ones(count, bool)
-    passed[doubtful] = converged(traces[..., doubtful])
-    return passed
+
+def _variances(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Within chains, and overall."""
+    draws, within = values.shape[2], values.var(2, ddof=1).mean(1)
+    return within, within * (draws - 1) / draws + values.mean(2).var(1, ddof=1)
+
+
+def _r_hat(values: np.ndarray) -> np.ndarray:
+    within, overall = _variances(values)
+    return np.sqrt(overall / within)
+
+
+def _size(values: np.ndarray) -> np.ndarray:
+    """Autocorrelations are summed in pairs, for as long as those are positive and falling."""
+    count, chains, draws = values.shape
+    within, overall = (part[:, None] for part in _variances(values))
+    spectrum = fft.rfft(values - values.mean(2, keepdims=True), 2 * draws)
+    covariance = fft.irfft(np.square(np.abs(spectrum)).mean(1))[:, :draws] / draws
+    correlation = 1 - (within - covariance) / overall
+    correlation[:, 0] = 1
+    pairs = correlation[:, : 2 * max((draws - 1) // 2, 1)].reshape(count, -1, 2)
+    falling = np.minimum.accumulate(pairs.sum(2), 1)[:, :-1]
+    left_over = pairs[np.arange(count), (falling > 0).sum(1), 0]
+    time = 2 * falling.clip(0).sum(1) - 1 + left_over.clip(0)
+    return chains * draws / time.clip(1 / np.log10(chains * draws))

@@ -22,8 +22,8 @@ from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Values
 
 DRAWS = 60  # kept, from all chains together
-# The sweeps after which the chains are checked. The last is the cap.
-CHECKS = (100, 150, 200, 300, 400)
+# The sweeps after which the chains are checked. The last is the cap, which is lower for many rows.
+CHECKS, MANY_ROWS = (100, 200, 300, 400), 50_000
 # How many quantities of each kind are watched, and the share of all that may still fail.
 WATCHED, TOLERATED = 80, 0.05
 
@@ -44,7 +44,8 @@ class FullChains:
     """
 
     def __init__(self, start: Posterior, count: int, sweeps: int | None) -> None:
-        self.start, self.checks, self.done = start, (sweeps,) if sweeps else CHECKS, 0
+        checks = CHECKS[:2] if len(start.rows) > MANY_ROWS else CHECKS
+        self.start, self.checks, self.done = start, (sweeps,) if sweeps else checks, 0
         first = Target(start.model, make_batch(start.design, start.rows, start.system.orders))
         self.chains, self.share = list[_Chain](), max(DRAWS // count, 2)
         for number in range(count):
@@ -88,12 +89,12 @@ class FullChains:
     def _watched(self, chain: _Chain) -> Values:
         """Samples of what the fit reports. Embeddings can turn, so only their products count."""
         target, values = chain.target, chain.now.values
-        found = {"scores": chain.now.score}
+        found = {"predictions": chain.now.score}
         if target.system.selects and len(self._cells):
             effect = mean_effects(target.system.terms, target.scope(chain.now), 1)
             found["personal effects"] = (values["gate"] * effect)[self._cells]
         for name, value in target.likelihood.parameters(target.batch, values).items():
-            found[name.removeprefix("log_")] = value.mean(0)
+            found[f"{name.removeprefix('log_')} level"] = value.mean(0)
         named = {"population": "population effects"}
         if target.priors.groups == 1 and target.priors.learn_rates:
             named["gate/rate"] = "rates"
@@ -111,8 +112,8 @@ class FullChains:
         kinds = np.repeat(list(watched), [len(values) for values in watched.values()])
         self.verdict = {
             "converged": bool(1 - passed.mean() <= TOLERATED),
-            "watched": len(passed),
-            "failed": {k: int(n) for k in watched if (n := (~passed & (kinds == k)).sum())},
+            "predicts": bool(1 - passed[kinds == "predictions"].mean() <= 2 * TOLERATED),
+            "passed": {k: [int(passed[kinds == k].sum()), len(watched[k])] for k in watched},
         }
         return self.verdict["converged"] or self.done == self.checks[-1]
 

@@ -5,6 +5,7 @@ from bpfis.inference.mcmc.compiled.weights import CompiledRegression
 from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, RatePools, Scales
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.personal_priors import ColumnScales, SetScale
+from bpfis.inference.mcmc.population import Population
 from bpfis.inference.mcmc.sampler import Kernels, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
 from bpfis.inference.mcmc.slopes import entries_of
@@ -39,6 +40,9 @@ def of_everything(target: Target) -> Kernels:
     system, priors = target.system, target.priors
     kernels = of_users(target, learns=True) | _weights(target, personal=False)
     kernels["offset"] = Offset(target)
+    shared = [site for name, site in system.weights.items() if name.endswith("population")]
+    if shared and "item" in system.weights:
+        kernels["population and items"] = Population(target, shared)
     kernels |= {name: Noise(target, name) for name in system.likelihood.points}
     for site in system.pooled_sites:
         kind = ColumnScales if site.space == "cells" else SetScale
@@ -48,7 +52,7 @@ def of_everything(target: Target) -> Kernels:
         kernels["gate/pool"] = RatePools(target)
     elif system.selects and (priors.learn_rates or priors.groups > 1):
         kernels["gate/rate"] = GateRates(target)
-    for order in system.coin_orders if priors.learn_rates else ():
+    for order in system.coin_orders if priors.learn_rates in ("overall", "feature") else ():
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
     return kernels
 

@@ -19,7 +19,14 @@ from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
-from bpfis.model.priors import MEAN_STRENGTH, POOL_RATE, POOL_STRENGTH, RATE_STRENGTH, Priors
+from bpfis.model.priors import (
+    MEAN_STRENGTH,
+    POOL_RATE,
+    POOL_STRENGTH,
+    RATE_POOL_STRENGTH,
+    RATE_STRENGTH,
+    Priors,
+)
 from bpfis.model.slabs import Personal
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
@@ -66,7 +73,8 @@ class Joint:
         for order in self.system.orders:
             values[f"coin{order}/rate"] = beta(PI2, priors.slots(f"coin{order}"), n)
         if priors.pools_rates:
-            values["gate/pool"] = beta(PI1, priors.columns, n, 1).clamp(1e-4, 1 - 1e-4)
+            on, off = RATE_POOL_STRENGTH * PI1, RATE_POOL_STRENGTH * (1 - PI1)
+            values["gate/pool"] = tensor(random.beta(on, off, (priors.columns, n, 1)))
             mean = POOL_STRENGTH * values["gate/pool"][self.design.gated_field].double().numpy()
             values["gate/rate"] = tensor(random.beta(mean, POOL_STRENGTH - mean)).clamp(
                 1e-6, 1 - 1e-6
