@@ -58,8 +58,10 @@ class Personal(Slab):
     """
 
     # A mean that a column's embeddings shared would pass a user's bias off as a taste for each.
-    centred = ("user", "item", "feature", "pair_population", "triple_population")
-    centred += ("personal_weight", "personal_pair_weight", "personal_triple_weight")
+    centred = (
+        *("user", "item", "feature", "pair_population", "triple_population"),
+        *("personal_weight", "personal_pair_weight", "personal_triple_weight"),
+    )
 
     def terms(self, k: int, order: int) -> list[Term]:
         parts = (features.population, features.personal_weights)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
+from bpfis.inference.mcmc.sampler import Target
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
@@ -22,7 +23,9 @@ from bpfis.inference.svi.trainer import Plan, Trainer
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 FITS = {
-    "ratings": ("normal", {"order": 3, "learn_rates": "feature"}),
+    "ratings": ("normal", {"order": 3, "sweeps": 5}),
+    "SVI alone": ("normal", {"refine": None, "slab": "embedding", "learn_rates": "feature"}),
+    "clicks": ("bernoulli", {"sweeps": 5}),
     "refined groups": ("normal", {"refine": "gibbs", "sweeps": 5, "groups": 2}),
     "pooled clicks": ("bernoulli", {"pairs": "pooled"}),
     "choices": ("softmax", {}),
@@ -117,7 +120,8 @@ class Placement(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_every_tensor_is_made_on_the_datas_device(name, planted):
+def test_every_tensor_is_made_on_the_datas_device(name, planted, monkeypatch):
+    monkeypatch.setattr(Target, "compiled", False)  # as on a GPU
     with Placement() as placement:
         whole_path(planted, name, "cpu")
     assert not sorted(placement.strays)

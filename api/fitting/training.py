@@ -34,7 +34,7 @@ _log = logging.getLogger("bpfis")
 
 EASE_PENALTY, EASE_STRENGTH = 200.0, 8.0
 # The most rows, and pairs and triples in them, for which refine="auto" runs full chains.
-GIBBS_ROWS, GIBBS_CELLS = 500_000, 6_000_000
+GIBBS_ROWS, GIBBS_CELLS = 500_000, 10_000_000
 
 
 @dataclass(frozen=True)

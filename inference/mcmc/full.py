@@ -106,7 +106,7 @@ class FullChains:
         if self.done not in self.checks:
             return False
         if not all(bool(chain.now.score.isfinite().all()) for chain in self.chains):
-            raise Diverged("the Gibbs sampler diverged; fit with `refine=None`")
+            raise Diverged("the Gibbs sampler diverged; fit with `refine='none'`")
         traces = torch.stack([torch.stack(chain.trace[self._warm_up :]) for chain in self.chains])
         passed, watched = converged(traces.cpu().numpy()), self._watched(self.chains[0])
         kinds = np.repeat(list(watched), [len(values) for values in watched.values()])

@@ -1,5 +1,6 @@
 """Kernels for the noise, and for the priors' scales and rates."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,9 @@ from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.scoring import SELECTIONS
 
 LOGISTIC_WIDTH = 0.6  # about a standard Normal's
+# The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
+# model fits exactly, the noise would otherwise fall until single precision gave way.
+LEAST_NOISE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +67,17 @@ class Noise:
 
         new = mode + width * logistic(old, step.rng)
         accepted = uniform(old, step.rng).log() < importance(new) - importance(old.double())
+        least = self._least(state) + new - old
+        accepted &= (least > math.log(LEAST_NOISE)) | (new > old)
         state = state.moved({self.name: torch.where(accepted, new.float(), old)})
         return state, accepted.float().mean(0).flatten()
+
+    def _least(self, state: State) -> Tensor:
+        """The log of the lowest noise that each value bears on."""
+        shared, own = state.values["log_noise"], state.values.get("user_noise")
+        if own is None:
+            return shared
+        return shared + own[..., 0].amin(0) if self.name == "log_noise" else shared[..., None] + own
 
 
 @dataclass(frozen=True, eq=False)

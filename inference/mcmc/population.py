@@ -30,7 +30,8 @@ class Population:
         target, values = self.target, state.values
         places, design, gram = target.once("population", self._design)
         offset = values["offset"]
-        parts = [(offset, 0 * offset, torch.full_like(offset, target.system.points["offset"]))]
+        spread = torch.full_like(offset, target.system.points["offset"])
+        parts: list[tuple[Tensor, ...]] = [(offset, 0 * offset, spread)]
         for site, place in zip(self.sites, places, strict=True):
             parts.append(tuple(part[place] for part in self._with_prior(site, state)))
         old, loc, scale = (torch.cat(part).double() for part in zip(*parts, strict=True))

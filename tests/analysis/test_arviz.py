@@ -46,7 +46,11 @@ def test_groups_have_the_users_own_names_and_rows(feedback):
     np.testing.assert_allclose(data.observed_data[name], rows[name], atol=1e-5)
     assert data.log_likelihood[name].shape == (2, 60, len(rows))
     assert data.prior_predictive[name].shape == (1, 60, len(rows))
-    assert float(data.prior["selected"].mean()) == pytest.approx(0.5, abs=0.1)
+    rate = float(posterior["rate"].mean())
+    assert float(data.prior["selected"].mean()) == pytest.approx(rate, abs=0.1)
+    assert {"population", "scale"} <= set(posterior) and ("noise" in posterior) == (
+        name == "rating"
+    )
     assert float(data.posterior_predictive[name].mean()) == pytest.approx(
         rows[name].mean(), abs=0.2
     )
@@ -88,13 +92,13 @@ def test_arviz_summarises_compares_and_plots():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"refine": "gibbs", "sweeps": 6},
+        {"refine": None},
         {"pairs": "pooled"},
         {"groups": 2},
         {"order": 3},
         {"model": "linear"},
         {"model": "pfm"},
-        {"slab": "personal"},
+        {"slab": "embedding"},
         {"min_support": 10**6},
     ],
     ids=str,

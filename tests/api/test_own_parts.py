@@ -44,7 +44,7 @@ def test_the_sampler_and_the_export_follow(counted):
     assert table.attrs["source"] == "gibbs"
     personal = (table["probability"] * table["effect"]).to_numpy()
     assert personal[1::2].mean() - personal[::2].mean() == pytest.approx(1.2, abs=0.3)
-    data = model.to_arviz([0, 1], chains=2, draws=40)
+    data = model.to_arviz(range(8), chains=2, draws=40)
     drawn, seen = data.posterior_predictive["response"], data.observed_data["response"]
     assert float(drawn.mean()) == pytest.approx(float(seen.mean()), rel=0.15)
     assert 0.3 < float(data.sample_stats["user_acceptance"].mean()) < 1
@@ -75,7 +75,7 @@ def test_an_impossible_response_is_refused_by_its_row(counted):
     [
         ({"likelihood": Counts}, "an instance of a bpfis.Likelihood"),
         ({"slab": Counts()}, "an instance of a bpfis.Slab"),
-        ({"likelihood": Counts(), "refine": "gibbs"}, "normal likelihood"),
+        ({"likelihood": Counts(), "refine": "gibbs"}, "is for ratings and clicks"),
         ({"slab": Heavy(), "refine": "gibbs"}, "Normal slab"),
         ({"likelihood": Counts(), "preset": "paper"}, "likelihood of your own"),
     ],

@@ -329,7 +329,7 @@ def test_limits(monkeypatch):
         (lambda _: new(interaction=Pooled(), model="afm"), ValueError, "interaction needs"),
         (lambda _: fit(device="tpu"), ValueError, "device is 'tpu'"),
         (lambda _: fit(pi1={"cats": 0.1}), DataError, "not a feature"),
-        (lambda _: fit("clicks", refine="gibbs"), ValueError, "is for ratings"),
+        (lambda _: fit("implicit", refine="gibbs"), ValueError, "is for ratings"),
         (lambda _: fit(segments="age"), DataError, "age"),
         (lambda model: model.recommend(1, k=0), ValueError, "k is 0"),
         (lambda model: model.predict(world().test, level=90), ValueError, "level is 90"),
@@ -398,7 +398,7 @@ def test_a_failed_fold_in_loses_nothing(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(posterior.Variational, "with_rows", interrupt)
+    monkeypatch.setattr(posterior.Draws, "with_users", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fold_in(rows)
     assert len(model.users) == 24
@@ -406,7 +406,7 @@ def test_a_failed_fold_in_loses_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"groups": 2}, {"model": "fis"}, {"refine": "gibbs", "sweeps": 6}], ids=str
+    "settings", [{}, {"groups": 2}, {"model": "fis"}, {"refine": None}], ids=str
 )
 def test_folding_in_goes_on_after_folding_in_and_loading(settings, tmp_path):
     told = world()

@@ -45,12 +45,12 @@ def test_numpys_numbers_become_pythons():
 @pytest.mark.parametrize(
     ("feedback", "settings", "idle"),
     [
-        ("ratings", {"sweeps": 50}, ["sweeps"]),
+        ("ratings", {"refine": None, "chains": 3}, ["chains", "sweeps"]),
         ("ratings", {"sweeps": 6, "refine": "gibbs", "pi2": 0.2, "slab": "independent"}, []),
         ("ratings", {"model": "fm", "heredity": "strong", "pi1": 0.2}, ["heredity", "pi1"]),
         ("ratings", {"heredity": "strong", "pi2": 0.2}, ["pi2"]),
         ("ratings", {"model": "linear", "order": 3}, ["k", "order"]),
-        ("ratings", {"model": "sfm", "slab": "independent"}, ["slab"]),
+        ("ratings", {"model": "sfm", "slab": "independent"}, ["slab", "sweeps"]),
         ("clicks", {"user_noise": False}, ["user_noise"]),
     ],
 )

@@ -108,8 +108,8 @@ def test_a_missing_file_a_folder_and_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("member0/table/user", lambda array: array[1:]),
-        ("member0/table/user", lambda array: array * np.nan),
+        ("member0/user", lambda array: array[1:]),
+        ("member0/user", lambda array: array * np.nan),
         ("rows/item", lambda array: array + 1000),
         ("rows/user", lambda array: array.astype(object)),  # which only pickle could read
     ],
@@ -120,8 +120,10 @@ def test_parts_that_do_not_fit_are_refused_on_loading(saved, name, change):
         bpfis.load(saved)
 
 
-def test_a_missing_part(saved):
-    rewrite(saved, "member0/table/item.npy", lambda _: None)
+@pytest.mark.parametrize(("refine", "part"), [("auto", "item"), (None, "table/item")])
+def test_a_missing_part(saved, refine, part):
+    shared_fit(refine=refine).save(saved)
+    rewrite(saved, f"member0/{part}.npy", lambda _: None)
     with pytest.raises(DataError, match="do not fit"):
         bpfis.load(saved)
 
@@ -131,7 +133,7 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
         saved.read_bytes(),
         models.load(saved, "cpu", interaction=None, likelihood=None, slab=None),
     )
-    broken.posterior.guide.tables["user"][0] = np.nan
+    broken.posterior.tables[0]["user"][0] = np.nan
     with pytest.raises(bpfis.FitError, match="not finite"):
         models.save(broken, saved)
 
@@ -195,7 +197,7 @@ def interrupted(tmp_path, monkeypatch):
 def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback, settings):
     run, offers = interrupted(feedback, "svi", 3, epochs=6, **settings)
     resumed = run()
-    assert len(offers) == 6 and not list(tmp_path.iterdir())
+    assert offers.count("svi") == 6 and not list(tmp_path.iterdir())
     whole = run(checkpoint=None)
     np.testing.assert_array_equal(resumed.scores(whole.users), whole.scores(whole.users))
     pd.testing.assert_frame_equal(resumed.curves, whole.curves)

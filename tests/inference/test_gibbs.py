@@ -81,7 +81,7 @@ def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
     + [{"order": 3, "features": 3, "population_scale": 0.5}, {"groups": 2}],
     ids=str,
 )
-def test_the_personal_slab(many_chains, story):
+def test_the_personal_slab(many_chains, kernels, story):
     assert_exact(plant(slab="personal", **STORY | {"weight_scale": 1.5, "pair_scale": 1.2} | story))
 
 
@@ -125,7 +125,7 @@ def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chai
         assert_close(inside, torch.full_like(inside, 0.9), atol=0.05, rtol=0)
 
 
-def test_population_effects_and_an_offset(many_chains):
+def test_population_effects_and_an_offset(many_chains, kernels):
     assert_exact(plant(population_scale=0.8, offset=0.5, **STORY))
 
 

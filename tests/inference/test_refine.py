@@ -19,6 +19,7 @@ from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
+from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.priors import (
     MEAN_STRENGTH,
     POOL_RATE,
@@ -47,8 +48,10 @@ def light_tails(monkeypatch):
 class Joint:
     """The repeats run side by side, as chains that each have ratings of their own."""
 
-    def __init__(self, learn, groups=1, **system):
-        self.system = system_of(k=2, **system)
+    def __init__(self, learn, groups=1, clicks=False, **system):
+        self.system, self.clicks = system_of(k=2, **system), clicks
+        if clicks:
+            self.system = replace(self.system, likelihood=Bernoulli())
         self.design = design = rich_design(USERS, ITEMS, seeded(0), user_gated=True)
         places = torch.cartesian_prod(torch.arange(USERS), torch.arange(ITEMS))
         rows = Observations.of(design, *places[torch.arange(len(places)) % 3 > 0].T.contiguous())
@@ -102,6 +105,8 @@ class Joint:
             loc, scale = priors.of_weights(site, keys[site.space], values)
             values[name] = loc + scale * tensor(random.normal(size=loc.shape))
         score = self.system.score(self.batch, values)
+        if self.clicks:
+            return values, (score + tensor(random.logistic(size=score.shape)) > 0).float()
         return values, score + self.noise(values) * tensor(random.normal(size=score.shape))
 
     def noise(self, values):
@@ -113,9 +118,13 @@ class Joint:
         def mean(table):
             return table.transpose(0, 1).reshape(REPEATS, -1).mean(1)
 
-        error = (response - self.system.score(self.batch, values)) / self.noise(values)
-        found = {"error": mean(error.square()).log(), "mean error": mean(error).square()}
-        found |= {"noise": mean(values["log_noise"]), "offset": mean(values["offset"].square())}
+        score = self.system.score(self.batch, values)
+        error = (
+            response - score.sigmoid() if self.clicks else (response - score) / self.noise(values)
+        )
+        found = {"error": mean(error.square()).add(1e-6).log(), "mean error": mean(error).square()}
+        found |= {name: mean(values[name]) for name in self.system.points}
+        found["offset size"] = mean(values["offset"].square())
         found["share"] = mean(values["group_share"].square())
         for name, site in self.system.sites.items():
             value, keys = values[name], self.batch.keys[site.space]
@@ -173,13 +182,14 @@ CASES = {
         "heredity": RULES["strong"],
         "groups": 2,
     },
+    "personal, clicks": {"learn": "column", "slab": Personal(), "clicks": True},
     "personal, everything on": {"learn": None, "slab": Personal(), "recipe": systems.FM},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_sweeps_keep_the_joint_distribution(case):
+def test_sweeps_keep_the_joint_distribution(case, kernels):
     drifts = Joint(**CASES[case]).drifts()
     assert not {name: drift for name, drift in drifts.items() if not abs(drift) < LIMIT}
 
@@ -187,6 +197,7 @@ def test_sweeps_keep_the_joint_distribution(case):
 @pytest.mark.parametrize("mistake", ["spread", "shape"])
 def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     if mistake == "spread":
+        monkeypatch.setattr(Target, "compiled", False)
         normal = weights.normal
         monkeypatch.setattr(weights, "normal", lambda *arguments: 1.05 * normal(*arguments))
     else:
@@ -195,9 +206,9 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_running_scores_stay_those_of_the_state_and_kernels_report_acceptance(case):
+def test_the_running_scores_stay_those_of_the_state_and_kernels_report_acceptance(case, kernels):
     joint = Joint(**CASES[case])
     state, acceptance = joint.run(*joint.draw(np.random.default_rng(1)), 5)
     assert_close(state.score, joint.system.score(joint.batch, state.values), atol=5e-3, rtol=1e-3)
-    assert 0.8 < acceptance["log_noise"].mean() < 1
+    assert joint.clicks or 0.8 < acceptance["log_noise"].mean() < 1
     assert ("group" in acceptance) == ("groups" in CASES[case])

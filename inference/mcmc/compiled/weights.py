@@ -95,7 +95,7 @@ def _regress(
     chains, keys, width = table.value.shape
     k, most = partner.shape[2], 0
     for key in range(keys):
-        most = max(most, np.int64(runs.starts[key + 1]) - np.int64(runs.starts[key]))
+        most = max(most, int(np.int64(runs.starts[key + 1]) - np.int64(runs.starts[key])))
     # A key's slopes and residuals, times the root of each row's precision.
     slopes, errors = np.empty((width, most), np.float32), np.empty(most, np.float32)
     roots, gram = np.empty(most, np.float32), np.empty((width + 2, width))

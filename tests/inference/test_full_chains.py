@@ -1,0 +1,115 @@
+"""The default fit: SVI, then full Gibbs chains until they converge."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import seeded
+from worlds import QUICK, world
+
+import bpfis
+from bpfis.analysis.metrics import auc
+from bpfis.fitting import training
+from bpfis.inference.mcmc import full
+from bpfis.model.rng import polya_gamma
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
+
+
+@cache
+def tastes():
+    """Drawn by NumPy: a third of users like war films, a third dislike them, and all like dogs."""
+    random, items = np.random.default_rng(0), world().items
+    rows = pd.merge(pd.Series(range(30), name="user"), items, how="cross")
+    has = {name: rows["tags"].map(lambda tags, name=name: name in tags) for name in ("war", "dogs")}
+    rows["rating"] = 3 + has["war"] * (rows["user"] % 3 - 1) + 0.5 * has["dogs"]
+    rows["rating"] += random.normal(0, 0.7, len(rows))
+    return bpfis.Recommender(progress=False).fit(rows.drop(columns="tags"), items)
+
+
+def test_likes_dislikes_and_what_everyone_shares_are_told_apart():
+    table = tastes().inclusion()
+    found = tastes().discoveries()
+    found = found[found["feature"] == "war"].set_index("user")
+    assert set(found.index) >= {user for user in range(30) if user % 3 != 1}
+    assert (np.sign(found["effect"]) == found.index % 3 - 1).mean() > 0.9
+    dogs = table[table["feature"] == "dogs"]
+    assert dogs["population"].mean() == pytest.approx(0.5, abs=0.12)
+    assert dogs["matters"].mean() < 0.15
+
+
+def test_tables_explanations_and_the_export_are_one_posterior():
+    users = [0, 1, 2]
+    table = tastes().inclusion(users).set_index(["user", "feature"])
+    drawn = tastes().to_arviz(users, chains=2, draws=240).posterior
+    on, own = drawn["selected"], drawn["selected"] * drawn["effect"]
+    on, own = (x.mean(("chain", "draw")).to_series()[table.index] for x in (on, own))
+    np.testing.assert_allclose(on, table["probability"], atol=0.12)
+    np.testing.assert_allclose(own, table["probability"] * table["effect"], atol=0.04)
+    population = drawn["population"].mean(("chain", "draw")).to_series()
+    np.testing.assert_allclose(
+        population[table.loc[0].index], table.loc[0, "population"], atol=0.01
+    )
+    terms = tastes().explain(0, 0).set_index("term")  # item 0 has every feature
+    assert terms.loc["war", "probability"] == pytest.approx(table.loc[(0, "war"), "probability"])
+    assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.05)
+
+
+def test_chains_stop_when_they_converge_and_otherwise_at_the_cap(monkeypatch, capsys):
+    told, settings = world(), QUICK | {"sweeps": None, "progress": True}
+    monkeypatch.setattr(full, "CHECKS", (8, 12, 16))
+    with pytest.warns(UserWarning, match="After 16 sweeps they had not converged.*sweeps=64"):
+        bpfis.Recommender(**settings).fit(told.train, told.items)
+    monkeypatch.setattr(full, "converged", lambda x: np.full(x.shape[2], x.shape[1] > 6))
+    bpfis.Recommender(**settings).fit(told.train, told.items)
+    assert "2 full Gibbs chains, which converged in 12 sweeps" in capsys.readouterr().err
+
+
+def test_large_data_is_left_to_svi_and_the_fit_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(training, "GIBBS_ROWS", 100)
+    bpfis.Recommender(k=2, epochs=2).fit(world().train, world().items)
+    assert "Fitted by SVI alone" in capsys.readouterr().err
+
+
+def test_a_given_pi1_is_honoured_and_otherwise_rates_are_learned():
+    rates = tastes().rates().set_index("feature")["rate"]
+    assert rates["war"] > rates.drop("war").max()
+    given = bpfis.Recommender(**QUICK, pi1=0.2).fit(world().train, world().items)
+    np.testing.assert_allclose(given.rates()["rate"], 0.2, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Fitted by SVI")
+def test_ratings_with_no_noise_do_not_break_the_chains():
+    rows = pd.DataFrame({"user": np.repeat(range(12), 9), "item": np.arange(108) * 7 % 20})
+    rows["rating"] = np.resize([1, 6, 8, 9], 108)
+    predicted = bpfis.Recommender(progress=False).fit(rows).predict(rows)
+    np.testing.assert_allclose(predicted["mean"], rows["rating"], atol=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Fitted by SVI")
+def test_rare_clicks_are_predicted_at_their_rate():
+    random, users, items = np.random.default_rng(0), 2000, 200
+    kind = random.integers(8, size=items)
+    odds = -6 + random.normal(0, 0.7, 8)[kind] + random.normal(0, 0.8, items)
+    user = np.arange(users).repeat(60)
+    item = random.random((users, items)).argsort(1)[:, :60].ravel()
+    click = random.logistic(size=len(user)) < odds[item] + random.normal(0, 0.5, users)[user]
+    rows = pd.DataFrame({"user": user, "item": item, "click": click.astype(int)})
+    train, test = rows[::2], rows[1::2]
+    assert 0.003 < train["click"].mean() < 0.007
+    kinds = pd.DataFrame({"item": range(items), "kind": [f"kind {one}" for one in kind]})
+    predicted = bpfis.Recommender(progress=False).fit(train, kinds).predict(test)["mean"]
+    assert predicted.mean() == pytest.approx(rows["click"].mean(), rel=0.2)
+    of_items = test["item"].map(train.groupby("item")["click"].mean())
+    assert auc(predicted, test["click"]) >= auc(of_items, test["click"])
+
+
+@pytest.mark.parametrize("tilt", [0.0, 1.5, -6.0, 25.0])
+def test_polya_gamma_draws_have_the_known_laplace_transform(tilt):
+    drawn = polya_gamma(torch.full((200_000,), tilt), seeded(0)).double()
+    for t in (1.0, 10.0, 40.0):
+        known = np.cosh(tilt / 2) / np.cosh(np.sqrt(tilt**2 / 4 + t / 2))
+        assert float((-t * drawn).exp().mean()) == pytest.approx(known, rel=0.015)
