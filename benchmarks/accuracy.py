@@ -55,8 +55,8 @@ def ours(problem: Problem, seed: int, **settings: Any) -> Any:
 NOISE = ["noise-ranking", "noise-ratings"]
 SYSTEMS = {
     "bpfis": System(ours, [{}], ["ranking", "ratings", "cold", *NOISE]),
-    "bpfis-dense": System(ours, [{"model": "fm"}], ["ratings", *NOISE]),
-    "bpfis-gibbs": System(ours, [{"refine": "gibbs"}], ["ratings"]),
+    "bpfis-dense": System(ours, [{"model": "fm"}], ["ranking", "ratings", *NOISE]),
+    "bpfis-svi": System(ours, [{"refine": None}], ["ratings"]),
     "popularity": System(peers.popularity, [{}], ["ranking", "cold"]),
     "ease": System(peers.ease, peers.EASE_GRID, ["ranking"]),
     "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),

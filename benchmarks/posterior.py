@@ -8,7 +8,6 @@ Each (part, seed) is kept as a file under --out, so a run resumes, and two can s
 import argparse
 import json
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from tastes import slopes
 
 import bpfis
 from bpfis.analysis import metrics
@@ -41,7 +41,8 @@ from oracles.exact import exact_posterior
 from oracles.known import known_posterior
 
 Figures = dict[str, dict[str, float]]  # row: column: value
-REFINED: dict[str, Any] = {"refine": "gibbs", "sweeps": 100}
+# Where a part makes many fits, their chains are short.
+SHORT: dict[str, Any] = {"sweeps": 100}
 # Tables are judged on the first users, all of whom took part in the fit.
 JUDGED = 100
 
@@ -50,8 +51,12 @@ def fitted(ratings: pd.DataFrame, items: pd.DataFrame, **settings: Any) -> Fit:
     return fit_tables(Settings(**settings), ratings, items, context=[])
 
 
+def plant(**story: Any) -> Planted:
+    return bpfis.plant(slab="personal", **story)
+
+
 def item_matrix(planted: Planted) -> torch.Tensor:
-    names = feature_names(len(planted.sites["weight"]))
+    names = feature_names(len(planted.sites["embedding"]))
     return torch.tensor([[n in row for n in names] for row in planted.items["features"]]).float()
 
 
@@ -61,19 +66,9 @@ def knowing(planted: Planted) -> Posterior:
 
 
 def with_true_weights(planted: Planted, like: Fit) -> Selections:
-    names = np.array(feature_names(len(planted.sites["weight"])), object)
+    names = np.array(feature_names(len(planted.sites["embedding"])), object)
     labels = Labels(like.labels.users, like.labels.items, names, names, names[:0], 0.0, 1.0)
     return Selections(knowing(planted), labels, "gibbs", None, like.selections().epsilon)
-
-
-def true_effects(planted: Planted) -> pd.DataFrame:
-    """Each (user, feature)'s effect when on, averaged over the user's rows as the tables do."""
-    sites, story, x = planted.sites, planted.story, item_matrix(planted)
-    item = torch.tensor(planted.ratings["item"].to_numpy()).view(story.users, -1)
-    of_items = (x * (sites["item_embedding"] @ sites["embedding"].T))[item].sum(1)
-    effect = sites["weight"] + sites["user_embedding"] @ sites["embedding"].T
-    effect = effect + of_items / x[item].sum(1).clamp_min(1)
-    return planted.truth().assign(weight=effect.flatten().numpy())
 
 
 def judged(table: pd.DataFrame, truth: pd.DataFrame, name: str) -> dict[str, float]:
@@ -90,27 +85,50 @@ def judged(table: pd.DataFrame, truth: pd.DataFrame, name: str) -> dict[str, flo
     }
 
 
-def calibration(seed: int, rows: int = 100) -> Figures:
-    planted = bpfis.plant(rows=rows, seed=seed)
-    truths = {1: true_effects(planted), 2: planted.truth(2)}
-    plain = fitted(planted.ratings, planted.items, seed=seed)
-    refined = fitted(planted.ratings, planted.items, seed=seed, **REFINED)
-    known = with_true_weights(planted, plain)
+def calibration(seed: int) -> Figures:
+    planted = plant(seed=seed)
+    default = fitted(planted.ratings, planted.items, seed=seed)
+    svi = fitted(planted.ratings, planted.items, seed=seed, refine=None)
+    known = with_true_weights(planted, default)
     tables: dict[str, Callable[[int], pd.DataFrame]] = {
-        "guide alone": lambda order: inclusion(plain, range(JUDGED), order=order, source="guide"),
-        "SVI, then Gibbs": lambda order: inclusion(plain, range(JUDGED), order=order),
-        "--refine gibbs": lambda order: inclusion(refined, range(JUDGED), order=order),
+        "default": lambda order: inclusion(default, range(JUDGED), order=order),
+        "refine=None": lambda order: inclusion(svi, range(JUDGED), order=order),
+        "guide alone": lambda order: inclusion(svi, range(JUDGED), order=order, source="guide"),
         "true weights": lambda order: known.table(torch.arange(JUDGED), order),
     }
     return {
-        name: judged(table(1), truths[1], "feature") | judged(table(2), truths[2], "pair")
+        name: judged(table(1), planted.truth(1), "feature")
+        | judged(table(2), planted.truth(2), "pair")
         for name, table in tables.items()
     }
 
 
+def other_tastes(seed: int) -> Figures:
+    """Tastes that the slab does not assume, drawn by NumPy. A fifth of the cells have one."""
+    random, (users, features, items, each) = np.random.default_rng(seed), (300, 12, 600, 100)
+    names, has = np.array(feature_names(features)), random.random((items, features)) < 0.25
+    catalogue = pd.DataFrame({"item": range(items), "features": [list(names[x]) for x in has]})
+    user, item = np.arange(users).repeat(each), random.random((users, items)).argsort()[:, :each]
+    rows, item = pd.DataFrame({"user": user, "item": item.ravel()}), item.ravel()
+    base = random.normal(0, 0.5, users)[user] + random.normal(0, 0.5, items)[item]
+    shape, figures = (users, features), {}
+    for name, size in {
+        "heavy tails": 0.4 * random.standard_t(2, shape),
+        "none near zero": random.choice([-1, 1], shape) * random.uniform(0.6, 0.9, shape),
+    }.items():
+        taste = size * (random.random(shape) < 0.2)
+        rating = base + (taste[user] * has[item]).sum(1) + random.normal(size=len(rows))
+        table = inclusion(fitted(rows.assign(rating=rating), catalogue, seed=seed), None)
+        table["true"] = taste[table["user"], np.searchsorted(names, table["feature"])]
+        claims = discoveries(table, 0.1)
+        right = claims["true"] * np.sign(claims["effect"]) > table.attrs["epsilon"]
+        figures[name] = {"discoveries": len(claims), "FDR": 1 - right.mean()}
+    return figures
+
+
 def enumeration(seed: int) -> Figures:
-    """Eight features, five of them on an item, with the shared weights known."""
-    planted = bpfis.plant(users=6, features=8, seed=seed)
+    """With the shared weights known. Each user's 5 gates and 10 coins are summed over."""
+    planted = plant(users=6, features=5, per_item=2.5, seed=seed)
     posterior, x = knowing(planted), item_matrix(planted)
     exact = []
     for _, rows in planted.ratings.groupby("user"):
@@ -119,7 +137,7 @@ def enumeration(seed: int) -> Figures:
     features = torch.cat([one.selected for one in exact])
     pairs = torch.cat([one.set_selected[2] for one in exact])
     figures = {}
-    for sweeps in (None, 12, 100, 300):
+    for sweeps in (None, 12, 1000):
         tables = summary.by_gibbs(posterior, torch.arange(len(exact)), sweeps, 0.0).tables
         figures[f"{sweeps or 'default'} sweeps"] = {
             "feature error": float((tables[1]["probability"] - features).abs().mean()),
@@ -131,10 +149,10 @@ def enumeration(seed: int) -> Figures:
 def heredity(seed: int) -> Figures:
     figures = {}
     for truth in ("strong", "weak"):
-        planted = bpfis.plant(heredity=truth, seed=seed)
+        planted = plant(users=200, features=16, per_item=4, heredity=truth, seed=seed)
         split = random_split(planted.ratings, seed)
         models = {
-            prior: fitted(split.train, planted.items, heredity=prior, seed=seed)
+            prior: fitted(split.train, planted.items, heredity=prior, seed=seed, **SHORT)
             for prior in ("strong", "weak", "none")
         }
         found = judge(models, split.held_out)
@@ -146,128 +164,103 @@ def heredity(seed: int) -> Figures:
 
 
 def copies(seed: int) -> Figures:
-    """MovieLens with a shuffled copy of each genre; six copies are worth half a star to some."""
+    """MovieLens with a shuffled copy of each genre, and tastes planted in the real ratings.
+
+    Each of six copies is worth half a star up to a sixth of the users, and down to another sixth.
+    Each of three pairs of real genres is worth a star, up or down, to a tenth of the users.
+    """
     random, data = np.random.default_rng(seed), datasets.load("movielens")
     items, ratings = data.features()[0], data.interactions.copy()
-    has = items["genres"].str.join("|").str.get_dummies().add_prefix("copy of ")
-    has = has.apply(lambda column: random.permutation(column.to_numpy())).astype(bool)
+    real = items["genres"].str.join("|").str.get_dummies().astype(bool)
+    has = real.add_prefix("copy of ").apply(lambda column: random.permutation(column.to_numpy()))
     items["copies"] = [has.columns[row].tolist() for row in has.to_numpy()]
-    users, planted = ratings["user"].unique(), set()
+    users, planted = ratings["user"].unique(), {}
+
+    def add(name: Any, holders: pd.Series, share: int, size: float) -> None:
+        some = random.choice(users, len(users) // share, replace=False)
+        taste = pd.Series(np.resize([size, -size], len(some)), some)
+        touched = ratings["item"].isin(items["item"][holders])
+        ratings["rating"] += ratings["user"].map(taste).fillna(0) * touched
+        planted.update({(user, name): effect for user, effect in taste.items()})
+
     for copy in random.choice(has.columns, 6, replace=False):
-        some = random.choice(users, len(users) // 3, replace=False)
-        touched = ratings["user"].isin(some) & ratings["item"].isin(items["item"][has[copy]])
-        ratings.loc[touched, "rating"] += random.choice([-0.5, 0.5])
-        planted |= {(user, copy) for user in some}
-    figures = {}
-    for name, settings in {"defaults": {}, "learned rates": {"learn_rates": "feature"}}.items():
-        table = inclusion(fitted(ratings, items, seed=seed, **settings), None, 1, has.columns)
-        table["planted"] = [
-            cell in planted for cell in zip(table["user"], table["feature"], strict=True)
-        ]
-        claims, visible = discoveries(table, 0.1), table["planted"] & (table["rows"] >= 30)
+        add(frozenset([copy]), has[copy], 3, 0.5)
+    for a, b in (("Comedy", "Romance"), ("Action", "Sci-Fi"), ("Crime", "Drama")):
+        add(frozenset([a, b]), real[a] & real[b], 10, 1.0)
+    fit, figures = fitted(ratings, items, seed=seed), {}
+    for name, table in {
+        "copies": inclusion(fit, None, 1, has.columns),
+        "pairs": inclusion(fit, None, 2),
+    }.items():
+        sets = map(frozenset, table.filter(like="feature").to_numpy())
+        table["true"] = [planted.get(cell, 0) for cell in zip(table["user"], sets, strict=True)]
+        claims, visible = discoveries(table, 0.1), (table["true"] != 0) & (table["rows"] >= 20)
+        right = claims["true"] * claims["effect"] > 0
         figures[name] = {
             "discoveries": len(claims),
-            "false": float((~claims["planted"]).sum()),
-            "planted with 30 rows": float(visible.sum()),
-            "found": float((claims["planted"] & (claims["rows"] >= 30)).sum()),
+            "not planted": float((~right).sum()),
+            "planted with 20 rows": float(visible.sum()),
+            "found": float((right & (claims["rows"] >= 20)).sum()),
         }
     return figures
 
 
 def halves(seed: int) -> Figures:
-    """Each half of a heavy user's ratings becomes a user. Do the two agree?"""
-    random, data = np.random.default_rng(seed), datasets.load("movielens")
+    """Do the discoveries on half of each user's ratings keep their sign in the other half?"""
+    data = datasets.load("movielens")
     ratings = data.interactions.sample(frac=1, random_state=seed).reset_index(drop=True)
+    first = ratings.groupby("user").cumcount() % 2 == 0
+    items = data.features()[0]
+    claims = discoveries(inclusion(fitted(ratings[first], items, seed=seed), None), 0.1)
+    other = inclusion(fitted(ratings[~first], items, seed=seed), None).query("rows >= 20")
+    judges = {"the other half's fit": other.rename(columns={"effect": "slope"})}
+    judges["a regression on the other half"] = slopes(ratings[~first], items, least=0)
     figures = {}
-    for name in ("real users", "rows shuffled among users"):
-        user = (
-            ratings["user"]
-            if name == "real users"
-            else pd.Series(random.permutation(ratings["user"]))
-        )
-        half = np.where(
-            user.map(user.value_counts()) >= 400, 1 + user.groupby(user).cumcount() % 2, 0
-        )
-        model = fitted(ratings.assign(user=half * 1000 + user), data.features()[0], seed=seed)
-        table = inclusion(model, model.labels.users[model.labels.users >= 1000])
-        table = table.assign(half=table["user"] // 1000, user=table["user"] % 1000)
-        table["signed"] = table["probability"] * table["effect"]
-        both = table[table["rows"] >= 20].pivot(index=["user", "feature"], columns="half").dropna()
-        # What a feature is to everyone would agree between any two users, so it is taken out.
-        both = both - both.groupby("feature").transform("mean")
+    for name, judge_of in judges.items():
+        both = claims.merge(judge_of[["user", "feature", "slope"]])
         figures[name] = {
-            f"correlation of {column}": both[column].corr().iloc[0, 1]
-            for column in ("probability", "signed")
+            "judged": len(both),
+            "same sign": (both["effect"] * both["slope"] > 0).mean(),
         }
     return figures
 
 
 def groups(seed: int) -> Figures:
     """Four groups with sharp rates. Half the users keep 50 rows to train on, and half only 10."""
-    planted = bpfis.plant(users=600, rows=60, groups=4, rate_strength=0.5, seed=seed)
+    planted = plant(users=600, rows=60, groups=4, rate_strength=0.5, seed=seed)
     ratings, few = planted.ratings, planted.ratings["user"] % 2 == 0
-    held = ratings.groupby("user").cumcount() >= np.where(few, 10, 50)
-    variants: dict[str, dict[str, Any]] = {
-        "common": {"model": "fis"},
-        "personal": {},
-        "4 groups": {"groups": 4},
-    }
-    variants["4 groups, refined"] = {"groups": 4} | REFINED
-    variants["personal, refined"] = REFINED
-    variants["4 groups, shared"] = {"groups": 4, "share_selections": True}
-    figures = {}
-    for name, settings in variants.items():
-        model = fitted(ratings[~held], planted.items, seed=seed, **settings)
-        figures[name] = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
-        if "groups" in settings:
-            group = (
-                membership(model, model.known(None))["probability"]
-                .to_numpy()
-                .reshape(600, -1)
-                .argmax(1)
+    held, figures = ratings.groupby("user").cumcount() >= np.where(few, 10, 50), {}
+    for count in (None, 4):
+        model = fitted(ratings[~held], planted.items, seed=seed, groups=count, **SHORT)
+        found = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
+        if count:
+            group = membership(model, model.known(None))["probability"].to_numpy()
+            group, truth = (
+                group.reshape(600, -1).argmax(1),
+                planted.sites["group"].flatten().numpy(),
             )
-            truth = planted.sites["group"].flatten().numpy()
-            figures[name]["Rand, 50 rows"] = metrics.adjusted_rand_index(group[1::2], truth[1::2])
-            figures[name]["Rand, 10 rows"] = metrics.adjusted_rand_index(group[::2], truth[::2])
-
-    data = datasets.load("movielens")
-    split = random_split(data.interactions, seed)
-    train = split.train.sample(frac=1, random_state=seed)
-    train = train[(train["user"] % 2 == 1) | (train.groupby("user").cumcount() < 10)]
-    for name, settings in variants.items():
-        model = fitted(train, data.features(split.held_out)[0], seed=seed, **settings)
-        density = log_density(model, split.test[split.test["user"] % 2 == 0])
-        figures[name]["MovieLens, 10 rows"] = density.mean()
+            found["Rand, 50 rows"] = metrics.adjusted_rand_index(group[1::2], truth[1::2])
+            found["Rand, 10 rows"] = metrics.adjusted_rand_index(group[::2], truth[::2])
+        figures[f"{count or 'no'} groups"] = found
     return figures
 
 
 def triples(seed: int) -> Figures:
-    """Twelve features, four on an item. Times are CPU seconds, so runs can share cores."""
+    """Twelve features, four on an item."""
     figures = {}
     for rule in ("strong", "weak"):
-        planted = bpfis.plant(features=12, per_item=4, order=3, heredity=rule, seed=seed)
-        seconds = {}
-        for order in (2, 3):
-            started = time.process_time()
-            model = fitted(planted.ratings, planted.items, order=order, heredity=rule, seed=seed)
-            seconds[order] = time.process_time() - started
-        refined = fitted(
-            planted.ratings, planted.items, order=3, heredity=rule, seed=seed, **REFINED
-        )
-        truth, figures[rule] = planted.truth(3), {"time over order 2": seconds[3] / seconds[2]}
-        for name, found in {
-            "AUC": inclusion(model, range(JUDGED), order=3),
-            "AUC, refined": inclusion(refined, range(JUDGED), order=3),
-            "AUC, true weights": with_true_weights(planted, model).table(torch.arange(JUDGED), 3),
-        }.items():
-            table = found.merge(truth)
-            figures[rule][name] = metrics.auc(table["probability"], table["selected"])
+        planted = plant(users=JUDGED, features=12, per_item=4, order=3, heredity=rule, seed=seed)
+        model = fitted(planted.ratings, planted.items, order=3, heredity=rule, seed=seed, **SHORT)
+        tables = {"AUC": inclusion(model, None, order=3)}
+        tables["with true weights"] = with_true_weights(planted, model).table(model.known(None), 3)
+        joined = {name: table.merge(planted.truth(3)) for name, table in tables.items()}
+        figures[rule] = {n: metrics.auc(t["probability"], t["selected"]) for n, t in joined.items()}
     return figures
 
 
 PARTS: dict[str, Callable[[int], Figures]] = {
     "calibration": calibration,
-    "calibration-20": lambda seed: calibration(seed, rows=20),
+    "other-tastes": other_tastes,
     "enumeration": enumeration,
     "heredity": heredity,
     "copies": copies,
@@ -282,7 +275,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(10), help="none: only print")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(3), help="none: only print")
     parser.add_argument("--out", type=Path, default=Path("runs/posterior"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -1,6 +1,6 @@
 """Whether the account of each user is true on real ratings.
 
-    python benchmarks/tastes.py [--datasets movielens anime] [--seeds 0 1 2]
+    python benchmarks/tastes.py [--datasets movielens anime] [--fits NAME ...] [--seeds 0 1 2]
 
 The judge shares nothing with the model. Each fit's tables are kept under --out, so a run resumes.
 """
@@ -23,11 +23,10 @@ from bpfis.data import datasets
 from bpfis.data.splits import random_split
 
 FITS: dict[str, dict[str, Any]] = {
-    "embedding": {},
-    "embedding, refined": {"refine": "gibbs"},
-    "personal": {"slab": "personal"},
-    "personal, refined": {"slab": "personal", "refine": "gibbs"},
-    "dense FM, refined": {"model": "fm", "refine": "gibbs"},
+    "default": {},
+    "dense": {"model": "fm", "sweeps": 200},  # as long as the default's chains run on these
+    "svi": {"refine": None},
+    "embedding": {"slab": "embedding", "refine": None},
 }
 # A taste is evident at this many rows, this z-score, and this share of the rating scale's top.
 ROWS, Z, SIZE = 20, 3.3, 0.05
@@ -35,7 +34,13 @@ HEAVY_USER, RIDGE = 100, 5.0
 
 
 def evident(ratings: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
-    """user, feature, slope: each heavy user's residuals, regressed on the genres."""
+    found = slopes(ratings, items, HEAVY_USER)
+    size = found["slope"].abs()
+    return found[(size > Z * found["error"]) & (size > SIZE * ratings["rating"].max())]
+
+
+def slopes(ratings: pd.DataFrame, items: pd.DataFrame, least: int) -> pd.DataFrame:
+    """user, feature, slope, error: residuals regressed on genres, for users with `least` rows."""
     genres = items.set_index("item")["genres"].str.join("|").str.get_dummies().loc[ratings["item"]]
     ids = [
         sparse.csr_array(pd.get_dummies(ratings[role], sparse=True, dtype=float).sparse.to_coo())
@@ -48,17 +53,15 @@ def evident(ratings: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
     for user, rows in ratings.reset_index().groupby("user").indices.items():
         mine = genres.iloc[rows]
         mine = mine.loc[:, mine.sum() >= ROWS]
-        if len(rows) < HEAVY_USER or mine.empty:
+        if len(rows) < least or mine.empty:
             continue
         x = np.column_stack([mine, np.ones(len(rows))])
         inverse = np.linalg.pinv(x.T @ x)
         slope = inverse @ x.T @ residual[rows]
         variance = ((residual[rows] - x @ slope) ** 2).sum() / (len(rows) - x.shape[1])
-        clear = (abs(slope) > Z * np.sqrt(variance * inverse.diagonal())) & (
-            abs(slope) > SIZE * ratings["rating"].max()
-        )
-        found += [(user, name, b) for name, b, c in zip(mine, slope, clear, strict=False) if c]
-    return pd.DataFrame(found, columns=["user", "feature", "slope"])
+        error = np.sqrt(variance * inverse.diagonal())
+        found += [(user, *cell) for cell in zip(mine, slope, error, strict=False)]
+    return pd.DataFrame(found, columns=["user", "feature", "slope", "error"])
 
 
 def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, Any]) -> pd.DataFrame:
@@ -69,9 +72,11 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
         model.fit(
             split.train, data.features(split.held_out)[0], validation=split.validation, context=[]
         )
-        table = (
-            pd.DataFrame() if "model" in settings else model.inclusion().query(f"rows >= {ROWS}")
-        )
+        table = pd.DataFrame()
+        if "model" not in settings:
+            table = model.inclusion()
+            claims = discoveries(table, 0.1)[["user", "feature"]].assign(discovered=1.0)
+            table = table.merge(claims, how="left").query(f"rows >= {ROWS}")
         table.attrs = {"rmse": rmse(model.predict(split.test)["mean"], split.test["rating"])}
         path.parent.mkdir(parents=True, exist_ok=True)
         table.to_parquet(path)
@@ -79,17 +84,23 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
 
 
 def figures(tables: list[pd.DataFrame], tastes: pd.DataFrame) -> dict[str, float]:
-    """A taste is found if it is a discovery at a false-discovery rate of 10%, with its sign."""
+    """A taste is found if the table gives it the judge's sign, and is sure enough of it."""
     found = {"test RMSE": float(np.mean([table.attrs["rmse"] for table in tables]))}
     if tables[0].empty:
         return found
-    claims = pd.concat(tastes.merge(discoveries(table, 0.1), how="left") for table in tables)
-    right = (claims["effect"] * claims["slope"] > 0).groupby(claims["slope"] > 0).mean()
-    found |= {"likes found": right[True], "dislikes found": right[False]}
+    cells = pd.concat(tastes.merge(table, how="left") for table in tables)
+    sure = {name: cells[name] > 0.5 for name in ("probability", "matters", "discovered")}
+    for name, claimed in sure.items():
+        right = (
+            (claimed & (cells["effect"] * cells["slope"] > 0)).groupby(cells["slope"] > 0).mean()
+        )
+        found |= {f"likes, by {name}": right[True], f"dislikes, by {name}": right[False]}
+    found["not converged"] = 1 - pd.concat(tables)["converged"].mean()
     moves = [(a["probability"] - b["probability"]).abs() for a, b in combinations(tables, 2)]
     if moves:
         found |= {
             "largest move": pd.concat(moves).max(),
+            "moves of 0.5": (pd.concat(moves) > 0.5).mean(),
             "moves of 0.3": (pd.concat(moves) > 0.3).mean(),
         }
     return found
@@ -117,7 +128,7 @@ def main() -> None:
             )
         likes = int((tastes["slope"] > 0).sum())
         print(f"{dataset}: {likes} evident likes, {len(tastes) - likes} dislikes")
-        print(pd.DataFrame(rows).T.round(4).to_string(), flush=True)
+        print(pd.DataFrame(rows).round(4).to_string(), flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ DRAWS = [draw for draw in range(8) for _ in range(2)]
 # followed by a longer, unless that would visit more than so many entries of rows.
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324), 0.008, 3_000_000
 # After full chains: so many sweeps from each of their kept draws.
-SWEEPS_OF_DRAWS = 4
+SWEEPS_OF_DRAWS = 2
 CHUNK = 150_000
 INTERVAL_Z = 1.645  # of a 90% interval
 TINY = 1e-20

@@ -125,7 +125,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
     drawn = _write(out, options, fit, data, comparison, planted, lines, warned)
     print(f"{data.name}: {data.edition}")
     print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
-    print(fit.method()[1], *_user_lines(fit, drawn), sep="\n")
+    print(in_flags(fit.method()[1]), *_user_lines(fit, drawn), sep="\n")
     if comparison:
         print(comparison.table.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
         print(f"Priors: {comparison.verdict}")

@@ -132,7 +132,9 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
             _log.info("%s: %s, k = %d, seed %d", data.name, system, k, seed)
             scorer, curves = popularity(split.train), None
             if settings is not None:
-                asked = Settings(k=k, seed=seed, **plan.settings | settings)
+                # The paper's systems share their weights among users.
+                slab = "auto" if "preset" in settings else "embedding"
+                asked = Settings(k=k, seed=seed, slab=slab, **plan.settings | settings)
                 # Every system is given the same sizes, whether or not it has a use for them.
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".* has no effect")

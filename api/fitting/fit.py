@@ -58,7 +58,7 @@ class Fit:
         names = (titles.to_numpy(object), tensorizer.gated_names(encoding), sides)
         return Labels(encoding.users, encoding.items, *names, tensorizer.centre, tensorizer.spread)
 
-    def method(self) -> tuple[bool, str]:
+    def method(self, advise: bool = True) -> tuple[bool, str]:
         """Whether any full chains converged, and a sentence on how the model was fitted."""
         settings, verdict = self.settings, self.curves.attrs.get("gibbs")
         if not settings.refine:
@@ -72,10 +72,9 @@ class Fit:
         if verdict["converged"]:
             return True, f"{ran}, which converged in {settings.sweeps} sweeps: {passed} pass."
         state = "predictions, but not everything, had" if verdict["predicts"] else "they had not"
-        return False, (
-            f"{ran}. After {settings.sweeps} sweeps {state} converged: {passed} pass. "
-            f"For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`."
-        )
+        advice = f" For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`." * advise
+        outcome = f"After {settings.sweeps} sweeps {state} converged: {passed} pass."
+        return False, f"{ran}. {outcome}{advice}"
 
     def codes(self, codes: np.ndarray) -> Tensor:
         return torch.tensor(codes, dtype=torch.long, device=self.device)

@@ -108,12 +108,11 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
-    sentence = fit.method()[1]
     # Tables of selections flag their own cells, and warn when they are asked for.
     if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
-        job.say(sentence)
+        job.say(fit.method(advise=False)[1])
     else:
-        warnings.warn(sentence, stacklevel=5)
+        warnings.warn(fit.method()[1], stacklevel=5)
     return fit
 
 
@@ -124,7 +123,7 @@ def _sized(settings: Settings, design: Design, rows: Observations, job: Job) -> 
         small = len(rows) <= GIBBS_ROWS and cells <= GIBBS_CELLS
         settings = settings.refined(job.data.encoding.feedback, small and job.team.size == 1)
         if not small:
-            job.say("The data is large, so SVI is the whole fit. `refine='gibbs'` adds chains.")
+            job.say("The data is too large for Gibbs chains, unless the setting refine asks.")
     if settings.pairs == "auto":
         many = cells > assembly.MAX_LISTED_CELLS and settings.rule.has_coin and not settings.preset
         settings = replace(settings, pairs="pooled" if many else "exact")

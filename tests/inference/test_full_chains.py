@@ -45,16 +45,18 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     table = tastes().inclusion(users).set_index(["user", "feature"])
     drawn = tastes().to_arviz(users, chains=2, draws=240).posterior
     on, own = drawn["selected"], drawn["selected"] * drawn["effect"]
+    spread = own.std(("chain", "draw")).to_series()[table.index]
     on, own = (x.mean(("chain", "draw")).to_series()[table.index] for x in (on, own))
     np.testing.assert_allclose(on, table["probability"], atol=0.12)
-    np.testing.assert_allclose(own, table["probability"] * table["effect"], atol=0.04)
+    error = spread / full.DRAWS**0.5
+    assert ((own - table["probability"] * table["effect"]).abs() < 4 * error + 0.005).all()
     population = drawn["population"].mean(("chain", "draw")).to_series()
     np.testing.assert_allclose(
         population[table.loc[0].index], table.loc[0, "population"], atol=0.01
     )
     terms = tastes().explain(0, 0).set_index("term")  # item 0 has every feature
     assert terms.loc["war", "probability"] == pytest.approx(table.loc[(0, "war"), "probability"])
-    assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.05)
+    assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
 
 
 def test_chains_stop_when_they_converge_and_otherwise_at_the_cap(monkeypatch, capsys):

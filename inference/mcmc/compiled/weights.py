@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, compiled, copy_by_chain, runs_of
+from bpfis.inference.mcmc.compiled import (
+    Runs,
+    by_chain,
+    by_key,
+    compiled,
+    copy_by_chain,
+    indices,
+    runs_of,
+)
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import uses
 from bpfis.model.rng import normal
@@ -25,6 +33,15 @@ class Table(NamedTuple):
     loc: np.ndarray
     precision: np.ndarray
     standard: np.ndarray  # Normal draws
+
+
+class Slopes(NamedTuple):
+    """An entry's slope is its strength, times 1 for a scalar and its row's partner for a vector."""
+
+    runs: Runs  # (keys, rows)
+    strength: np.ndarray  # (chains or 1, entries)
+    partner: np.ndarray  # (chains, rows, k)
+    alike: np.ndarray  # (rows,) equal for rows that are known to have the same partner
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +72,15 @@ class CompiledRegression:
             strength = by_chain(take(scope.selection(first.order), cell)) * strength
 
         vectors, pairs = [old.new_zeros(len(matrix), old.shape[1], site.k)], False
+        sources = set[str]()
         for lookup, partners in uses(target.system, site, self.entries):
             if lookup.multiplies:  # a feature's partner is the row's sum, less its own part
                 pairs, partners = True, (Lookup("features", site, embedding=True),)
             vectors += scope.vectors(partners)
+            sources |= {one.source for one in partners}
+        alike = np.arange(len(matrix), dtype=np.uint32)
+        if sources <= {"users"}:
+            alike = indices(target.batch.entries("users").columns * len(sources))
         partner = reduce(add, vectors[1:] or vectors)
         loc, scale = target.priors.of_weights(site, target.batch.keys[site.space], state.values)
         drawn = (by_chain(part) for part in (loc, scale**-2, normal(old, step.rng)))
@@ -68,7 +90,8 @@ class CompiledRegression:
         partners_of_rows = (copy_by_chain if pairs else by_chain)(partner)
         # Most other keys have too few rows, or slopes too nearly orthogonal, to repay a solve.
         flags = (pairs, site.space == "users", site.space != "sides")
-        _regress(runs, strength, partners_of_rows, table, by_chain(precision), residual, *flags)
+        design = Slopes(runs, strength, partners_of_rows, alike)
+        _regress(design, table, by_chain(precision), residual, *flags)
         notes = {f"{site.name}/centre": by_key(table.centre)}
         score = response - by_key(residual)
         return state.moved({site.name: by_key(table.value)}, score, **notes), None
@@ -81,9 +104,7 @@ class CompiledRegression:
 
 @compiled
 def _regress(
-    runs: Runs,
-    strength: np.ndarray,
-    partner: np.ndarray,
+    design: Slopes,
     table: Table,
     precision: np.ndarray,
     residual: np.ndarray,
@@ -91,40 +112,48 @@ def _regress(
     jointly: bool,
     every_key: bool,
 ) -> None:
-    """strength: (chains or 1, entries); partner: (chains, rows, k); the others (chains, rows)."""
-    chains, keys, width = table.value.shape
+    """precision, residual: (chains, rows). A key's neighbouring rows that are alike count as one."""
+    (runs, strength, partner, alike), (chains, keys, width) = design, table.value.shape
     k, most = partner.shape[2], 0
     for key in range(keys):
         most = max(most, int(np.int64(runs.starts[key + 1]) - np.int64(runs.starts[key])))
-    # A key's slopes and residuals, times the root of each row's precision.
-    slopes, errors = np.empty((width, most), np.float32), np.empty(most, np.float32)
-    roots, gram = np.empty(most, np.float32), np.empty((width + 2, width))
+    # For each such stretch of rows: where it ends, the root of its precision, and its slopes and
+    # residual times that root.
+    ends, roots = np.empty(most, np.uint32), np.empty(most, np.float32)
+    slopes, before = np.empty((width, most), np.float32), np.empty(most, np.float32)
+    errors, gram = np.empty(most, np.float32), np.empty((width + 2, width))
     change, scalar = np.empty(width, np.float32), width - k
     for c in range(chains):
+        x = strength[c % len(strength)]
         for key in range(keys):
-            first = np.int64(runs.starts[key])
-            count = np.int64(runs.starts[key + 1]) - first
-            if not count and not every_key:
+            first, last = runs.starts[key], runs.starts[key + 1]
+            if first == last and not every_key:
                 continue
-            for e in range(count):
-                row = runs.place[first + e]
-                roots[e] = np.sqrt(precision[c, row])
-                errors[e] = residual[c, row] * roots[e]
-                x = strength[c % len(strength), first + e]
-                slopes[0, e] = size = x * roots[e]
-                own = x if pairs else np.float32(0)
+            count, curvature, gradient = 0, 0.0, 0.0
+            for e in range(first, last):
+                row = runs.place[e]
+                curvature += precision[c, row] * x[e] * x[e]
+                gradient += precision[c, row] * x[e] * residual[c, row]
+                if e + 1 < last and alike[runs.place[np.uint32(e + 1)]] == alike[row]:
+                    continue
+                root, own = np.float32(np.sqrt(curvature) + 1e-15), x[e] * np.float32(pairs)
+                ends[count], roots[count], slopes[0, count] = e + 1, root, root
+                errors[count] = before[count] = gradient / root
                 for d in range(k):
-                    rest = partner[c, row, d] - own * table.value[c, key, scalar + d]
-                    slopes[scalar + d, e] = size * rest
+                    place = np.uint32(scalar + d)
+                    rest = partner[c, row, d] - own * table.value[c, key, place]
+                    slopes[place, np.uint32(count)] = root * rest
+                count, curvature, gradient = count + 1, 0.0, 0.0
             if jointly:
                 _draw_vector(slopes, errors, count, table, c, key, change, gram)
             else:
                 _draw_coordinates(slopes, errors, count, table, c, key, change)
-            for e in range(count):
-                row = runs.place[first + e]
-                residual[c, row] = errors[e] / roots[e]
-                for d in range(k if pairs else 0):
-                    partner[c, row, d] += runs.x[first + e] * change[scalar + d]
+            for n in range(count):
+                shift = (before[n] - errors[n]) / roots[n]
+                for e in range(ends[n - 1] if n else first, ends[n]):
+                    residual[c, runs.place[e]] -= x[e] * shift
+                    for d in range(k if pairs else 0):
+                        partner[c, runs.place[e], d] += runs.x[e] * change[np.uint32(scalar + d)]
             for d in range(width):
                 table.value[c, key, d] += change[d]
 
