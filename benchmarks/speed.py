@@ -80,7 +80,7 @@ def to_accuracy(options: argparse.Namespace) -> None:
             race(task, "LightFM", seconds, figure(task, scorer), plans)
     problem = accuracy.prepare(RATINGS, 0)[0]
     seconds, predictor = timed(peers.myfm, problem, 0, threads=options.threads, **MYFM)
-    plans = [{"refine": "gibbs", "heredity": "strong", "sweeps": sweeps} for sweeps in (100, 200)]
+    plans = [{"sweeps": sweeps} for sweeps in (25, 50, 100, 200)]
     race(RATINGS, "myFM", seconds, figure(RATINGS, predictor), plans)
 
 
@@ -88,7 +88,7 @@ def trainer_for(
     ratings: pd.DataFrame, items: pd.DataFrame, device: str, **settings: Any
 ) -> svi.Trainer:
     data = reading.read(Settings(), ratings, items, None, context=[])
-    resolved = Settings(**settings).resolved(data.encoding.feedback)
+    resolved = Settings(refine=None, **settings).resolved(data.encoding.feedback)
     trainer = training.prepare(resolved, training.Job(data, torch.device(device)))[-1]
     trainer.records = [[0.0] * 3] * (trainer.plan.epochs // 2)  # a step from the middle of a fit
     return trainer

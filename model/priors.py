@@ -30,6 +30,9 @@ RATE_STRENGTH = 2.0
 # For each field and column of a table: precision ~ Gamma(SHAPE, RATE), and mean ~ Normal(0, 1 /
 # (MEAN_STRENGTH precision)). That keeps a field of one feature from fitting its prior to itself.
 SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
+# RATE holds a column of five features to a scale of about 0.07, which is too much for a useless
+# one. Gibbs gives this rate instead to the sites that the slab calls faint.
+FAINT_RATE = 0.001
 # Under the personal slab, a feature's precision ~ Gamma(s / 2, s pool / 2) and its rate ~
 # Beta(s pool, s (1 − pool)), with s = POOL_STRENGTH and a pool for each column. A pool of variances
 # has a Gamma(1 / 2, POOL_RATE) prior, under which scales are half-Normal and can fall to 0.
@@ -163,7 +166,7 @@ class Priors:
 
 
 def normal_gamma(
-    count: Tensor, total: Tensor, squares: Tensor, centred: bool
+    count: Tensor, total: Tensor, squares: Tensor, centred: bool, faint: bool = False
 ) -> tuple[Tensor, ...]:
     """The posterior of a prior's mean and precision, from the moments of its weights.
 
@@ -171,7 +174,12 @@ def normal_gamma(
     """
     strength = count + (torch.inf if centred else MEAN_STRENGTH)
     spread = (squares - total.square() / strength).clamp_min(0)
-    return total / strength, strength, SHAPE + count / 2, RATE + spread / 2
+    return (
+        total / strength,
+        strength,
+        SHAPE + count / 2,
+        (FAINT_RATE if faint else RATE) + spread / 2,
+    )
 
 
 def logit(rate: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Slab(Value):
 
     # The sites whose prior mean is 0, and is not learned.
     centred: ClassVar[tuple[str, ...]] = ()
+    # The sites whose scale may fall to next to nothing.
+    faint: ClassVar[tuple[str, ...]] = ()
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The prior of features' weights, with this mean and standard deviation.
@@ -62,6 +64,7 @@ class Personal(Slab):
         *("user", "item", "feature", "pair_population", "triple_population"),
         *("personal_weight", "personal_pair_weight", "personal_triple_weight"),
     )
+    faint = ("feature", "population", "pair_population", "triple_population")
 
     def terms(self, k: int, order: int) -> list[Term]:
         parts = (features.population, features.personal_weights)

@@ -100,11 +100,9 @@ class Scales:
             moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
             fields = len(state.values[f"{name}/loc"])
             sums = self.target.priors.field_sums(site, keys, moments, fields)
-            (count, total, squares), centred = (
-                sums.unbind(1),
-                name in self.target.system.slab.centred,
-            )
-            centre, strength, shape, rate = normal_gamma(count, total, squares, centred)
+            (count, total, squares), slab = sums.unbind(1), self.target.system.slab
+            kind = (name in slab.centred, name in slab.faint)
+            centre, strength, shape, rate = normal_gamma(count, total, squares, *kind)
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
         return state.moved(drawn), None

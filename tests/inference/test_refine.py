@@ -33,7 +33,7 @@ from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
 
 # Lighter tails than the product's, so that every statistic has a variance.
-SHAPE, RATE = 4.0, 1.5
+SHAPE, RATE, FAINT_RATE = 4.0, 1.5, 0.7
 PI1, PI2 = 0.6, 0.35
 USERS, ITEMS = 6, 5
 REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
@@ -43,6 +43,7 @@ REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
 def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "SHAPE", SHAPE)
     monkeypatch.setattr(priors, "RATE", RATE)
+    monkeypatch.setattr(priors, "FAINT_RATE", FAINT_RATE)
 
 
 class Joint:
@@ -91,7 +92,8 @@ class Joint:
                 values[name] = (tensor(random.random((len(keys[site.space]), n))) < rate).float()
                 continue
             fields = len(priors.start(self.system)[f"{name}/loc"])
-            precision = random.gamma(SHAPE, 1 / RATE, (fields, n, site.width))
+            rate = FAINT_RATE if name in self.system.slab.faint else RATE
+            precision = random.gamma(SHAPE, 1 / rate, (fields, n, site.width))
             if site.pooled:
                 pool, pools = priors.pools(site)
                 values[f"{name}/pool"] = tensor(random.gamma(0.5, 1 / POOL_RATE, (pools, n, 1)))

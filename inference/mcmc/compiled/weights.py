@@ -112,7 +112,7 @@ def _regress(
     jointly: bool,
     every_key: bool,
 ) -> None:
-    """precision, residual: (chains, rows). A key's neighbouring rows that are alike count as one."""
+    """precision, residual: (chains, rows). Neighbouring rows that are alike count as one."""
     (runs, strength, partner, alike), (chains, keys, width) = design, table.value.shape
     k, most = partner.shape[2], 0
     for key in range(keys):
