@@ -25,7 +25,7 @@ from bpfis.model.terms.scoring import SELECTIONS, Scope, Values
 DRAWS = [draw for draw in range(8) for _ in range(2)]
 # A run is precise enough when its probabilities' mean Monte Carlo error is within this. One is
 # followed by a longer, unless that would visit more than so many entries of rows.
-SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324), 0.008, 3_000_000
+SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
 # After full chains: so many sweeps from each of their kept draws.
 SWEEPS_OF_DRAWS = 2
 CHUNK = 150_000

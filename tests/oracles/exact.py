@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import LowRankMultivariateNormal
 from torch.nn.functional import softplus
 
 from bpfis.model.literal import Story
@@ -128,8 +129,9 @@ def _personal(
         story.weight_scale * selected,
         story.pair_scale * of_sets * on[:, None],
     ]
-    covariance = sum(slope @ slope.mT for slope in slopes) + story.noise**2 * torch.eye(len(x))
-    evidence = torch.distributions.MultivariateNormal(0 * error, covariance).log_prob(error)
+    variance = torch.full_like(error, story.noise**2)
+    ratings = LowRankMultivariateNormal(0 * error, torch.cat(slopes, -1), variance)
+    evidence = ratings.log_prob(error)
     evidence = evidence + torch.where(coins > 0, story.pi2, 1 - story.pi2).log().sum(1)
     rate = shared["group_rate"] if story.groups else x.new_full((1, features), story.pi1)
     prior = torch.where(gates[:, None] > 0, rate, 1 - rate).log().sum(-1) - math.log(len(rate))
