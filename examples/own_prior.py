@@ -13,7 +13,8 @@ import bpfis
 from bpfis.data.splits import random_split
 
 either = bpfis.Heredity(none="off", some="on", all="on")
-planted = bpfis.plant(users=150, items=300, features=8, per_item=3, pair_scale=1.5, heredity=either)
+sizes = {"users": 150, "items": 300, "features": 8}
+planted = bpfis.plant(**sizes, per_item=3, slab="personal", pair_scale=1.5, heredity=either)
 split = random_split(planted.ratings, seed=0)
 settings = {"k": 4, "epochs": 40, "progress": False}
 
@@ -46,6 +47,9 @@ class Saturating(bpfis.Interaction):
         return limit * torch.tanh(pooled.sum(-1) / limit)
 
 
+# A network pools embeddings that users share, so this data is planted with those.
+planted = bpfis.plant(**sizes, per_item=3, pair_scale=1.5)
+split = random_split(planted.ratings, seed=0)
 own = bpfis.Recommender(interaction=Saturating(), **settings).fit(split.train, planted.items)
 error = own.predict(split.test)["mean"] - split.test["rating"]
 print(f"RMSE with Saturating: {(error**2).mean() ** 0.5:.3f}, of {split.test['rating'].std():.3f}")
@@ -70,8 +74,7 @@ class StudentT(bpfis.Slab):
         return dist.StudentT(self.df, loc, scale * ((self.df - 2) / self.df) ** 0.5)
 
 
-sizes = {"users": 150, "items": 300, "features": 8, "per_item": 2}
-plays = bpfis.plant(**sizes, likelihood=Poisson(), weight_scale=0.6, pair_scale=0.2)
+plays = bpfis.plant(**sizes, per_item=2, likelihood=Poisson(), weight_scale=0.6, pair_scale=0.2)
 counts = bpfis.Recommender(likelihood=Poisson(), slab=StudentT(), **settings)
 counts.fit(plays.ratings, plays.items)
 print(counts.predict(plays.ratings.head(3)).round(2).to_string(index=False))

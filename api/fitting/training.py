@@ -58,13 +58,22 @@ class Job:
         return tqdm(desc=name, total=total, initial=done, disable=quiet, mininterval=interval)
 
 
-def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observations, Trainer]:
-    """Everything up to the first step. `settings` are resolved."""
+def prepare(
+    settings: Settings, job: Job, any_slab: bool = False
+) -> tuple[Settings, Tensorizer, Observations, Trainer]:
+    """Everything up to the first step. `settings` are resolved; `any_slab` if none was named."""
     (encoding, encoded, _), device = job.data, job.device
     tensorizer = Tensorizer.choose(encoding, encoded, settings)
     rows = tensorizer.observations(encoding, encoded, device).by_user()
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
     settings = _sized(settings, design, rows, job)
+    pooled = settings.pairs == "pooled" and settings.rule.has_coin
+    if any_slab and pooled and settings.slab == "personal":
+        settings = replace(settings, slab="embedding")
+        _log.warning(
+            "Pooled pairs are not listed, so this fit has the embedding slab, whose selections are "
+            "less true. `slab='personal'` lists a weight for each user and pair."
+        )
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, job.interaction)
     _describe(settings, guide, rows, job)
 
@@ -83,7 +92,7 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
 
 def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     stage, saved = job.checkpoint.load() if job.checkpoint else ("", {})
-    settings, tensorizer, rows, trainer = prepare(settings, job)
+    settings, tensorizer, rows, trainer = prepare(settings, job, asked.slab == "auto")
     if stage:
         trainer.restore(saved)
         job.say(f"Resuming after epoch {len(trainer.records)}")
@@ -156,7 +165,8 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
             stacklevel=7,
         )
     if system.pooled:
-        learned = " One pi2 is learned for all pairs." if settings.learn_rates else ""
+        learns = settings.learn_rates and not system.pooled_sites
+        learned = " One pi2 is learned for all pairs." if learns else ""
         _log.warning(
             "Pairs are pooled: training replaces each pair's coin by its mean, an approximation."
             f"{learned} `pairs='exact'` keeps every coin."

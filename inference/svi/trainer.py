@@ -69,8 +69,9 @@ class Trainer:
             return {}
         guide, system = self.guide, self.guide.model.system
         names = [name for name in system.points if name == "offset" or self.plan.learn_priors]
-        if system.pooled and guide.model.priors.learn_rates:
+        if system.pooled and guide.model.priors.learn_rates and not system.pooled_sites:
             # With no coins to count, the rate is learned as the part of a weight that it lets in.
+            # A user's own weight would absorb that part, so the personal slab holds the rate.
             names += [f"{SELECTIONS[order]}/rate" for order in system.orders]
         points = {name: guide.hyper[name] for name in names}
         for prefix, module in guide.modules().items():

@@ -19,7 +19,7 @@ from bpfis.model.rng import generator_for
 from bpfis.settings import Settings
 
 CPU = torch.device("cpu")
-SETTINGS = {"k": 4, "min_support": 5, "batch_size": 1000}
+SETTINGS = {"k": 4, "min_support": 5, "batch_size": 1000, "refine": "none"}
 KINDS = ["ratings", "choices"]
 
 

@@ -4,7 +4,7 @@ import bpfis
 from bpfis.data.splits import random_split
 
 SMALL = {"users": 120, "rows": 80, "items": 200, "features": 8, "per_item": 3}
-QUICK = {"k": 4, "progress": False, "heredity": ["strong", "weak"]}
+QUICK = {"k": 4, "progress": False, "sweeps": 100, "heredity": ["strong", "weak"]}
 
 
 def compared(planted, **settings):
@@ -15,7 +15,9 @@ def compared(planted, **settings):
 @pytest.mark.parametrize("truth", ["strong", "weak"])
 @pytest.mark.slow
 def test_it_picks_the_heredity_that_made_the_data(truth):
-    found = compared(bpfis.plant(**SMALL, heredity=truth, pair_scale=1.5, noise=0.5))
+    found = compared(
+        bpfis.plant(**SMALL, heredity=truth, slab="personal", pair_scale=1.5, noise=0.5)
+    )
     assert found.best == truth
     assert found.verdict.startswith(f"{truth} predicts")
 

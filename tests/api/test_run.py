@@ -98,5 +98,7 @@ def test_the_report_carries_every_warning_of_its_run(tmp_path, capsys):
     page = (tmp_path / "report.html").read_text()
     health = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["health"]
     assert any("--sweeps" in line for line in warned)
-    assert {f"warning: {text}" for _, text in health} >= set(warned)
+    # The share of selections at fault changes as more users are sampled.
+    carried = {re.sub(r"\d+%", "", f"warning: {text}") for _, text in health}
+    assert carried >= {re.sub(r"\d+%", "", line) for line in warned}
     assert health[-1][0] == "verdict"

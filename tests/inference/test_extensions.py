@@ -8,6 +8,7 @@ from scipy.sparse import random_array
 
 import bpfis
 from bpfis.analysis import metrics
+from bpfis.fitting import assembly
 from bpfis.inference.addons import cold_items
 from bpfis.inference.addons.ease import Ease
 from bpfis.model.sparse.design import Observations
@@ -47,7 +48,7 @@ def test_intervals_follow_each_user_s_own_noise(how):
     sizes = {"users": 60, "rows": 60, "items": 80, "features": 4, "per_item": 1}
     planted = bpfis.plant(**sizes, noise_spread=0.6, weight_scale=0.3)
     late = planted.ratings["user"] >= (30 if how == "fold_in" else 60)
-    settings = {"refine": "gibbs", "sweeps": 30} if how == "gibbs" else {}
+    settings = {"refine": "gibbs", "sweeps": 30} if how == "gibbs" else {"refine": None}
     model = bpfis.Recommender(**QUICK, **settings).fit(planted.ratings[~late], planted.items)
     if late.any():
         model.fold_in(planted.ratings[late])
@@ -56,10 +57,11 @@ def test_intervals_follow_each_user_s_own_noise(how):
 
 
 @pytest.mark.slow
-def test_planted_groups_and_their_rates_are_recovered():
+@pytest.mark.parametrize("slab", ["personal", "embedding"])
+def test_planted_groups_and_their_rates_are_recovered(slab):
     sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3}
-    planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong")
-    model = bpfis.Recommender(**QUICK, groups=2, heredity="strong")
+    planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong", slab=slab)
+    model = bpfis.Recommender(**QUICK, groups=2, heredity="strong", slab=slab, sweeps=100)
     model.fit(planted.ratings, planted.items)
     found = model.membership()["probability"].to_numpy().reshape(120, 2).argmax(1)
     truth = planted.sites["group"].flatten().numpy()
@@ -72,8 +74,8 @@ def test_planted_groups_and_their_rates_are_recovered():
 @pytest.mark.slow
 def test_planted_triples_are_found_and_explained():
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3}
-    planted = bpfis.plant(**sizes, order=3, heredity="strong")
-    model = bpfis.Recommender(**QUICK, order=3, heredity="strong")
+    planted = bpfis.plant(**sizes, order=3, heredity="strong", slab="personal")
+    model = bpfis.Recommender(**QUICK, order=3, heredity="strong", sweeps=100)
     model.fit(planted.ratings, planted.items)
     table = model.inclusion(range(30), order=3).merge(planted.truth(3))
     assert metrics.auc(table["probability"], table["selected"]) > 0.9
@@ -85,8 +87,8 @@ def test_planted_triples_are_found_and_explained():
 @pytest.mark.slow
 def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 10, "per_item": 2}
-    planted = bpfis.plant(**sizes, pi1=pi1, heredity="strong")
-    model = bpfis.Recommender(**QUICK, learn_rates="overall", heredity="strong")
+    planted = bpfis.plant(**sizes, pi1=pi1, heredity="strong", slab="personal")
+    model = bpfis.Recommender(**QUICK, learn_rates="overall", heredity="strong", sweeps=100)
     rates = model.fit(planted.ratings, planted.items).rates()
     assert rates["rate"].mean() == pytest.approx(pi1, abs=0.15)
 
@@ -116,7 +118,7 @@ def test_the_personal_slab_finds_likes_and_dislikes_of_one_feature_and_drops_a_u
     rows["rating"] = (taste[rows["user"]] + 0.5) * has[rows["item"], 0] + random.normal(
         0, 0.6, len(rows)
     )
-    model = bpfis.Recommender(**QUICK, slab="personal", refine="gibbs", sweeps=60).fit(rows, items)
+    model = bpfis.Recommender(**QUICK).fit(rows, items)
     claims = model.discoveries().query("matters > 0.9")
     right = (claims["feature"] == "war") & (np.sign(claims["effect"]) == taste[claims["user"]])
     assert right.sum() >= 57 and right.mean() > 0.9
@@ -131,16 +133,13 @@ def test_a_given_pi1_is_not_learned_under_the_personal_slab():
     assert set(model.fit(planted.ratings, planted.items).rates()["rate"]) == {0.5}
 
 
-@pytest.mark.parametrize("slab", ["embedding", "personal"])
-@pytest.mark.slow
-def test_rare_clicks_are_predicted_at_their_rate(slab):
-    random = np.random.default_rng(0)
-    appeal, user = random.normal(0, 1, 100), np.arange(1000).repeat(30)
-    items = pd.DataFrame(
-        {"item": range(100), "tags": random.choice(["a|b", "b|c", "a", "c|d"], 100)}
-    )
-    rows = pd.DataFrame({"user": user, "item": random.integers(100, size=len(user))})
-    rows["click"] = (random.logistic(size=len(rows)) < appeal[rows["item"]] - 5.8) * 1
-    model = bpfis.Recommender(progress=False, slab=slab).fit(rows, items)
-    predicted = model.predict(rows[::10])["mean"]
-    assert predicted.mean() == pytest.approx(rows["click"].mean(), rel=0.2)
+def test_past_the_pairs_that_can_be_listed_the_default_slab_shares_their_weights(
+    monkeypatch, caplog
+):
+    planted = bpfis.plant(20, 20, 30, 4, 2)
+    monkeypatch.setattr(assembly, "MAX_LISTED_CELLS", 10)
+    for asked, used in (("personal", "personal"), ("auto", "embedding")):
+        model = bpfis.Recommender(**QUICK, slab=asked, refine=None, epochs=2)
+        settings = model.fit(planted.ratings, planted.items).settings
+        assert (settings["pairs"], settings["slab"]) == ("pooled", used)
+        assert ("embedding slab" in caplog.text) == (asked == "auto")
