@@ -277,7 +277,8 @@ def _write(
     chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
     export = inference_data(fit.posterior, fit.labels, exported, chains, options.draws)
     write_netcdf(export, out / "posterior.nc")
-    write_report(replace(report, health=health(fit, warned)), out / "report.html")
+    notes = [(level, in_flags(text)) for level, text in health(fit, warned)]
+    write_report(replace(report, health=notes), out / "report.html")
     return users
 
 

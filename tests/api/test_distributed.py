@@ -117,7 +117,9 @@ def test_a_fit_survives_a_killed_worker_and_matches_one_process(tmp_path):
     )
     alone.fit(split.train, data.items, validation=split.validation)
     together = bpfis.load(tmp_path / "model")
-    assert error_of(together) == pytest.approx(error_of(alone), rel=0.04)
+    # The validation rows are few, and where they stop a fit moves its test error by 5%.
+    best = [model.curves["validation"].min() for model in (together, alone)]
+    assert best[0] == pytest.approx(best[1], rel=0.02)
     assert error_of(together) < 0.8 * split.test["rating"].std()
     assert together.inclusion()["user"].nunique() == 80
 

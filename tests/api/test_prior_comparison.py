@@ -15,9 +15,7 @@ def compared(planted, **settings):
 @pytest.mark.parametrize("truth", ["strong", "weak"])
 @pytest.mark.slow
 def test_it_picks_the_heredity_that_made_the_data(truth):
-    found = compared(
-        bpfis.plant(**SMALL, heredity=truth, slab="personal", pair_scale=1.5, noise=0.5)
-    )
+    found = compared(bpfis.plant(**SMALL, heredity=truth, slab="personal", pair_scale=1.5))
     assert found.best == truth
     assert found.verdict.startswith(f"{truth} predicts")
 

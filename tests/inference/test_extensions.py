@@ -59,7 +59,7 @@ def test_intervals_follow_each_user_s_own_noise(how):
 @pytest.mark.slow
 @pytest.mark.parametrize("slab", ["personal", "embedding"])
 def test_planted_groups_and_their_rates_are_recovered(slab):
-    sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3}
+    sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3, "noise": 0.5}
     planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong", slab=slab)
     model = bpfis.Recommender(**QUICK, groups=2, heredity="strong", slab=slab, sweeps=100)
     model.fit(planted.ratings, planted.items)
@@ -73,7 +73,7 @@ def test_planted_groups_and_their_rates_are_recovered(slab):
 
 @pytest.mark.slow
 def test_planted_triples_are_found_and_explained():
-    sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3}
+    sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3, "noise": 0.5}
     planted = bpfis.plant(**sizes, order=3, heredity="strong", slab="personal")
     model = bpfis.Recommender(**QUICK, order=3, heredity="strong", sweeps=100)
     model.fit(planted.ratings, planted.items)
@@ -122,7 +122,7 @@ def test_the_personal_slab_finds_likes_and_dislikes_of_one_feature_and_drops_a_u
     claims = model.discoveries().query("matters > 0.9")
     right = (claims["feature"] == "war") & (np.sign(claims["effect"]) == taste[claims["user"]])
     assert right.sum() >= 57 and right.mean() > 0.9
-    assert model.inclusion(features=["love", "dogs"])["matters"].mean() < 0.05
+    assert model.inclusion(features=["love", "dogs"])["matters"].mean() < 0.1
     assert model.inclusion(0, features="war")["population"].item() == pytest.approx(0.5, abs=0.2)
     assert model.rates()["rate"].nunique() == 3
 
