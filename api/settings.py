@@ -60,7 +60,8 @@ COINS = Needs("a heredity with coins", lambda s, system: system.selects and s.ru
 PAIRS = Needs("a model with pairs", lambda _, system: system.orders)
 EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.preset)
 NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
-RATINGS = Needs("the normal likelihood", lambda s, _: s.likelihood == "normal")
+RATINGS = Needs("the normal or the ordinal likelihood", lambda s, _: s.likelihood in RATED)
+ANY_RATINGS = Needs("ratings", lambda _, system: system.likelihood.feedback == "ratings")
 GIBBS = Needs("full Gibbs chains", lambda s, _: s.refine)
 POPULATION = Needs(
     "a model with population effects",
@@ -69,6 +70,7 @@ POPULATION = Needs(
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
 PI1 = 0.5
+RATED = ("normal", "ordinal")
 MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
 
 
@@ -81,9 +83,9 @@ _RATED = {"k": 16, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
 _CHOSEN = {"k": 64, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
 EPOCHS = {"ratings": 60, "clicks": 60, "choices": 20}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "ratings": _RATED | {"likelihood": "normal", "history": False},
-    "clicks": _RATED | {"likelihood": "bernoulli", "history": False},
-    "choices": _CHOSEN | {"likelihood": "softmax", "history": True},
+    "ratings": _RATED | {"likelihood": "normal"},
+    "clicks": _RATED | {"likelihood": "bernoulli"},
+    "choices": _CHOSEN | {"likelihood": "softmax"},
 }
 
 
@@ -102,7 +104,11 @@ class Settings:
     order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
     population: Switch = setting(True, MODEL, "an ungated effect beside each gated one", POPULATION)
     user_noise: Switch = setting(True, MODEL, "a noise for each user", RATINGS, NO_PRESET)
-    history: Switch | None = setting(None, MODEL, "item-to-item weights, for implicit feedback")
+    who_rated: Switch = setting(
+        True, MODEL, "who rated what informs the priors", ANY_RATINGS, NO_PRESET
+    )
+    sittings: Switch = setting(True, MODEL, "a bias for each, given times", ANY_RATINGS, NO_PRESET)
+    history: Switch | None = setting(None, MODEL, "lists draw on what each user chose before")
     preset: Literal["paper"] | None = setting(None, MODEL, "the paper's own slab and training")
 
     heredity: HeredityName | OwnHeredity = setting("weak", SELECTION, "the pairs' prior", SELECTS)
@@ -181,11 +187,15 @@ class Settings:
 
         What depends on `refine="auto"` waits for `refined`.
         """
-        if self.history and (feedback != "choices" or self.preset):
-            raise ValueError("`history=True` is for implicit feedback, without a preset")
-        defaults = DEFAULTS[feedback] | (
-            {"kl_weight": 1.0, "history": False} if self.preset else {}
-        )
+        listed = feedback == "choices" or self.likelihood in ("auto", *RATED)
+        listed &= feedback != "clicks" and not self.preset
+        if self.history and not listed:
+            raise ValueError(
+                "`history=True` is for implicit feedback, or for ratings under the normal or the "
+                "ordinal likelihood, without a preset"
+            )
+        defaults = DEFAULTS[feedback] | {"history": listed}
+        defaults |= {"kl_weight": 1.0} if self.preset else {}
         plain = self.model == "bp-fm" and not (own_network or self.preset or self.share_selections)
         settings = self._filled(defaults | {"slab": "personal" if plain else "embedding"})
         return settings if self.refine == "auto" else settings.refined(feedback, bool(self.refine))

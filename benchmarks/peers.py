@@ -92,6 +92,15 @@ def popularity(problem: Problem, seed: int) -> Scorer:
     return baselines.popularity(problem.train)
 
 
+RECENT_GRID = grid(share=(0.01, 0.02, 0.05, 0.1, 0.2, 0.4))
+
+
+def recent_popularity(problem: Problem, seed: int, share: float) -> Scorer:
+    """Popularity among the latest `share` of the training rows."""
+    times = problem.train["timestamp"]
+    return baselines.popularity(problem.train[times >= times.quantile(1 - share)])
+
+
 def biases(problem: Problem, seed: int) -> Predictor:
     return baselines.tuned_biases(problem.train, problem.validation).predict
 
@@ -250,6 +259,61 @@ def myfm(
         )
     workers = threads if threads > 1 else None
     return lambda frame: np.clip(model.predict(None, blocks(frame), n_workers=workers), *bounds)
+
+
+# `features` adds the tables' columns. `windows` are the lengths, in seconds, of users' sittings.
+PROBIT_GRID = grid(features=(False, True))
+PROBIT_TIMED_GRID = grid(features=(True,), windows=((), (86_400, 600), (86_400, 600, 60)))
+
+
+def myfm_probit(
+    problem: Problem, seed: int, features: bool, windows: Sequence[int] = (), epochs: int = 200
+) -> Callable[[pd.DataFrame], pd.DataFrame]:
+    """myFM at its documentation's best: ordered probit, and who rated what on both sides.
+
+    Where rows have times it gets the date too, as there. It returns each level's probability.
+    """
+    from myfm import MyFMOrderedProbit, RelationBlock
+
+    train, rated = problem.train, problem.matrix()
+    fields = []
+    for role, implicit in (("user", rated), ("item", rated.T.tocsr())):
+        own = problem.fields(role)[: None if features else 1]
+        fields.append([*own, sparse.diags(np.maximum(implicit.getnnz(1), 1) ** -0.5) @ implicit])
+    users, items = (sparse.hstack(side, "csr", np.float64) for side in fields)
+
+    def occasions(frame: pd.DataFrame) -> list[np.ndarray]:
+        if "timestamp" not in train:
+            return []
+        time, user = frame["timestamp"].to_numpy(), problem.user_positions(frame["user"])
+        return [time // 86_400, *((user << 32) + time // window for window in windows)]
+
+    known = [pd.Index(np.unique(keys)) for keys in occasions(train)]
+
+    def design(frame: pd.DataFrame) -> tuple[Any, list[Any]]:
+        columns = [sparse.csr_matrix((len(frame), 0))]
+        for index, keys in zip(known, occasions(frame), strict=True):
+            # An occasion with no training rows picks the last row, which is empty.
+            columns.append(sparse.eye(len(index) + 1, len(index)).tocsr()[index.get_indexer(keys)])
+        return sparse.hstack(columns, "csr", np.float64), [
+            RelationBlock(problem.user_positions(frame["user"]), users),
+            RelationBlock(problem.item_ids.get_indexer(frame["item"]), items),
+        ]
+
+    levels, level = np.unique(train["rating"], return_inverse=True)
+    shapes = [*map(len, known), *(field.shape[1] for side in fields for field in side)]
+    model, (main, blocks) = MyFMOrderedProbit(MYFM_RANK, random_seed=seed), design(train)
+    with contextlib.redirect_stderr(io.StringIO()):
+        model.fit(
+            main,
+            level,
+            blocks,
+            n_iter=epochs,
+            n_kept_samples=epochs - MYFM_BURN_IN,
+            group_shapes=shapes,
+            callback=lambda *_: (False, None),
+        )
+    return lambda frame: pd.DataFrame(model.predict_proba(*design(frame)), frame.index, levels)
 
 
 def _sharing_one(indicators: sparse.spmatrix) -> sparse.csr_matrix:

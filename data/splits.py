@@ -44,12 +44,37 @@ def leave_one_out(frame: pd.DataFrame, seed: int) -> Split:
     A user with fewer than three distinct items stays whole in the training part.
     """
     pairs = _codes(frame, "user", "item")
+    return _two_of_each(frame, pairs, seed, np.zeros(pairs.max() + 1, np.int64))
+
+
+def last_item(frame: pd.DataFrame, seed: int) -> Split:
+    """Hold out each user's latest item for test, and the one before it for validation.
+
+    An item is as late as its first row, and the seed breaks ties. A user with fewer than three
+    distinct items stays whole in the training part.
+    """
+    pairs = _codes(frame, "user", "item")
+    return _two_of_each(frame, pairs, seed, -_starts(frame, pairs)[1])
+
+
+def _starts(frame: pd.DataFrame, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The moment of each row, and that of each pair's first."""
+    if "timestamp" not in frame:
+        raise DataError("a split by time needs a 'timestamp' column, and this data has none")
+    moments = _codes(frame, "timestamp")
+    start = np.full(pairs.max() + 1, moments.max())
+    np.minimum.at(start, pairs, moments)
+    return moments, start
+
+
+def _two_of_each(frame: pd.DataFrame, pairs: np.ndarray, seed: int, place: np.ndarray) -> Split:
+    """Hold out each user's two pairs with the lowest `place`."""
     owner = np.empty(pairs.max() + 1, dtype=np.int64)
     owner[pairs] = _codes(frame, "user")
     counts = np.bincount(owner)
     if counts.max() < 3:
-        raise DataError("leave-one-out needs a user with at least 3 distinct items; none has")
-    order = np.lexsort((np.random.default_rng(seed).random(len(owner)), owner))
+        raise DataError("leaving one out needs a user with at least 3 distinct items; none has")
+    order = np.lexsort((np.random.default_rng(seed).random(len(owner)), place, owner))
     first = (np.cumsum(counts) - counts)[counts >= 3]
     parts = np.full(len(owner), _TRAIN)
     parts[order[first]] = _TEST
@@ -64,12 +89,8 @@ def by_time(frame: pd.DataFrame, validation: float = 0.1, test: float = 0.1) -> 
     since they would bring the future into training. Rows of one moment stay together, so the
     shares are approximate.
     """
-    if "timestamp" not in frame:
-        raise DataError("a split by time needs a 'timestamp' column, and this data has none")
     pairs = _codes(frame, "user", "item")
-    moments = _codes(frame, "timestamp")
-    start = np.full(pairs.max() + 1, moments.max())
-    np.minimum.at(start, pairs, moments)
+    moments, start = _starts(frame, pairs)
     planned = _parts_in_order(len(start), validation, test, "pairs")
     ordered = np.sort(start)
     parts = np.full(len(frame), _TRAIN)
@@ -97,10 +118,12 @@ def cold_users(frame: pd.DataFrame, seed: int, validation: float = 0.1, test: fl
 PROTOCOLS: dict[str, Callable[[pd.DataFrame, int], Split]] = {
     "random": random_split,
     "leave-one-out": leave_one_out,
+    "last-item": last_item,
     "time": lambda frame, seed: by_time(frame),
     "cold-items": cold_items,
     "cold-users": cold_users,
 }
+IN_TIME = ("last-item", "time")  # the protocols that hold out later rows
 
 
 def _codes(frame: pd.DataFrame, *columns: str) -> np.ndarray:

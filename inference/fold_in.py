@@ -29,6 +29,8 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
     warm_up, kept = EXACT_SWEEPS if posterior.system.likelihood.conjugate else SWEEPS
     chains.settle()
     chains.warm_up(warm_up * (3 if priors.groups > 1 else 1))
+    # What is kept are marginals, which would lose that this move's two parts cancel.
+    chains.kernels.pop("sitting shift", None)
     seen = defaultdict(list)
     for _ in range(kept):
         state = when_on(chains.sweep())

@@ -5,6 +5,7 @@ from typing import Any
 
 LIKELIHOODS = {
     "normal": "likelihoods.normal:Normal",
+    "ordinal": "likelihoods.ordinal:Ordinal",
     "bernoulli": "likelihoods.bernoulli:Bernoulli",
     "softmax": "likelihoods.softmax:Softmax",
 }

@@ -6,6 +6,8 @@ dimension of chains after the first.
 | name                     | shape                         |
 |--------------------------|-------------------------------|
 | SITE/loc, SITE/scale     | (fields, width)               |
+| SITE/slope               | (profile, width)              |
+| SITE/slope_scale         | (1, width)                    |
 | gate/rate                | (features or 1, groups)       |
 | coin2/rate, coin3/rate   | (features² or 1,)             |
 | group_share, membership  | (1, groups), (users, groups)  |
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import Sparse, like, take
+from bpfis.model.sparse.sittings import WIDTHS
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import SELECTIONS, Values
 from bpfis.model.terms.term import Site
@@ -57,12 +60,17 @@ class Priors:
         for name, site in system.weights.items():
             field = design.fields(site.space)
             fields = int(field.max()) + 1 if field is not None and len(field) else 1
+            if design.sittings and site.space == "sittings":
+                fields = len(design.sittings.seconds)
             weight, embedding = system.likelihood.starting_scales.get(name, site.scales)
             scale = zero.new_tensor([weight] * site.scalar + [embedding] * site.k).repeat(fields, 1)
             if site.pooled:
                 hyper[f"{name}/pool"] = scale.square().expand(self.pools(site)[1], 1).clone()
                 scale = scale.repeat(len(self.pools(site)[0]), 1)
             hyper |= {f"{name}/loc": torch.zeros_like(scale), f"{name}/scale": scale}
+            if name in design.profiles:
+                hyper[f"{name}/slope"] = zero.new_zeros(design.profiles[name].shape[1], site.width)
+                hyper[f"{name}/slope_scale"] = scale / 2
         hyper |= {f"{SELECTIONS[order]}/rate": zero + self.pi2 for order in system.orders}
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
         rate = (
@@ -97,6 +105,8 @@ class Priors:
         """Each key's row of the site's hyperparameters; None where there is only one."""
         if site.pooled and site.space == "cells":
             return keys % max(self.design.features, 1)
+        if site.space == "sittings":
+            return keys % WIDTHS
         field = self.design.fields(site.space)
         return None if field is None else take(field, keys)
 
@@ -104,9 +114,22 @@ class Priors:
         """The mean and the scale of some rows of a table: (keys, ..., width)."""
         loc, scale = hyper[f"{site.name}/loc"], hyper[f"{site.name}/scale"]
         field = self.fields(site, keys)
-        if field is None:
-            return loc.expand(len(keys), *loc.shape[1:]), scale.expand(len(keys), *loc.shape[1:])
-        return take(loc, field), take(scale, field)
+        if field is not None:
+            return take(loc, field), take(scale, field)
+        shape = (len(keys), *loc.shape[1:])
+        return (loc + self.of_profiles(site, keys, hyper)).expand(shape), scale.expand(shape)
+
+    def of_profiles(self, site: Site, keys: Tensor, hyper: Values) -> Tensor | float:
+        """The part of each row's prior mean that follows from who rated what."""
+        if (profiles := self.design.profiles.get(site.name)) is None:
+            return 0.0
+        return torch.tensordot(take(profiles, keys % len(profiles)), hyper[f"{site.name}/slope"], 1)
+
+    def slope_evidence(self, site: Site, keys: Tensor, table: Tensor, hyper: Values) -> Tensor:
+        """The profiles' Gram matrix, beside their products with a table's rows less its mean."""
+        profiles = take(self.design.profiles[site.name], keys)
+        deviations = (table - hyper[f"{site.name}/loc"]).flatten(1)
+        return profiles.T @ torch.cat([profiles, deviations], 1)
 
     def rate(self, name: str, keys: Tensor, hyper: Values) -> Tensor:
         """The prior probability of some gates or coins: (keys, ...), or (1, ...) if shared."""
@@ -163,6 +186,25 @@ class Priors:
         members = Sparse.pick(*self.pools(site)).T
         shape = (1 + POOL_STRENGTH * (members @ torch.ones_like(scale))) / 2
         return shape, POOL_RATE + POOL_STRENGTH / 2 * (members @ scale**-2)
+
+
+def slope_posterior(site: Site, evidence: Tensor, hyper: Values) -> tuple[Tensor, Tensor, Tensor]:
+    """The Normal posterior of the slopes on profiles, each column of which has a prior scale.
+
+    Returns the axes (profile, profile) along which they are independent, and on those axes their
+    mean and variance, (profile, ..., width) each.
+    """
+    size, slope = len(evidence), hyper[f"{site.name}/slope"]
+    gram, axes = torch.linalg.eigh(evidence[:, :size])
+    noise, prior = (hyper[f"{site.name}/{part}"] ** -2 for part in ("scale", "slope_scale"))
+    variance = 1 / (like(gram.clamp_min(0), slope) * noise + prior)
+    return axes, (axes.T @ evidence[:, size:]).view_as(slope) * noise * variance, variance
+
+
+def slope_precision(squares: Tensor) -> tuple[Tensor, Tensor]:
+    """The shape and the rate of the Gamma posterior of each column's precision."""
+    total = squares.sum(0, keepdim=True)
+    return torch.full_like(total, SHAPE + len(squares) / 2), FAINT_RATE + total / 2
 
 
 def normal_gamma(

@@ -15,3 +15,11 @@ class Labels:
     sides: np.ndarray  # the features that are always on
     centre: float  # response = centre + spread × the model's score
     spread: float
+    levels: tuple[float, ...] = ()  # of ordinal ratings
+
+    def responses(self, values: np.ndarray) -> np.ndarray:
+        """The model's responses in the user's units; ordinal ones are exactly the levels."""
+        values, levels = values.astype(float) * self.spread + self.centre, np.array(self.levels)
+        if not self.levels:
+            return values
+        return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]

@@ -24,8 +24,9 @@ from bpfis.model.priors import Priors
 from bpfis.model.rng import generator_for, seeded
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.system import System
+from bpfis.model.terms import ids
 from bpfis.model.terms.networks import Interaction
-from bpfis.settings import PI1, Settings
+from bpfis.settings import PI1, RATED, Settings
 
 # Past this many listed pairs and triples, each about 50 bytes, pairs="auto" pools the coins.
 MAX_LISTED_CELLS = 30_000_000
@@ -60,10 +61,12 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
     personal, grouped = recipe.selections == "personal", settings.groups or settings.segments
     if grouped and not personal:
         raise ValueError("groups need personal selections: the model bp-fm or bp-nfm")
-    if settings.likelihood == "normal":
-        likelihood = Normal(settings.user_noise)
+    if settings.likelihood in RATED:
+        likelihood = replace(likelihood, user_noise=settings.user_noise)
     if settings.preset:
         own = interaction is not None or not isinstance(settings.likelihood, str)
+        if settings.likelihood == "ordinal":
+            raise ValueError("`preset='paper'` has a Normal likelihood, not an ordinal one")
         extended = grouped or settings.learn_rates or settings.order > 2
         if not personal or extended or settings.pairs == "pooled" or own:
             raise ValueError(
@@ -92,7 +95,7 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
 def gibbs_needs(settings: Settings, system: System) -> str | None:
     """Why full Gibbs chains cannot sample a system, if they cannot."""
     if not system.likelihood.conjugate:
-        return "is for ratings and clicks, under the normal or the bernoulli likelihood"
+        return "is for ratings and clicks, under the normal, ordinal or bernoulli likelihood"
     shared = settings.model == "fis" or settings.share_selections
     if system.network is not None or not system.slab.conjugate or shared or settings.preset:
         return "needs a Normal slab, and no network, preset or shared selections"
@@ -181,6 +184,8 @@ def empty_guide(
     rates = _pi1(settings, encoding, tensorizer.gated_names(encoding))
     pi1 = torch.tensor(rates, device=design.device)
     system = system_for(settings, interaction)
+    terms = (*system.terms, *[ids.sitting_bias()] * bool(design.sittings))
+    system = replace(system, terms=terms, likelihood=tensorizer.fitted(system.likelihood))
     learn_rates: str | None = settings.learn_rates
     if settings.pi1 is None and settings.refine and groups == 1 and system.pooled_sites:
         learn_rates = learn_rates or "column"

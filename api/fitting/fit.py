@@ -47,7 +47,7 @@ class Fit:
     @cached_property
     def likelihood(self) -> Likelihood:
         """The one that answers are in terms of. The paper's preset trains under another."""
-        return self.settings.own("likelihood")
+        return self.tensorizer.fitted(self.settings.own("likelihood"))
 
     @cached_property
     def labels(self) -> Labels:
@@ -56,7 +56,8 @@ class Fit:
         items = pd.Series(encoding.items.astype(str), dtype=object)
         titles = items if encoding.titles is None else encoding.titles.fillna(items)
         names = (titles.to_numpy(object), tensorizer.gated_names(encoding), sides)
-        return Labels(encoding.users, encoding.items, *names, tensorizer.centre, tensorizer.spread)
+        units = (tensorizer.centre, tensorizer.spread, tensorizer.levels)
+        return Labels(encoding.users, encoding.items, *names, *units)
 
     def method(self, advise: bool = True) -> tuple[bool, str]:
         """Whether any full chains converged, and a sentence on how the model was fitted."""

@@ -1,12 +1,13 @@
 """Adding users, rows and items to a fit, with no refit."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
-from bpfis.data.encoding import Tables, repeats
+from bpfis.data.encoding import Rows, Tables, repeats
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
@@ -14,6 +15,7 @@ from bpfis.fitting.reading import check_responses
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.posterior import Variational
+from bpfis.model.sparse.design import Observations
 
 # Rows folded in at once, which bounds the sampler's memory. A choice brings its alternatives.
 ROWS_AT_ONCE, CHOICES_AT_ONCE = 20_000, 1_000
@@ -27,17 +29,21 @@ def with_rows(
     old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
     encoding, encoded = fit.encoding.add(rows, item_features, user_features)
     check_responses(settings, encoding, rows, "rows")
-    new = tensorizer.observations(encoding, encoded, device).by_user()
+    new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
     far = new.response is not None and bool((new.response.abs() > MAX_DEVIATIONS).any())
     if far and fit.likelihood.standardised:
         raise DataError(
             "rows: a rating is too far from those that the model was fitted on, whose mean "
             f"is {tensorizer.centre:g}; check the units, or fit again"
         )
+    _warn_of_levels(encoded, tensorizer.levels)
     users, others = new.user.unique(), old.rows
     if len(again := old.rows.index_of(users)[1]):
         new = old.rows.take(again).then(new)
-        kept = repeats(tensorizer.rows(encoding, new), encoding.feedback)
+        both = tensorizer.rows(encoding, new).totalled()
+        totals = tensorizer.observations(encoding, both, device)
+        new = replace(new, time=totals.time, weight=totals.weight)
+        kept = repeats(both, encoding.feedback)
         new = new.take(fit.codes(np.flatnonzero(kept))).by_user()
         others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
     every = others.then(new).by_user()
@@ -51,7 +57,7 @@ def with_rows(
     else:
         design = old.design.with_users(len(encoding.users))
     design = assembly.with_groups(settings, encoding, design, every, old.design.owner)
-    posterior = replace(old, model=old.model.on(design), rows=every)
+    posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
     if new_features and isinstance(posterior, Variational):
         posterior = Variational.of(with_cold_items(posterior.guide, old.rows.item), every, old.seed)
     if len(new) and posterior.model.samples_users:
@@ -65,3 +71,21 @@ def with_rows(
         training = assembly.training_rows(settings, new, design.items)
         posterior = fold_in.by_svi(posterior, training, assembly.plan_for(settings))
     return replace(fit, encoding=encoding, posterior=posterior)
+
+
+def _completed(new: Observations, old: Observations) -> Observations:
+    """Rows with no times come a day after all others, and those with no weights weigh as usual."""
+    if old.time is not None and new.time is None:
+        new = replace(new, time=(old.time.max() + 86_400).expand(len(new)))
+    if old.weight is not None and new.weight is None:
+        new = replace(new, weight=old.weight.median().expand(len(new)))
+    return new
+
+
+def _warn_of_levels(rows: Rows, levels: tuple[float, ...]) -> None:
+    if levels and len(strays := np.setdiff1d(np.asarray(rows.response), levels)):
+        warnings.warn(
+            f"rows: the model has no level {strays[0]:g}, so such a rating counts as the nearest "
+            f"of {', '.join(f'{level:g}' for level in levels)}; fit again to add a level",
+            stacklevel=5,
+        )

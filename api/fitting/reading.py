@@ -47,7 +47,8 @@ def check_responses(
     settings: Settings, encoding: Encoding, rows: pd.DataFrame | None, label: str
 ) -> None:
     """Refuse a response that the likelihood cannot give. Reading has checked the defaults'."""
-    if rows is None or settings.likelihood in ("auto", DEFAULTS[encoding.feedback]["likelihood"]):
+    defaults = ("auto", "ordinal", DEFAULTS[encoding.feedback]["likelihood"])
+    if rows is None or settings.likelihood in defaults:
         return
     likelihood = settings.own("likelihood")
     if likelihood.chooses:

@@ -13,6 +13,7 @@ import torch
 from bpfis.data.encoding import Tables
 from bpfis.fitting import assembly, reading
 from bpfis.fitting.fit import Fit
+from bpfis.fitting.tensorizer import few_levels
 from bpfis.fitting.training import Job, train
 from bpfis.inference.errors import Diverged
 from bpfis.inference.svi.team import Team
@@ -42,6 +43,9 @@ def fit_tables(
     device = assembly.choose_device(asked.device)
     data = reading.read(asked, ratings, item_features, user_features, **options)
     settings = assembly.resolved(asked, data.encoding.feedback, interaction)
+    open_to_stars = asked.likelihood == "auto" and settings.likelihood == "normal"
+    if open_to_stars and not asked.preset and few_levels(data.rows):
+        settings = replace(settings, likelihood="ordinal")
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=4)
     job = Job(data, device, interaction, progress, _team(settings) if distributed else Team())
@@ -79,7 +83,7 @@ def _identity(settings: Settings, job: Job) -> str:
     for rows in (job.data.rows, job.data.validation):
         if rows is not None:
             parts += [rows.user, rows.item, rows.context.indices, rows.context.data]
-            parts += [] if rows.response is None else [rows.response]
+            parts += [x for x in (rows.response, rows.time, rows.weight) if x is not None]
     description = [settings.as_json(), meta["users"], meta["items"], job.team.size, job.device.type]
     if job.interaction is not None:
         description.append(type(job.interaction).__qualname__)

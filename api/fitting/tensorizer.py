@@ -1,20 +1,29 @@
 """From encoded tables to the model's tensors: which features get selections, and the units."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.sparse import csr_array, eye_array, hstack
 
+from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
+from bpfis.data.errors import DataError
+from bpfis.inference.addons.profiles import Profiles
+from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.sittings import Sittings
 from bpfis.settings import Settings
 
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
+# How many levels make ratings ordinal unasked, and how many can be asked for.
+FEW_LEVELS, MOST_LEVELS = 11, 101
+SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +32,36 @@ class Tensorizer:
     centre: float  # the model sees (response - centre) / spread
     spread: float
     ids: tuple[int, int] | None = None  # how many items and users have their id gated too
+    levels: tuple[float, ...] = ()  # of ordinal ratings, in the user's units
+    shares: tuple[float, ...] = ()  # of the rows, at each level
+    sittings: tuple[float, ...] = ()  # their lengths in seconds
+    profiles: Profiles | None = None
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings) -> "Tensorizer":
+        chosen = cls._gating(encoding, rows, settings)
+        if settings.preset or encoding.feedback != "ratings":
+            return chosen
+        if settings.likelihood == "ordinal":
+            levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
+            if not 3 <= len(levels) <= MOST_LEVELS:
+                raise DataError(
+                    f"ratings: `likelihood='ordinal'` needs from 3 to {MOST_LEVELS} levels, and "
+                    f"{encoding.roles['response']} has {len(levels):,}"
+                )
+            shares = tuple((counts / len(rows)).tolist())
+            chosen = replace(chosen, levels=tuple(levels.tolist()), shares=shares)
+        return replace(chosen, sittings=_sittings(rows) if settings.sittings else ())
+
+    def fitted(self, likelihood: Likelihood) -> Likelihood:
+        """`likelihood`, with the levels that it needs."""
+        if not isinstance(likelihood, Ordinal) or not self.levels:
+            return likelihood
+        levels = tuple((level - self.centre) / self.spread for level in self.levels)
+        return replace(likelihood, levels=levels, shares=self.shares)
+
+    @classmethod
+    def _gating(cls, encoding: Encoding, rows: Rows, settings: Settings) -> "Tensorizer":
         """Gate the best-supported features that fit within the limits.
 
         A user's own features are the same in all their rows, so their embedding would absorb a
@@ -102,6 +138,14 @@ class Tensorizer:
             torch.tensor(pd.factorize(field[side])[0], dtype=torch.long, device=device),
         )
 
+    def with_rows(self, design: Design, rows: Observations) -> Design:
+        """Add what follows from rows, which are sorted by user: sittings, and who rated what."""
+        if self.sittings and rows.time is not None:
+            design = replace(design, sittings=Sittings(self.sittings, rows.user, rows.time))
+        if self.profiles is None:
+            return design
+        return replace(design, profiles=self.profiles.tables(rows, design.users, design.items))
+
     def observations(self, encoding: Encoding, rows: Rows, device: torch.device) -> Observations:
         response = None
         if rows.response is not None:
@@ -113,6 +157,8 @@ class Tensorizer:
             _sparse(self._gated(encoding, rows.context, "context"), device),
             _sparse(_columns(rows.context, self.side(encoding)), device),
             response,
+            time=None if rows.time is None else torch.tensor(rows.time, device=device),
+            weight=None if rows.weight is None else torch.tensor(rows.weight, device=device),
         )
 
     def rows(self, encoding: Encoding, rows: Observations) -> Rows:
@@ -126,8 +172,27 @@ class Tensorizer:
             if matrix.entries:
                 places = (matrix.rows.cpu().numpy(), codes[matrix.columns.cpu().numpy()])
                 context = context + csr_array((matrix.weights.cpu().numpy(), places), context.shape)
-        response = None if rows.response is None else rows.response.double().cpu().numpy()
-        return Rows(rows.user.cpu().numpy(), rows.item.cpu().numpy(), response, context)
+        parts = (rows.response, rows.time, rows.weight)
+        response, *rest = (None if part is None else part.double().cpu().numpy() for part in parts)
+        return Rows(rows.user.cpu().numpy(), rows.item.cpu().numpy(), response, context, *rest)
+
+
+def few_levels(rows: Rows) -> bool:
+    """Whether ratings look like stars: a few values, which repeat."""
+    count = len(pd.unique(np.asarray(rows.response)))
+    return 3 <= count <= min(FEW_LEVELS, len(rows) / 3)
+
+
+def _sittings(rows: Rows) -> tuple[float, ...]:
+    """The lengths of window that cut users' rows finer than the last, but not into single rows."""
+    if rows.time is None or not is_clock(rows.time[0]):
+        return ()
+    kept, before = list[float](), len(pd.unique(rows.user))
+    for length in SITTING_SECONDS:
+        count = len(pd.unique((rows.user << 32) + (rows.time // length).astype(np.int64)))
+        if 1.1 * before <= count <= len(rows) / 1.5:
+            kept, before = [*kept, length], count
+    return tuple(kept)
 
 
 def _units(rows: Rows) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """Running a fit: SVI, then full Gibbs or item-to-item weights where they are asked for."""
 
 import logging
-import math
 import sys
 import warnings
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
@@ -66,6 +66,9 @@ def prepare(
     tensorizer = Tensorizer.choose(encoding, encoded, settings)
     rows = tensorizer.observations(encoding, encoded, device).by_user()
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
+    if settings.who_rated and encoding.feedback == "ratings" and not settings.preset:
+        tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design.users, design.items))
+    design = tensorizer.with_rows(design, rows)
     settings = _sized(settings, design, rows, job)
     pooled = settings.pairs == "pooled" and settings.rule.has_coin
     if any_slab and pooled and settings.slab == "personal":
@@ -113,7 +116,7 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         del chains
     del trainer, saved
     ease = None
-    if settings.history:
+    if settings.history and rows.response is None:
         ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
@@ -192,8 +195,8 @@ def _validation(
 def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) -> pd.DataFrame:
     curves = pd.DataFrame(trainer.records, columns=["elbo", "validation", "temperature"])
     curves.insert(0, "epoch", range(1, len(curves) + 1))
-    curves["elbo"] = curves["elbo"] / rows - math.log(units.spread)
     likelihood = settings.own("likelihood")
+    curves["elbo"] = curves["elbo"] / rows - likelihood.log_unit(units.spread)
     if likelihood.chooses:
         curves["validation"] *= -1
     else:

@@ -85,7 +85,7 @@ def log_density(fit: Fit, frame: pd.DataFrame) -> np.ndarray:
     rows = fit.observations(fit.encoding.held_out(frame))
     if rows.response is not None:
         density = fit.likelihood.log_predictive(rows.response.double(), *_uncertain(fit, rows))
-        return density.cpu().numpy() - np.log(fit.tensorizer.spread)
+        return density.cpu().numpy() - fit.likelihood.log_unit(fit.tensorizer.spread)
     density = torch.full((len(rows),), torch.nan, device=fit.device)
     scored = (rows.item >= 0).nonzero()[:, 0]
     rows, items = rows.take(scored), torch.arange(len(fit.encoding.items), device=fit.device)

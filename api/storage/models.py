@@ -14,16 +14,18 @@ from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.isolation import out_of_memory
-from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
 from bpfis.storage import archive, version1
 
 VERSION = 2
+SCALES = ("levels", "shares", "sittings")
 Arrays = dict[str, np.ndarray]
 
 
@@ -33,10 +35,13 @@ def save(fit: Fit, path: archive.Path) -> None:
     if not all(map(_finite, states.values())):
         raise FitError("the model holds values that are not finite, so it was not saved")
     columns = {"user": rows.user, "item": rows.item, "response": rows.response}
+    columns |= {"time": rows.time, "weight": rows.weight}
     columns |= nested(gated=_matrix(rows.gated), side=_matrix(rows.side))
     tensors = nested(rows=columns, keys=posterior.keys, **states) | {
         "owner": posterior.design.owner
     }
+    if tensorizer.profiles:
+        tensors |= nested(profiles=vars(tensorizer.profiles))
     if fit.ease:
         tensors |= nested(ease={"items": fit.ease.items} | _matrix(fit.ease.weights))
 
@@ -50,6 +55,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "encoding": encoding,
         "units": {"centre": tensorizer.centre, "spread": tensorizer.spread},
         "gated_ids": tensorizer.ids,
+        **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
         "ease_strength": fit.ease.strength if fit.ease else None,
         "curves": fit.curves.attrs,
@@ -103,10 +109,15 @@ def _rebuilt(
     asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
     encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))
     ids = meta["gated_ids"] and tuple(meta["gated_ids"])
-    tensorizer = Tensorizer(arrays["gated"], ids=ids, **meta["units"])
+    scales = {name: tuple(meta.get(name, ())) for name in SCALES}
+    profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
+    tensorizer = Tensorizer(arrays["gated"], ids=ids, profiles=profiles, **meta["units"], **scales)
     design, columns = tensorizer.design(encoding, device), tensors("rows")
     context = matrix("rows/gated", design.features), matrix("rows/side", len(design.side_field))
     rows = Observations(columns["user"], columns["item"], *context, columns.get("response"))
+    rows = replace(rows, time=columns.get("time"), weight=columns.get("weight"))
+    _check_rows(design, rows)
+    design = tensorizer.with_rows(design, rows)
     owner = torch.from_numpy(arrays["owner"]).to(device) if "owner" in arrays else None
     design = assembly.with_groups(settings, encoding, design, rows, owner)
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, interaction)
@@ -128,12 +139,18 @@ def _rebuilt(
     return Fit(asked, settings, interaction, encoding, tensorizer, posterior, ease, curves)
 
 
-def _check(posterior: Posterior) -> None:
-    """Refuse now what would otherwise surface later, as an index error or a NaN."""
-    design, rows, sites = posterior.design, posterior.rows, posterior.system.sites
+def _check_rows(design: Design, rows: Observations) -> None:
     for codes, count in ((rows.user, design.users), (rows.item, design.items)):
         if len(codes) != len(rows.side) or bool(((codes < 0) | (codes >= count)).any()):
             raise ValueError("its rows do not match its users and items")
+    for column in (rows.response, rows.time, rows.weight):
+        if column is not None and (len(column) != len(rows) or not column.isfinite().all()):
+            raise ValueError("a column of its rows is damaged")
+
+
+def _check(posterior: Posterior) -> None:
+    """Refuse now what would otherwise surface later, as an index error or a NaN."""
+    sites = posterior.system.sites
     for state in posterior.states():
         for name, table in state.items():
             if site := sites.get(name.removeprefix("table/").removesuffix("/spread")):

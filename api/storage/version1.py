@@ -38,6 +38,7 @@ def upgraded(
         settings |= {n: bool(settings[n]) for n in ("population", "user_noise", "share_selections")}
         settings["history"] = settings["history"] and True
         settings["chains"] = 1 if settings["refine"] else 2
+    meta["settings"] |= {"who_rated": False, "sittings": False}
     if not meta["asked"]["refine"]:
         meta["asked"]["sweeps"] = None
     return meta | {

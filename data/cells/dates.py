@@ -46,6 +46,18 @@ def moments(frame: pd.DataFrame, column: Any) -> np.ndarray:
     return seconds
 
 
+def clock_times(frame: pd.DataFrame, column: Any) -> np.ndarray:
+    """`moments`, in seconds where their size shows them to be milliseconds since 1970, or finer."""
+    values = moments(frame, column)
+    size = np.median(values[:: len(values) // 1000 + 1]) if len(values) else 0
+    return values / next((unit for unit in (1e3, 1e6, 1e9) if is_clock(size / unit)), 1.0)
+
+
+def is_clock(moment: float) -> bool:
+    """Whether it can be seconds since 1970, and is no mere number in a sequence."""
+    return 1e8 <= moment < 1e10
+
+
 def try_dates(frame: pd.DataFrame, column: Any, known: Notation = UNSETTLED) -> Parsed:
     """Seconds since 1970 (UTC). `01/02/2024` is settled by the other cells, then by `known`."""
     cells = frame[column]

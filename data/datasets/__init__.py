@@ -26,7 +26,8 @@ _log = logging.getLogger("bpfis")
 class Dataset:
     """Interactions, and what is known of their users and items.
 
-    interactions: user, item, rating (rated sets only), timestamp (seconds, where known).
+    interactions: user, item, rating (rated sets only), timestamp (seconds, where known), plays
+        (Last.fm).
     items: the catalogue: item, title, and fixed features.
     users: user and fixed features.
     tags: user, item, tag: who put which tag on what.

@@ -31,11 +31,12 @@ _DATE_PARTS = ("day", "month", "year", "hour", "minute", "second")
 def read_lastfm(folder: Path) -> Tables:
     artists = _open(folder / "artists.dat", "id", "name")
     items = pd.DataFrame({"item": artists.keys("id"), "title": artists.text("name")})
-    listens = _open(folder / "user_artists.dat", "userID", "artistID")
+    listens = _open(folder / "user_artists.dat", "userID", "artistID", "weight")
     interactions = pd.DataFrame(
         {
             "user": listens.integers("userID"),
             "item": listens.references("artistID", items["item"], "artists.dat"),
+            "plays": listens.integers("weight"),
         }
     )
     applied = _open(folder / "user_taggedartists.dat", "userID", "artistID", "tagID")

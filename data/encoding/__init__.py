@@ -1,5 +1,6 @@
 """From the user's tables to codes and sparse matrices, and back to the user's ids."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -9,6 +10,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from bpfis.data.cells import Notation
+from bpfis.data.cells.dates import clock_times
 from bpfis.data.columns import (
     NAMES,
     Reading,
@@ -69,6 +71,7 @@ class Encoding:
     columns: pd.DataFrame  # how each column was read: table, column, kind, features, note
     roles: dict[str, str]  # what the ratings call the user, the item and the response
     time: str | None  # and the time
+    timed: bool  # whether the fitted rows have times
     rules: RowRules
     merged: dict[str, list[str]]  # by side, the columns of the ratings that describe it
     pivots: dict[str, list[list[str]]]  # by side, each table's columns of names and of values
@@ -130,11 +133,18 @@ class Encoding:
         time = find_column(frame, "time", asked.time)
         rows = _rows(read, ids["user"], ids["item"], matrices.context(frame, context.entries))
         context.entries.clear()  # so that looking for repeats does not hold two copies
+        if read.feedback != "clicks":
+            rows = replace(rows, time=_times(frame, time))
         rows = without_repeats(rows, read, time)
         matrices.warn()
 
-        readings = role_readings(read, rows)
-        readings += [reading for table in (context, *described) for reading in table.readings]
+        readings = role_readings(read, rows) + [
+            line._replace(kind="time", note="")
+            if rows.time is not None and line.column == str(time) and not line.features
+            else line
+            for line in context.readings
+        ]
+        readings += [reading for table in described for reading in table.readings]
         encoding = cls(
             user_ids=ids["user"],
             item_ids=ids["item"],
@@ -147,6 +157,7 @@ class Encoding:
             columns=pd.DataFrame(readings),
             roles={role: str(column) for role, column in read.roles.items()},
             time=None if time is None else str(time),
+            timed=rows.time is not None,
             rules=read.rules,
             merged={side: list(map(str, merged[side])) for side in _SIDES},
             pivots={s: [list(t.pivoted) for t in tables[s] if t.pivoted] for s in _SIDES},
@@ -204,8 +215,14 @@ class Encoding:
         )
         encoded = _rows(read, user_ids, item_ids, matrices.context(read.frame))
         matrices.warn()
-        time = None if self.time is None else match_column(read.frame, [self.time])
-        return grown, without_repeats(encoded, read, time)
+        time = self._time_column(read.frame)
+        return grown, without_repeats(self._timed(encoded, read.frame), read, time)
+
+    def _time_column(self, frame: pd.DataFrame) -> Any:
+        return None if self.time is None else match_column(frame, [self.time])
+
+    def _timed(self, rows: Rows, frame: pd.DataFrame) -> Rows:
+        return replace(rows, time=_times(frame, self._time_column(frame))) if self.timed else rows
 
     def _later_tables(
         self, given: Tables, side: str, read: Interactions, matrices: Matrices
@@ -239,7 +256,7 @@ class Encoding:
             if (columns := self._merged(read.frame, side)) and (getattr(rows, side) < 0).any():
                 matrices.left_out += [f"{c} of a new {side} (fold it in first)" for c in columns]
         matrices.warn()
-        return rows
+        return self._timed(rows, read.frame)
 
     def _merged(self, frame: pd.DataFrame, side: str) -> list[Any]:
         found = (match_column(frame, [name]) for name in self.merged[side])
@@ -277,6 +294,7 @@ class Encoding:
             "columns": self.columns.to_dict("list"),
             "roles": dict(self.roles),
             "time": self.time,
+            "timed": self.timed,
             "rules": _stored(self.rules),
             "merged": self.merged,
             "pivots": self.pivots,
@@ -309,6 +327,7 @@ class Encoding:
             columns=pd.DataFrame(meta["columns"])[list(Reading._fields)],
             roles=dict(meta["roles"]),
             time=meta.get("time"),
+            timed=meta.get("timed", False),
             rules=RowRules(**_restored(meta.get("rules", {}))),
             merged=meta.get("merged", {"item": [], "user": []}),
             pivots=meta.get("pivots", {"item": [], "user": []}),
@@ -344,4 +363,13 @@ def _restored(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _rows(read: Interactions, users: Ids, items: Ids, context: csr_array) -> Rows:
-    return Rows(users.codes(read.users), items.codes(read.items), read.response, context)
+    codes = users.codes(read.users), items.codes(read.items)
+    return Rows(*codes, read.response, context, weight=read.weight)
+
+
+def _times(frame: pd.DataFrame, column: Any) -> np.ndarray | None:
+    try:
+        return None if column is None or frame.empty else clock_times(frame, column)
+    except DataError as error:
+        warnings.warn(f"{error}; so these rows are taken as having no times", stacklevel=2)
+        return None

@@ -63,7 +63,8 @@ def check_kinds(kinds: Mapping[str, str], frames: list[pd.DataFrame]) -> None:
 def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
     source, dropped = source_of(read.frame), len(read.frame) - len(rows)
     notes = {"user": f"rows left out: {read.left_out:,}" * bool(read.left_out)}
-    notes["item"] = f"repeated rows dropped, keeping the last: {dropped:,}" * bool(dropped)
+    how = "dropped, keeping the last" if rows.weight is None else "added up"
+    notes["item"] = f"repeated rows {how}: {dropped:,}" * bool(dropped)
     readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
     if "response" in read.roles:
         kind, note = "ignored", "implicit feedback has no response: each row is a choice"
@@ -71,6 +72,9 @@ def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
             kind = "response"
             note = f"{read.feedback} from {rows.response.min():g} to {rows.response.max():g}"
         readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
+    if rows.weight is not None:
+        note = f"from {rows.weight.min():g} to {rows.weight.max():g}"
+        readings.append(Reading(source, str(read.rules.weight), "weight", 0, note))
     return readings
 
 
@@ -80,12 +84,13 @@ def judge_context(
     """The context; and by side, the columns merged in from a table of items or of users."""
     frame, found = read.frame, Found()
     others = [column for column in frame.columns if column not in read.roles.values()]
+    others = [column for column in others if str(column) != read.rules.weight]
     wanted = others if asked.context is None and read.feedback != "choices" else []
     for name in asked.context or ():
         if (column := match_column(frame, [name])) is None:
             raise no_column(frame, f"context column named {name!r}")
         if column not in others:
-            raise DataError(f"{source_of(frame)}: {name!r} is an id or the response, not context")
+            raise DataError(f"{source_of(frame)}: {name!r} is an id, response or weight")
         wanted.append(column)
 
     sides, time = {"item": read.items, "user": read.users}, find_column(frame, "time", asked.time)
@@ -111,7 +116,7 @@ def judge_context(
                     f"pass `context=[{str(column)!r}]` if it is context",
                 )
         else:
-            implicit = "implicit feedback: to use it, name it as context or as the response"
+            implicit = "implicit feedback: name it as the weight if it counts, or as context"
             found.skip(frame, column, implicit if asked.context is None else "not named as context")
     if read.response is not None and asked.response is None:
         column = read.roles["response"]

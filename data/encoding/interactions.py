@@ -12,6 +12,7 @@ from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sa
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.columns import find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding.ids import IdColumn, read_ids
+from bpfis.data.encoding.strengths import Weight, parsed, strengths
 from bpfis.data.errors import DataError, refuse, source_of, warn
 
 FEEDBACK = ("ratings", "clicks", "choices")
@@ -33,6 +34,7 @@ class Columns:
     item: str | None = None
     response: str | None = None
     time: str | None = None
+    weight: Weight = None
     context: Sequence[str] | None = None
     kinds: Mapping[str, str] = field(default_factory=dict)  # by folded name
     unrated: Sequence[float] | None = None
@@ -67,6 +69,8 @@ class RowRules:
     unrated: Sequence[float] = ()
     positive: Sequence[str] = ()  # a row is no choice if one of these columns is 0 or less
     notation: Notation = UNSETTLED
+    weight: str | None = None  # the column of each choice's strength
+    events: dict[str, float] | None = None  # what its values weigh, unless they are numbers
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Interactions:
     feedback: str
     rules: RowRules
     left_out: int = 0
+    weight: np.ndarray | None = None
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users
@@ -89,6 +94,10 @@ class Interactions:
 def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> Interactions:
     """Read a table to fit. `feedback` is one of FEEDBACK, or "auto" to go by the response."""
     roles = _find_roles(frame, asked)
+    weight, events = parsed(asked.weight)
+    if weight is not None:
+        weight, feedback = _weight_column(frame, weight, roles, feedback), "choices"
+        roles = {role: column for role, column in roles.items() if column != weight}
     column = roles.get("response")
     if column is None and (feedback in ("ratings", "clicks") or asked.unrated):
         needs = "unrated values" if asked.unrated else feedback
@@ -98,6 +107,7 @@ def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> In
         read = read_interactions(frame, roles, "ratings", rules)
         if feedback == "auto":
             feedback = _feedback_of(_not_empty(read))
+            _warn_of_counts(read)
         if feedback == "ratings" and asked.unrated is None:
             _warn_of_unrated(read)
         if feedback != "choices":
@@ -106,8 +116,10 @@ def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> In
     counts = [c for c in frame if _QUANTITY_WORDS & {*words_of(c)} and c not in roles.values()]
     if column is not None and {*_levels(frame, column)} in ({0}, {1}, {0, 1}, {-1, 1}):
         counts.append(column)
-    positive = tuple(str(c) for c in counts if asked.kinds.get(folded(c)) != "ignored")
-    read = _not_empty(read_interactions(frame, roles, "choices", replace(rules, positive=positive)))
+    counts = [c for c in counts if asked.kinds.get(folded(c)) != "ignored" and c != weight]
+    weight = None if weight is None else str(weight)
+    rules = replace(rules, positive=tuple(map(str, counts)), weight=weight, events=events)
+    read = _not_empty(read_interactions(frame, roles, "choices", rules))
     if feedback == "auto":
         warn_of_response(read, asked)
     return read
@@ -128,6 +140,10 @@ def read_interactions(
             refuse(frame, roles[role], frame[roles[role]].isna(), "is missing", _SKIP)
         if (found := match_column(frame, [name])) is not None:
             frame = _positives(frame, found)
+    weight = None
+    if rules.weight is not None and (found := match_column(frame, [rules.weight])) is not None:
+        weight = strengths(frame, found, rules.events)
+        frame, weight = frame[weight > 0], weight[weight > 0]
     users, items = (read_ids(frame, roles[role], _SKIP) for role in ("user", "item"))
     if feedback != "choices":
         response, textual, notation = try_numbers(frame, column, rules.notation)
@@ -137,9 +153,21 @@ def read_interactions(
         large = (response > MAX_RESPONSE) | (response < -MAX_RESPONSE)
         refuse(frame, column, large, "is {}, which is too large")
         rules = replace(rules, notation=notation)
-    return _checked(
-        Interactions(frame, roles, users, items, response, feedback, rules, given - len(frame))
-    )
+    read = Interactions(frame, roles, users, items, response, feedback, rules)
+    return _checked(replace(read, left_out=given - len(frame), weight=weight))
+
+
+def _weight_column(frame: pd.DataFrame, name: Any, roles: dict[str, Any], feedback: str) -> Any:
+    column = find_column(frame, "weight", name)
+    if column in (roles["user"], roles["item"]):
+        raise DataError(f"{source_of(frame)}: {column!r} is an id, not a weight")
+    rated = roles.get("response", column) != column and feedback == "auto"
+    if rated or feedback in ("ratings", "clicks"):
+        raise DataError(
+            f"{source_of(frame)}: weights are for implicit feedback, which has no response; leave "
+            "out `weight=`, or take each row as a choice with `likelihood='softmax'`"
+        )
+    return column
 
 
 def _checked(read: Interactions) -> Interactions:
@@ -212,6 +240,19 @@ def _feedback_of(read: Interactions) -> str:
     advice = "`likelihood='softmax'` takes each row as a choice"
     warn(read.frame, f"every {column} is {values[0]:g}, so there is no taste to learn; {advice}")
     return "ratings"
+
+
+def _warn_of_counts(read: Interactions) -> None:
+    """Plays and quantities have a long tail, which a Normal would spend itself on."""
+    values, column = np.asarray(read.response), read.roles["response"]
+    tailed = values.min() >= 0 and values.max() > 30 * max(np.median(values), 1)
+    if tailed and not (values % 1).any():
+        warn(
+            read.frame,
+            f"{column} runs up to {values.max():g} with a median of {np.median(values):g}, like a "
+            f"count and not a rating; for plays or quantities, pass `weight={str(column)!r}` "
+            "instead, and if it is a rating, `likelihood='normal'`",
+        )
 
 
 def _warn_of_unrated(read: Interactions) -> None:

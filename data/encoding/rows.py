@@ -1,6 +1,6 @@
 """Encoded rows, and the rule for rows that repeat."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,8 @@ class Rows:
     item: np.ndarray  # likewise
     response: np.ndarray | None  # float64, in the user's units; None if implicit, and for pairs
     context: csr_array  # (rows, features) float32, with sorted indices
+    time: np.ndarray | None = None  # float64; seconds, where `is_clock`
+    weight: np.ndarray | None = None  # above 0
 
     def __len__(self) -> int:
         return len(self.user)
@@ -27,12 +29,22 @@ class Rows:
         if keep.all():
             return self
         user = self.user[keep]
-        response = None if self.response is None else self.response[keep]
+        parts = (self.response, self.time, self.weight)
+        response, time, weight = (None if part is None else part[keep] for part in parts)
         if self.context.nnz:
             context = self.context[np.flatnonzero(keep)]
         else:
             context = csr_array((len(user), self.context.shape[1]), dtype=np.float32)
-        return type(self)(user, self.item[keep], response, context)
+        return type(self)(user, self.item[keep], response, context, time, weight)
+
+    def totalled(self) -> Self:
+        """Choices that repeat, each with the latest of their times and the sum of their weights."""
+        totals = {
+            name: pd.Series(values).groupby(self.keys()).transform(how).to_numpy()
+            for name, how in (("time", "max"), ("weight", "sum"))
+            if self.response is None and (values := getattr(self, name)) is not None
+        }
+        return replace(self, **totals)
 
     def keys(self) -> np.ndarray:
         """A number for each row, shared by the rows with the same user, item and context."""
@@ -61,8 +73,10 @@ def repeats(rows: Rows, feedback: str) -> np.ndarray:
 def without_repeats(rows: Rows, read: Interactions, time: Any) -> Rows:
     """`repeats` applied, with the column `time`, if any, deciding between two ratings."""
     keep = repeats(rows, read.feedback)
-    if read.feedback != "ratings" or keep.all():
-        return rows.where(keep)
+    if keep.all():
+        return rows
+    if read.feedback != "ratings":
+        return rows.totalled().where(keep)
     keys = pd.Series(rows.keys())
     tied = np.flatnonzero(keys.isin(keys[~keep]))
     table = pd.DataFrame({"key": keys[tied], "rating": np.asarray(rows.response)[tied], "time": 0})

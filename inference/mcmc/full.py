@@ -93,8 +93,9 @@ class FullChains:
         if target.system.selects and len(self._cells):
             effect = mean_effects(target.system.terms, target.scope(chain.now), 1)
             found["personal effects"] = (values["gate"] * effect)[self._cells]
-        for name, value in target.likelihood.parameters(target.batch, values).items():
-            found[f"{name.removeprefix('log_')} level"] = value.mean(0)
+        parameters = target.likelihood.parameters(target.batch, values)
+        if "log_noise" in parameters:
+            found["noise level"] = parameters["log_noise"].mean(0)
         named = {"population": "population effects"}
         if target.priors.groups == 1 and target.priors.learn_rates:
             named["gate/rate"] = "rates"

@@ -9,12 +9,19 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
-from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.priors import POOL_STRENGTH, RATE_POOL_STRENGTH, logit, normal_gamma
+from bpfis.model.priors import (
+    POOL_STRENGTH,
+    RATE_POOL_STRENGTH,
+    logit,
+    normal_gamma,
+    slope_posterior,
+    slope_precision,
+)
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.scoring import SELECTIONS
+from bpfis.model.terms.term import Site
 
 LOGISTIC_WIDTH = 0.6  # about a standard Normal's
 # The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
@@ -38,7 +45,7 @@ class Noise:
         target, batch, old = self.target, self.target.batch, state.values[self.name]
         if step.tempering:
             return state, None
-        residual = response_of(batch, state.score) - state.score
+        residual = target.response(state) - state.score
         squares = residual.square() * target.given(state, step)["precision"]
         if site := target.system.weights.get(self.name):
             users = batch.entries("users").T
@@ -97,6 +104,7 @@ class Scales:
                 drawn[f"{name}/pool"] = gamma(shape, step.rng) / rate
                 continue
             table, keys = state.values[name], self.target.batch.keys[site.space]
+            table = table - self.target.priors.of_profiles(site, keys, state.values)
             moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
             fields = len(state.values[f"{name}/loc"])
             sums = self.target.priors.field_sums(site, keys, moments, fields)
@@ -106,6 +114,23 @@ class Scales:
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
         return state.moved(drawn), None
+
+
+@dataclass(frozen=True, eq=False)
+class ProfileSlopes:
+    """An exact draw of the regression of a table on who rated what, and then of its scales."""
+
+    target: Target
+    site: Site
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        site, values, keys = self.site, state.values, self.target.batch.keys[self.site.space]
+        evidence = self.target.priors.slope_evidence(site, keys, values[site.name], values)
+        axes, mean, variance = slope_posterior(site, evidence, values)
+        slope = torch.tensordot(axes, mean + variance.sqrt() * normal(mean, step.rng), 1)
+        shape, rate = slope_precision(slope.square())
+        scale = (rate / gamma(shape, step.rng)).sqrt()
+        return state.moved({f"{site.name}/slope": slope, f"{site.name}/slope_scale": scale}), None
 
 
 @dataclass(frozen=True, eq=False)

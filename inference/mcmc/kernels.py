@@ -2,14 +2,17 @@
 
 from bpfis.inference.mcmc.compiled.personal import CompiledSpikeAndSlab
 from bpfis.inference.mcmc.compiled.weights import CompiledRegression
-from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, RatePools, Scales
+from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, ProfileSlopes, RatePools, Scales
+from bpfis.inference.mcmc.ordinal import Latent, Widths
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.personal_priors import ColumnScales, SetScale
 from bpfis.inference.mcmc.population import Population
 from bpfis.inference.mcmc.sampler import Kernels, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
+from bpfis.inference.mcmc.sittings import SittingShift
 from bpfis.inference.mcmc.slopes import entries_of
 from bpfis.inference.mcmc.weights import Langevin, Offset, Regression
+from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.terms.scoring import SELECTIONS
 from bpfis.model.terms.term import Site
@@ -21,7 +24,12 @@ def of_users(target: Target, learns: bool = False) -> Kernels:
     A user's vector was fitted on the same rows as their selections and multiplies them, so
     holding it at a point would make the inclusion probabilities overconfident.
     """
-    system, kernels = target.system, _weights(target, personal=True)
+    system, kernels = target.system, Kernels()
+    if isinstance(system.likelihood, Ordinal):
+        kernels["latent"] = Latent(target, system.likelihood)
+    if "sitting" in system.weights:
+        kernels["sitting shift"] = SittingShift(target)
+    kernels |= _weights(target, personal=True)
     kernels |= {site.name: Noise(target, site.name) for site in system.likelihood.personal.values()}
     if target.priors.groups > 1:
         kernels["group"] = Groups(target)
@@ -43,10 +51,13 @@ def of_everything(target: Target) -> Kernels:
     shared = [site for name, site in system.weights.items() if name.endswith("population")]
     if shared and "item" in system.weights:
         kernels["population and items"] = Population(target, shared)
-    kernels |= {name: Noise(target, name) for name in system.likelihood.points}
+    if "log_noise" in system.points:
+        kernels["log_noise"] = Noise(target, "log_noise")
     for site in system.pooled_sites:
         kind = ColumnScales if site.space == "cells" else SetScale
         kernels[f"{site.name}/scale"] = kind(target, site)
+    for name in priors.design.profiles:
+        kernels[f"{name}/slope"] = ProfileSlopes(target, system.weights[name])
     kernels["scales"] = Scales(target)
     if system.selects and priors.pools_rates:
         kernels["gate/pool"] = RatePools(target)
@@ -54,6 +65,8 @@ def of_everything(target: Target) -> Kernels:
         kernels["gate/rate"] = GateRates(target)
     for order in system.coin_orders if priors.learn_rates in ("overall", "feature") else ():
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
+    if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:
+        kernels["widths"] = Widths(target, system.likelihood)
     return kernels
 
 

@@ -10,7 +10,7 @@ from bpfis.inference.mcmc.personal_priors import Quadratic, feature_priors, popu
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import heeded, selection_slope
-from bpfis.model.likelihoods.likelihood import Likelihood, response_of
+from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import logit
 from bpfis.model.rng import logistic, normal, uniform
@@ -97,7 +97,7 @@ class SpikeAndSlab:
         weight, loc, scale, active, heeds, odds = cells
         without = state.moved({site.name: torch.zeros_like(state.values[site.name])})
         slope = selection_slope(target, without, ORDER[site.space]) if tossed else None
-        likelihood, response = target.likelihood, response_of(target.batch, state.score)
+        likelihood, response = target.likelihood, target.response(state)
         if likelihood.conjugate:
             response, precision = target.working(state, step)
             likelihood, given = Normal(), {"precision": precision}

@@ -91,6 +91,11 @@ class Target:
             values = values | {"log_noise": values["log_noise"] + step.tempering}
         return self.likelihood.parameters(self.batch, values)
 
+    def response(self, state: State) -> Tensor:
+        """The rows' own; or under an ordinal likelihood, this sweep's latent values."""
+        latent = state.notes.get("latent")
+        return response_of(self.batch, state.score) if latent is None else latent
+
     def given(self, state: State, step: Step) -> Values:
         """The arguments of the likelihood's `gain`, for each row."""
         parameters = self.parameters(state, step)
@@ -99,7 +104,7 @@ class Target:
 
     def working(self, state: State, step: Step) -> tuple[Tensor, Tensor]:
         """A response that is Normal around the score, and its precision: (rows, chains) each."""
-        response, parameters = response_of(self.batch, state.score), self.parameters(state, step)
+        response, parameters = self.response(state), self.parameters(state, step)
         response, precision = self.likelihood.working(response, state.score, parameters, step.rng)
         return response.expand_as(state.score), precision.expand_as(state.score)
 

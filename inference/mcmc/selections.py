@@ -9,7 +9,6 @@ from torch.nn.functional import one_hot
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import selection_slope
 from bpfis.inference.svi.em import group_evidence
-from bpfis.model.likelihoods.likelihood import response_of
 from bpfis.model.priors import logit
 from bpfis.model.rng import categorical, logistic, uniform
 from bpfis.model.sparse.batch import CELLS
@@ -38,7 +37,7 @@ class Selections:
         )
         needed = take(logistic(on, step.rng) - logit(target.rates(state, name)), schedule.order)
         was = take(state.values[name], schedule.key)
-        response = take(response_of(target.batch, score), schedule.row)
+        response = take(target.response(state), schedule.row)
         given = {part: take(value, schedule.row) for part, value in given.items()}
         for colour in schedule.colours:
             change, entries = slope(colour, on), colour.entries

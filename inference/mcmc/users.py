@@ -76,7 +76,8 @@ class UserChains:
         self.rng = generator_for(users.device, posterior.seed, int(users[0]), len(draws))
         values = posterior.draws(keys, draws)
         if len(set(draws)) < len(draws):
-            own = {space: keys[space] for space in ("users", *CELLS.values()) if space in keys}
+            spaces = ("users", "sittings", *CELLS.values())
+            own = {space: keys[space] for space in spaces if space in keys}
             starts = list(range(len(draws))) if len(posterior.hypers) == 1 else draws
             values |= replace(posterior, seed=posterior.seed + 1).draws(own, starts)
         self.kernels = of_users(self.target)

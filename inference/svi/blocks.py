@@ -82,7 +82,7 @@ class Blocks:
         self.total = len(cuts) - 1
         self.numbers = list(range(team.rank, self.total, team.size))
         parts = (rows.between(cuts[number], cuts[number + 1]) for number in self.numbers)
-        self.private = {"users", *(CELLS.values() if design.owner is None else ())}
+        self.private = {"users", "sittings", *(CELLS.values() if design.owner is None else ())}
         self.keys: Keys = {}
         self.places: list[dict[str, Place]] = [{} for _ in self.numbers]
         if self.chooses:

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
-from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma
+from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma, slope_posterior, slope_precision
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.scoring import Values
@@ -22,6 +22,9 @@ def update_scales(guide: Guide, private: set[str], team: Team) -> None:
     for name, site in guide.sites.items():
         if site.width:
             loc, log_scale = guide.tables[name].unbind(1)
+            if f"{name}/slope" in hyper:
+                hyper |= _slopes(guide, site, team if site.space in private else Team())
+                loc = loc - guide.model.priors.of_profiles(site, guide.keys[site.space], hyper)
             moments = torch.stack([torch.ones_like(loc), loc, loc**2 + (2 * log_scale).exp()], 1)
             keys, fields = guide.keys[site.space], len(hyper[f"{name}/loc"])
             sums = guide.model.priors.field_sums(site, keys, moments, fields)
@@ -38,6 +41,15 @@ def update_scales(guide: Guide, private: set[str], team: Team) -> None:
             embedding = variance[:, int(site.scalar) :]
             embedding.copy_(embedding.mean(1, keepdim=True))
             hyper[f"{name}/scale"] = variance.sqrt()
+
+
+def _slopes(guide: Guide, site: Site, team: Team) -> Values:
+    """The regression of a table's means on who rated what."""
+    means, keys = guide.tables[site.name][:, 0], guide.keys[site.space]
+    evidence = team.sum(guide.model.priors.slope_evidence(site, keys, means, guide.hyper))
+    axes, mean, variance = slope_posterior(site, evidence, guide.hyper)
+    shape, rate = slope_precision(mean.square() + variance)
+    return {f"{site.name}/slope": axes @ mean, f"{site.name}/slope_scale": (rate / shape).sqrt()}
 
 
 def _pooled_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> Values:

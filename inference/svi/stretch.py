@@ -27,5 +27,6 @@ def stretch(guide: Guide, gradients: Values, optimizer: RowAdam, rate: float) ->
         optimizer.ascend(f"stretch/{name}", step, gradient, rate)
         guide.tables[name][:, 0] *= step.exp()
         guide.tables[name][:, 1] += step
-        for part in (f"{name}/loc", f"{name}/scale"):
+        parts = (f"{name}/{part}" for part in ("loc", "scale", "slope", "slope_scale"))
+        for part in guide.hyper.keys() & parts:
             guide.hyper[part] = guide.hyper[part] * step.exp()

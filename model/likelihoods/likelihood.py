@@ -101,7 +101,11 @@ class Likelihood(Value):
 
     def loss_in_units(self, loss: Any, spread: float) -> Any:
         """The metric, for responses that were divided by `spread`."""
-        return loss + math.log(spread)
+        return loss + self.log_unit(spread)
+
+    def log_unit(self, spread: float) -> float:
+        """What a log-density loses when responses are multiplied by `spread`."""
+        return math.log(spread)
 
     # What the samplers need.
 
@@ -139,6 +143,10 @@ class Likelihood(Value):
         return slopes * curvature.sqrt()[..., None]
 
     # What predictions need. A row's score is Normal(mean, sd) under the posterior.
+
+    def shown(self, score: Tensor, parameters: Values) -> Tensor:
+        """What users see as the score."""
+        return score
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """The mean and sd of each row's response, and the interval lower to upper."""

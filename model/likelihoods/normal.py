@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
 from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain, normal_summary
@@ -55,15 +56,19 @@ class Normal(Likelihood):
     ) -> tuple[Tensor, Tensor]:
         return (response - score) * given["precision"], given["precision"]
 
+    def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
+        """The log of the chance of a rating of `least` or more."""
+        return torch.special.log_ndtr((score - least) / parameters["log_noise"].exp())
+
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
-        return normal_summary(mean, _with_noise(sd, parameters), level)
+        return normal_summary(mean, with_noise(sd, parameters), level)
 
     def log_predictive(
         self, response: Tensor, mean: Tensor, sd: Tensor, parameters: Uncertain
     ) -> Tensor:
-        return dist.Normal(mean, _with_noise(sd, parameters)).log_prob(response)
+        return dist.Normal(mean, with_noise(sd, parameters)).log_prob(response)
 
 
-def _with_noise(sd: Tensor, parameters: Uncertain) -> Tensor:
+def with_noise(sd: Tensor, parameters: Uncertain) -> Tensor:
     loc, scale = parameters["log_noise"]
     return (sd.square() + (2 * (loc + scale.square())).exp().mean(1)).sqrt()

@@ -5,6 +5,7 @@ Every table of the model belongs to a space, whose keys are sorted integers. Wit
 | space                           | key                                                   |
 |---------------------------------|-------------------------------------------------------|
 | users, items, sides             | the code                                              |
+| sittings                        | see `sittings.py`                                     |
 | features, pairs, triples        | f;  f G + g;  f G² + g G + h,  with f < g < h         |
 | cells, pair_cells, triple_cells | owner G + f;  owner G² + pair;  owner G³ + triple     |
 
@@ -42,7 +43,8 @@ class Scored:
     """What rows and grids have in common. A query is a user in a context."""
 
     keys: Keys
-    # "users" and "user_sides", each (queries, keys); and "item_sides", (items, keys)
+    # "users" and "user_sides", each (queries, keys); "item_sides", (items, keys); and where rows
+    # have no times, "sittings", (queries, keys)
     sums: dict[str, Sparse]
     members: dict[int, Tensor]  # order: (order, sets) the features of each listed set
 
@@ -57,7 +59,7 @@ class Batch(Scored):
     features: int  # G
     response: Tensor | None
     exposure: Tensor | None
-    _entries: dict[str, Sparse] = field(default_factory=dict, init=False)
+    _entries: dict[str, Sparse] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.item)
@@ -209,7 +211,12 @@ def make_batch(
         keys[SETS[order]], cells[order] = sets, Cells(*matrices, set_of)
         members[order] = torch.searchsorted(keys["features"], set_members(sets, size, order))
     picks = Sparse.pick(query, queries), Sparse.pick(item, len(items))
-    return Batch(keys, sums, members, *picks, cells, size, rows.response, rows.exposure)
+    entries = {}
+    if design.sittings and rows.time is not None:
+        keys["sittings"], entries["sittings"] = design.sittings.of_rows(rows.user, rows.time)
+    elif design.sittings:
+        keys["sittings"], sums["sittings"] = design.sittings.usual(rows.user[example])
+    return Batch(keys, sums, members, *picks, cells, size, rows.response, rows.exposure, entries)
 
 
 class GridItems:
@@ -231,6 +238,8 @@ class GridQueries:
         sides = design.user_side.take(queries.user).joined(queries.side)
         self.sums = {"users": Sparse.pick(user, len(users)), "user_sides": sides}
         self.keys = {"users": users, "sides": torch.arange(sides.width, device=users.device)}
+        if design.sittings:
+            self.keys["sittings"], self.sums["sittings"] = design.sittings.usual(queries.user)
         features = torch.arange(design.features, device=users.device)
         for order in (1, *orders):
             sets = self.keys[SETS[order]] = features if order == 1 else design.item_sets(order)[0]

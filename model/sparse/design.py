@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bpfis.model.sparse.matrix import Sparse, spans
+from bpfis.model.sparse.sittings import Sittings
 
 
 def set_keys(members: list[Tensor], features: int) -> Tensor:
@@ -39,6 +40,9 @@ class Design:
     side_field: Tensor  # (side features,)
     owner: Tensor | None = None  # (users,) whose selections each user has; None: their own
     segment: Tensor | None = None  # (users,) the group of each, where it is known; else -1
+    sittings: Sittings | None = None
+    # By site: (keys + 1, size), on which its prior's mean is a regression.
+    profiles: dict[str, Tensor] = field(default_factory=dict)
     _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
 
     @property
@@ -102,6 +106,8 @@ class Observations:
     # Implicit feedback written out as choices among alternatives:
     choice: Tensor | None = None  # (rows,) the choice set of each row, in order
     exposure: Tensor | None = None  # (rows,) log of how many items each stands for
+    time: Tensor | None = None  # (rows,) float64
+    weight: Tensor | None = None  # (rows,) the strength of each choice
 
     @classmethod
     def of(
@@ -124,12 +130,14 @@ class Observations:
 
     def then(self, other: "Observations") -> "Observations":
         """These rows, followed by the other's."""
-        response = None
-        if self.response is not None and other.response is not None:
-            response = torch.cat([self.response, other.response])
-        user, item = torch.cat([self.user, other.user]), torch.cat([self.item, other.item])
+        columns = {
+            name: torch.cat([mine, theirs])
+            for name in ("user", "item", "response", "time", "weight")
+            if (mine := getattr(self, name)) is not None
+            and (theirs := getattr(other, name)) is not None
+        }
         gated, side = self.gated.above(other.gated), self.side.above(other.side)
-        return Observations(user, item, gated, side, response)
+        return Observations(gated=gated, side=side, **columns)
 
     def between(self, start: int, stop: int) -> "Observations":
         return self.take(torch.arange(start, min(stop, len(self)), device=self.user.device))

@@ -34,3 +34,8 @@ def item_bias(k: int) -> Term:
 
 def user_item(k: int) -> Term:
     return Term("user × item", item(k), user(k))
+
+
+def sitting_bias() -> Term:
+    """A user's mood in the day, and in each shorter window, that holds the row."""
+    return Term("sitting", (Lookup("sittings", Site("sitting", "sittings", scales=(0.15, 0))),))

@@ -23,6 +23,9 @@ def parts(term: Term, scope: Scope) -> Iterator[tuple[str, Tensor]]:
     for each row. A product goes to the feature in it, or else to the term's own name.
     """
     for lookup in scope.present(term.left):
+        if lookup.source == "sittings":  # an explanation has no time, so this is the user's mean
+            yield "user", scope.on_rows(scope.amounts(term))
+            continue
         pairs: list[tuple[Lookup, Sum]] = [(lookup, term.right)]
         if _is_id(lookup) and term.right:
             pairs = [(other, (lookup,)) for other in scope.present(term.right)]

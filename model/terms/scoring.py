@@ -20,7 +20,8 @@ Values = dict[str, Tensor]
 SELECTIONS = {1: "gate", 2: "coin2", 3: "coin3"}
 # Amounts are added up by query, item or cell, where they are few, before they reach the rows.
 Amount = tuple[str, Tensor]
-LEVELS = {"users": "queries", "user_sides": "queries", "items": "items", "item_sides": "items"}
+LEVELS = dict.fromkeys(("users", "user_sides", "sittings"), "queries")
+LEVELS |= dict.fromkeys(("items", "item_sides"), "items")
 
 
 class Scope:
@@ -97,7 +98,9 @@ class Scope:
         weights = self.weights(lookup, change)
         if not lookup.order:
             inner = self.batch.sums.get(lookup.source)
-            return LEVELS[lookup.source], weights if inner is None else inner @ weights
+            if inner is None:
+                return lookup.source, weights
+            return LEVELS[lookup.source], inner @ weights
         if self.selects(lookup):
             weights = weights * self.selection(lookup.order)[..., None]
         return CELLS[lookup.order], weights

@@ -38,16 +38,16 @@ class Site:
     @property
     def personal(self) -> bool:
         """Whether its rows belong to users."""
-        return self.space == "users" or self.space in CELLS.values()
+        return self.space in ("users", "sittings", *CELLS.values())
 
 
 @dataclass(frozen=True)
 class Lookup:
     """Σ x · selection · weight, over those of `source` that a row holds.
 
-    `source` is "users", "items", "user_sides", "item_sides", "features", "pairs" or "triples". A
-    pair's weight may come from a table of pairs, from one of users' pair cells, or from a table of
-    features, whose two rows are then multiplied. Triples are alike.
+    `source` is "users", "items", "user_sides", "item_sides", "sittings", "features", "pairs" or
+    "triples". A pair's weight may come from a table of pairs, from one of users' pair cells, or
+    from a table of features, whose two rows are then multiplied. Triples are alike.
     """
 
     source: str

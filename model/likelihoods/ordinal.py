@@ -1,0 +1,179 @@
+"""Ratings on a few ordered levels: a Normal around the score, cut into the levels."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from statistics import NormalDist
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bpfis.model.likelihoods.likelihood import Uncertain
+from bpfis.model.likelihoods.normal import Normal, with_noise
+from bpfis.model.rng import uniform
+from bpfis.model.terms.scoring import Values
+
+WIDTH_SCALE = 0.5  # of the prior on the log of a level's width, around where it starts
+FAR = 50.0  # standard deviations that stand for infinity
+# A score's own uncertainty widens the noise by about this much. `shown` takes it as fixed, so
+# that a whole catalogue's predicted ratings need no draws.
+WIDENING = 1.1
+
+
+@dataclass(frozen=True)
+class Ordinal(Normal):
+    """An ordered probit. Given each row's latent value it is `Normal`, which the samplers use.
+
+    The cuts start where a standard Normal would give each level its share of the rows. The width
+    of each inner level is learned. The two cuts nearest to ±1 stay put, which keeps scores and
+    effects in about the ratings' own units.
+    """
+
+    levels: tuple[float, ...] = ()  # rising, in the model's units
+    shares: tuple[float, ...] = ()
+
+    @property
+    def widths(self) -> list[str]:
+        """The names of the logs of the inner levels' widths. One alone is held by its cuts."""
+        inner = range(1, len(self.levels) - 1)
+        return [f"width{level}" for level in inner] if len(inner) > 1 else []
+
+    @property
+    def points(self) -> dict[str, float]:  # type: ignore[override]
+        return Normal.points | dict.fromkeys(self.widths, WIDTH_SCALE)
+
+    @cached_property
+    def _start(self) -> tuple[list[float], int, int]:
+        """The first cuts, and which two of them stay."""
+        cuts = [NormalDist().inv_cdf(share) for share in accumulate(self.shares[:-1])]
+        low = min(range(len(cuts) - 1), key=lambda n: abs(cuts[n] + 1))
+        return cuts, low, min(range(low + 1, len(cuts)), key=lambda n: abs(cuts[n] - 1))
+
+    def cuts(self, parameters: Values) -> Tensor:
+        """(..., levels − 1)"""
+        start, low, high = self._start
+        if not self.widths:
+            return parameters["log_noise"].new_tensor(start)
+        gaps = zip(self.widths, pairwise(start), strict=True)
+        widths = [parameters[name].exp() * (above - below) for name, (below, above) in gaps]
+        cuts = pad(torch.stack(widths, -1).cumsum(-1), (1, 0))
+        cuts = cuts - cuts[..., low, None]
+        return start[low] + cuts * (start[high] - start[low]) / cuts[..., high, None]
+
+    def distribution(self, score: Tensor, **parameters: Tensor) -> "Levels":
+        levels, noise = score.new_tensor(self.levels), parameters["log_noise"].exp()
+        return Levels(levels, self.cuts(parameters), score, noise)
+
+    def latent(self, response: Tensor, score: Tensor, parameters: Values, rng: Any) -> Tensor:
+        """A draw of each row's latent value, which lies between its level's cuts."""
+        levels = self.distribution(score, **parameters)
+        low, high, sign = levels.bounds(response)
+        below, above = _cdf(low), _cdf(high)
+        drawn = torch.special.ndtri(below.lerp(above, uniform(score, rng).clamp_min(1e-7)))
+        drawn = torch.where(above > 1e-30, drawn.clamp(low, high.clamp(max=6)), high)
+        return score + levels.noise * sign * drawn
+
+    def log_unit(self, spread: float) -> float:
+        return 0.0
+
+    def shown(self, score: Tensor, parameters: Values) -> Tensor:
+        noise = WIDENING * parameters["log_noise"].exp()
+        return Levels(score.new_tensor(self.levels), self.cuts(parameters), score, noise).mean
+
+    def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
+        cut = self.cuts(parameters)[..., sum(level < least for level in self.levels) - 1]
+        return torch.special.log_ndtr((score - cut) / (WIDENING * parameters["log_noise"].exp()))
+
+    def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
+        return (self.shown(score, parameters) - response).square()
+
+    def predictive(self, mean: Tensor, sd: Tensor, parameters: Uncertain) -> "Levels":
+        """Each row's levels, with its own uncertainty, shifted so that their mean is `shown`."""
+        given = {name: loc.mean(1) for name, (loc, _) in parameters.items()}
+        wanted, spread = self.shown(mean, given), with_noise(sd, parameters)
+        levels, cuts, centre = mean.new_tensor(self.levels), self.cuts(given), mean
+        for _ in range(6):  # Newton's method
+            standard = (centre[:, None] - cuts) / spread[:, None]
+            slope = (-standard.square() / 2).exp() @ levels.diff() / math.sqrt(2 * math.pi)
+            gap = wanted - Levels(levels, cuts, centre, spread).mean
+            centre = centre + spread * (gap / slope.clamp_min(1e-12)).clamp(-0.5, 0.5)
+        return Levels(levels, cuts, centre, spread)
+
+    def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
+        """The interval's ends are levels, so it holds at least the share that was asked for."""
+        found = self.predictive(mean, sd, parameters)
+        above, tail = found.above, (1 - level) / 2
+        ends = {"lower": (above >= 1 - tail).sum(-1), "upper": (above > tail).sum(-1)}
+        given = {name: loc.mean(1) for name, (loc, _) in parameters.items()}
+        moments = {"mean": self.shown(mean, given), "sd": found.variance.sqrt()}
+        return moments | {name: found.levels[end] for name, end in ends.items()}
+
+    def log_predictive(
+        self, response: Tensor, mean: Tensor, sd: Tensor, parameters: Uncertain
+    ) -> Tensor:
+        return self.predictive(mean, sd, parameters).log_prob(response)
+
+
+class Levels(dist.TorchDistribution):
+    """The level between whose cuts a Normal(centre, noise) falls."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = dist.constraints.real  # a value counts as the nearest level
+
+    def __init__(self, levels: Tensor, cuts: Tensor, centre: Tensor, noise: Tensor) -> None:
+        self.levels, self.cuts, self.centre, self.noise = levels, cuts, centre, noise
+        shape = torch.broadcast_shapes(cuts.shape[:-1], centre.shape, noise.shape)
+        super().__init__(shape, validate_args=False)
+
+    @property
+    def above(self) -> Tensor:
+        """(..., levels − 1): the probability of lying above each cut."""
+        return _cdf((self.centre[..., None] - self.cuts) / self.noise[..., None])
+
+    @property
+    def probs(self) -> Tensor:
+        return -pad(pad(self.above, (0, 1)), (1, 0), value=1.0).diff()
+
+    @property
+    def mean(self) -> Tensor:
+        mean = self.levels[0].expand(self.batch_shape)
+        for cut, step in zip(self.cuts.unbind(-1), self.levels.diff(), strict=True):
+            mean = mean + step * _cdf((self.centre - cut) / self.noise)
+        return mean
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.probs * (self.levels - self.mean[..., None]).square()).sum(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        latent = self.centre + self.noise * self.centre.new_empty(shape).normal_()
+        return self.levels[(latent[..., None] > self.cuts).sum(-1)]
+
+    def bounds(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A level's cuts in standard units, mirrored into the lower tail, where floats are fine.
+
+        The third part is −1 where they were mirrored.
+        """
+        level = torch.bucketize(value.contiguous(), (self.levels[1:] + self.levels[:-1]) / 2)
+        shape = torch.broadcast_shapes(self.batch_shape, value.shape)
+        edges = pad(pad(self.cuts, (1, 0), value=-1e6), (0, 1), value=1e6).expand(*shape, -1)
+        level = level.expand(shape)[..., None]
+        low, high = (
+            ((edges.gather(-1, n)[..., 0] - self.centre) / self.noise).clamp(-FAR, FAR)
+            for n in (level, level + 1)
+        )
+        return low.minimum(-high), high.minimum(-low), 1 - 2 * (low > -high)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        low, high = map(torch.special.log_ndtr, self.bounds(value)[:2])
+        return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
+
+
+def _cdf(x: Tensor) -> Tensor:
+    """The standard Normal's. Unlike `ndtr`, it keeps its precision far into the lower tail."""
+    return torch.special.erfc(x * -math.sqrt(0.5)) / 2
