@@ -12,6 +12,7 @@ import pandas as pd
 from bpfis.analysis.report import write_report
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
+from bpfis.data.encoding.strengths import Weight
 from bpfis.fitting import assembly, folding
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import discard, fit_tables
@@ -102,6 +103,7 @@ class Recommender:
         context: Sequence[str] | None = None,
         kinds: Mapping[str, str] | None = None,
         time: str | None = None,
+        weight: Weight = None,
         unrated: Sequence[float] | None = None,
         skip_missing: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -130,6 +132,7 @@ class Recommender:
             context=context,
             kinds=kinds,
             time=time,
+            weight=weight,
             unrated=unrated,
             skip_missing=skip_missing,
         )
@@ -151,13 +154,16 @@ class Recommender:
         return self
 
     @isolated()
-    def predict(self, pairs: pd.DataFrame, *, level: float = 0.9) -> pd.DataFrame:
+    def predict(
+        self, pairs: pd.DataFrame, *, level: float = 0.9, probabilities: bool = False
+    ) -> pd.DataFrame:
         """For each row of `pairs`: mean, sd, and the interval lower to upper.
 
         They are of the rating, of a click's probability, or of an implicit score. `known_user`
         and `known_item` are False where the answer rests on features and the population alone.
+        For ordinal ratings, `probabilities` adds a column for each level: `p_1`, `p_2` and so on.
         """
-        return predictions.predict(self._fit, pairs, level)
+        return predictions.predict(self._fit, pairs, level, probabilities)
 
     @isolated()
     def recommend(
@@ -171,8 +177,13 @@ class Recommender:
         context: Mapping[str, Any] | None = None,
         thompson: bool = False,
         seed: int | None = None,
+        rank_by: str = "auto",
     ) -> pd.DataFrame:
         """The best k unseen items for one user, several, or (None) all: user, item, rank, score.
+
+        A model of ratings adds the probabilities that the user will `choose` the item next and
+        would `like` it, and ranks by their product, `chance`. `rank_by` names another of these
+        columns: "score" ranks by the predicted rating.
 
         `candidates` and `exclude` are lists of items, or (user, item) tables. Ties go to the
         item that comes first in `items`. `thompson` ranks by one draw of the posterior instead of
@@ -181,16 +192,21 @@ class Recommender:
         asked = self.users if users is None else listed(users)
         draw = int(np.random.default_rng(seed).integers(2**31)) if thompson else None
         return lists.recommend(
-            self._fit, asked, k, candidates, exclude, include_seen, context, draw
+            self._fit, asked, k, candidates, exclude, include_seen, context, draw, rank_by
         )
 
     @isolated()
     def scores(
-        self, users: Any, items: Any = None, *, context: Mapping[str, Any] | None = None
+        self,
+        users: Any,
+        items: Any = None,
+        *,
+        context: Mapping[str, Any] | None = None,
+        rank_by: str = "score",
     ) -> np.ndarray:
-        """A (users, items) array of the scores that `recommend` ranks by."""
+        """A (users, items) array of `recommend`'s column `score`, or of the one named."""
         asked = self.items if items is None else listed(items)
-        return predictions.scores(self._fit, listed(users), asked, context)
+        return predictions.scores(self._fit, listed(users), asked, context, rank_by)
 
     @isolated()
     def explain(
@@ -199,6 +215,7 @@ class Recommender:
         """The terms of one score: term, kind, probability, contribution, population.
 
         The contributions add up to the score. `population` is the part that every user gets.
+        Where lists have the column `choose`, so does this, and its parts add up to that.
         """
         return selections.explain(self._fit, user, item, context)
 

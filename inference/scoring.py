@@ -8,12 +8,12 @@ from operator import add
 import torch
 from torch import Tensor
 
-from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.svi.guide import places_of
 from bpfis.model.sparse.batch import Batch, Grid, GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import Sparse, spans
+from bpfis.model.sparse.matrix import spans
 from bpfis.model.terms.scoring import Values
 
 # About how many numbers the largest tensor of a chunk holds.
@@ -35,11 +35,11 @@ def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values])
     return total if len(values) == 1 else total.div_(len(values))
 
 
-def row_scores(posterior: Posterior, rows: Observations, ease: Ease | None = None) -> Tensor:
+def row_scores(posterior: Posterior, rows: Observations, history: History | None = None) -> Tensor:
     """(rows,): the score at each member's mean, averaged over members."""
     parts = [_mean_score(posterior, b, posterior.means(b.keys)) for b in _batches(posterior, rows)]
     total = torch.cat([torch.zeros(0, device=rows.user.device), *parts])
-    return total + ease.scores(rows, posterior.rows) if ease and len(rows) else total
+    return total + history.row_scores(rows, posterior.rows) if history and len(rows) else total
 
 
 def score_draws(posterior: Posterior, rows: Observations, count: int) -> Tensor:
@@ -58,7 +58,7 @@ class Catalogue:
 
     posterior: Posterior
     items: Tensor
-    ease: Ease | None = None
+    history: History | None = None  # of an implicit model
 
     @cached_property
     def _items(self) -> GridItems:
@@ -67,10 +67,6 @@ class Catalogue:
     @cached_property
     def _item_means(self) -> list[Values]:
         return self.posterior.means({"items": self.items})
-
-    @cached_property
-    def _item_weights(self) -> Sparse | None:
-        return self.ease.of_items(self.items) if self.ease else None
 
     def chunks(
         self, queries: Observations, draw: int | None = None
@@ -89,8 +85,8 @@ class Catalogue:
             part = queries.between(start, start + size)
             scores = self._by_rows(part, draw) if by_rows else self._by_grid(part, draw)
             scores = scores.view(len(self.items), len(part))
-            if self.ease and self._item_weights is not None:
-                scores += self._item_weights @ self.ease.chosen(posterior.rows, part.user)
+            if self.history:
+                scores += self.history.grid_scores(posterior.rows, part.user, self.items)
             yield slice(start, start + len(part)), scores
 
     def _places(self, queries: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from bpfis.inference.addons.ease import Ease
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue, row_scores
 from bpfis.inference.svi.team import Team
@@ -26,10 +25,10 @@ class Validation:
         self.rows = rows.take(torch.arange(0, len(rows), stride, device=rows.user.device))
         self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
 
-    def __call__(self, posterior: Posterior, ease: Ease | None = None) -> float:
+    def __call__(self, posterior: Posterior) -> float:
         rows = self.rows
         if self.likelihood is None:
-            losses = -self._gains(posterior, ease)
+            losses = -self._gains(posterior)
         else:
             assert rows.response is not None
             given = {
@@ -40,7 +39,7 @@ class Validation:
         mean = float(total / count)
         return self.likelihood.mean_loss(mean) if self.likelihood else mean
 
-    def _gains(self, posterior: Posterior, ease: Ease | None) -> Tensor:
+    def _gains(self, posterior: Posterior) -> Tensor:
         """Each row's discounted gain at 10, among the most chosen items and those held out."""
         rows, size = self.rows, posterior.design.items
         counts = posterior.rows.item.bincount(minlength=size)
@@ -50,7 +49,7 @@ class Validation:
             0, items, torch.arange(len(items)).to(items)
         )
         gains = [torch.zeros(0, device=items.device)]
-        for span, scores in Catalogue(posterior, items, ease).chunks(rows):
+        for span, scores in Catalogue(posterior, items).chunks(rows):
             own = scores.gather(0, place[rows.item[span]][None])
             query, seen = posterior.rows.seen(rows.user[span])
             listed = place[seen] >= 0

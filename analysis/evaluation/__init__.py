@@ -12,7 +12,7 @@ from bpfis.analysis.evaluation.inputs import features_of, positives
 from bpfis.data.datasets import Dataset
 from bpfis.data.encoding.interactions import Columns
 from bpfis.data.errors import DataError
-from bpfis.data.splits import PROTOCOLS, Split
+from bpfis.data.splits import IN_TIME, PROTOCOLS, Split
 
 __all__ = [
     "Scorer",
@@ -141,7 +141,7 @@ def evaluate(
     if isinstance(data, Dataset):
         rows, names = data.implicit().interactions, {"user": "user", "item": "item"}
     else:
-        rows, names = positives(data, asked, timed=protocol == "time")
+        rows, names = positives(data, asked, timed=protocol in IN_TIME)
     item_features = features_of(rows, item_features, "item", names["item"])
     user_features = features_of(rows, user_features, "user", names["user"])
 

@@ -1,6 +1,5 @@
 """A score, taken apart into terms that add up to it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,19 +8,17 @@ import torch
 from torch import Tensor
 
 from bpfis.analysis.tables.selections import Selections
-from bpfis.inference.addons.ease import Ease
 from bpfis.model.sparse.batch import CELLS, ORDER, Batch, make_batch
 from bpfis.model.sparse.design import Observations, set_members
 from bpfis.model.sparse.matrix import find, take
 from bpfis.model.terms.scoring import Values
 
-HISTORY_TERMS = 5
 KINDS = {1: "feature", 2: "pair", 3: "triple"}
 
 
 @torch.no_grad()
-def explain(selections: Selections, rows: Observations, ease: Ease | None) -> pd.DataFrame:
-    """Columns row, term, kind, probability, contribution and population; largest first."""
+def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
+    """Columns row, term, kind, probability, contribution and population, in the user's units."""
     posterior, labels = selections.posterior, selections.labels
     batch = make_batch(posterior.design, rows, posterior.system.orders)
     means = posterior.means(batch.keys)
@@ -50,14 +47,10 @@ def explain(selections: Selections, rows: Observations, ease: Ease | None) -> pd
             frames.append(_frame("feature", entries.rows, names, amount))
         else:
             frames.append(_frame(name, torch.arange(len(rows)), name, amount))
-    if ease and ease.strength and len(rows):
-        frames += _history(selections, rows, ease)
     frame = pd.concat(frames, ignore_index=True)
     frame[["contribution", "population"]] *= labels.spread
-    baseline = frame["kind"] == "baseline"
-    frame.loc[baseline, "contribution"] += labels.centre
-    largest = np.lexsort((-frame["contribution"].abs(), ~baseline, frame["row"]))
-    return frame.iloc[largest].reset_index(drop=True)
+    frame.loc[frame["kind"] == "baseline", "contribution"] += labels.centre
+    return frame
 
 
 def _frame(
@@ -89,14 +82,3 @@ def _probabilities(selections: Selections, batch: Batch, means: list[Values]) ->
 
     scope = system.scope(batch, mean | {"gate": sampled(1, mean["gate"])})
     return {order: sampled(order, scope.selection(order)) for order in batch.cells}
-
-
-def _history(selections: Selections, rows: Observations, ease: Ease) -> Iterator[pd.DataFrame]:
-    """The chosen items that count most towards each row, and then the rest together."""
-    row, item, amount = ease.terms(rows, selections.posterior.rows)
-    frame = _frame("history", row, "chose " + selections.labels.titles[item.cpu().numpy()], amount)
-    size = frame["contribution"].abs()
-    small = size.groupby(frame["row"]).rank(method="first", ascending=False) > HISTORY_TERMS
-    yield frame[~small]
-    rest = frame[small].groupby("row", as_index=False)["contribution"].sum()
-    yield rest.assign(term="other choices", kind="history", probability=np.nan)

@@ -169,8 +169,11 @@ def _groups(
         )
 
     def response(values: np.ndarray) -> np.ndarray:
-        rated = likelihood.standardised
-        return values.astype(float) * labels.spread + labels.centre if rated else values
+        if not likelihood.standardised:
+            return values
+        # ArviZ draws integers as bars, and floats as a smooth density.
+        whole = labels.levels and all(level.is_integer() for level in labels.levels)
+        return labels.responses(values).astype(int if whole else float)
 
     def own(trace: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         scaled = {n: trace[n].astype(float) * labels.spread for n in IN_UNITS if n in trace}
@@ -192,7 +195,9 @@ def _groups(
     groups["observed_data"] = labelled(xr.Dataset({observed: ("row", seen)}))
     groups["posterior_predictive"] = dataset({observed: response(sampled["predicted"])})
     groups["prior_predictive"] = dataset({observed: response(prior["predicted"])})
-    density = dataset({observed: sampled["density"] - np.float32(np.log(labels.spread))})
+    density = dataset(
+        {observed: sampled["density"] - np.float32(likelihood.log_unit(labels.spread))}
+    )
     # One number that depends on all of a user's variables is the best check of their mixing.
     of_user = (rows.user[:, None] == tracer.users).float().cpu().numpy()
     totals = dataset({"user_log_likelihood": density[observed].to_numpy() @ of_user})

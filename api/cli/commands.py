@@ -20,6 +20,7 @@ from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.columns import NAMES, find_column, folded, match_column, renamed
 from bpfis.data.errors import DataError, warn
+from bpfis.data.splits import IN_TIME
 from bpfis.data.tables import read_table, write_csv
 from bpfis.fitting import assembly
 from bpfis.fitting.tables import discard, fit_tables
@@ -78,7 +79,12 @@ def _columns(options: Namespace) -> dict[str, Any]:
     """The flags about columns, as keywords of a fit."""
     columns = {role: getattr(options, f"{role}_column") for role in ROLES}
     columns |= {name: getattr(options, name) for name in ("context", "unrated", "skip_missing")}
-    return columns | {"kinds": dict(options.kinds or ())}
+    weight = options.weight_column
+    if options.event_weights:
+        if weight is None:
+            raise DataError("--event-weights needs --weight-column, the column of the events")
+        weight = {weight: dict(options.event_weights)}
+    return columns | {"kinds": dict(options.kinds or ()), "weight": weight}
 
 
 def _writable(path: Path, overwrite: bool) -> None:
@@ -145,7 +151,8 @@ def predict(options: Namespace) -> None:
             pairs, found = renamed(pairs, {found: fitted}), fitted
         if options.skip_missing:
             pairs = pairs[pairs[found].notna()]
-    write_csv(model.predict(pairs, level=options.level), sys.stdout)
+    found = model.predict(pairs, level=options.level, probabilities=options.probabilities)
+    write_csv(found, sys.stdout)
 
 
 def recommend(options: Namespace) -> None:
@@ -161,6 +168,7 @@ def recommend(options: Namespace) -> None:
             context=dict(options.context),
             thompson=options.thompson,
             seed=options.seed,
+            rank_by=options.rank_by,
         )
         write_csv(frame, sys.stdout, header=not start)
 
@@ -203,9 +211,12 @@ def evaluate(options: Namespace) -> None:
 
         def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> evaluation.Scorer:
             model = Recommender(progress=not options.quiet, seed=seed, **chosen)
-            return model.fit(
-                train, items, users, context=options.context, kinds=columns["kinds"]
-            ).scores
+            if options.protocol not in IN_TIME:
+                # Rows are held out from all times, so a user's latest say no more than others.
+                train = train.drop(columns=find_column(train, "time", options.time_column) or [])
+            weight = columns["weight"] or ("plays" if options.dataset == "lastfm" else None)
+            reading = {"context": options.context, "kinds": columns["kinds"], "weight": weight}
+            return model.fit(train, items, users, **reading).scores
 
         return fitted
 

@@ -18,7 +18,7 @@ DATASETS = (
     "movielens-25m",
     "anime",
 )
-PROTOCOLS = ("leave-one-out", "random", "time", "cold-items", "cold-users")
+PROTOCOLS = ("leave-one-out", "random", "last-item", "time", "cold-items", "cold-users")
 GIBBS = ("refine", "chains", "sweeps")
 ROLES = ("user", "item", "response", "time")
 
@@ -26,7 +26,8 @@ ROLES = ("user", "item", "response", "time")
 _FLAGS = {
     **{name: name.replace("_", "-") for name in NAMES},
     **{name: name for name in ("columns", "separator", "encoding", "context", "kinds", "unrated")},
-    "draws": "draws",
+    **{"draws": "draws", "rank_by": "rank-by", "probabilities": "probabilities"},
+    "weight": "weight-column",
     **{role: f"{role}-column" for role in ROLES},
     **{"validation": "validation", "mirror": "mirror", "data_dir": "data-dir"},
     **{"skip_missing": "skip-missing", "user_features": "users", "item_features": "items"},
@@ -62,6 +63,13 @@ def assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form COLUMN=VALUE")
     return name, value
+
+
+def event_weight(text: str) -> tuple[str, float]:
+    event, _, weight = text.rpartition("=")
+    if event and re.fullmatch(r"\d+\.?\d*|\.\d+", weight):
+        return event, float(weight)
+    raise argparse.ArgumentTypeError(f"{text!r} is not of the form EVENT=WEIGHT, as in cart=2.5")
 
 
 class Parser(argparse.ArgumentParser):
@@ -110,6 +118,11 @@ def _add_reading(command: Parser, fits: bool = True) -> None:
         return
     text = "leave out rows with this response; with no value, every number is a rating"
     group.add_argument("--unrated", type=float, nargs="*", metavar="VALUE", help=text)
+    text = "for implicit feedback: a column of counts or strengths, or of event types"
+    group.add_argument("--weight-column", metavar="NAME", help=text)
+    text = "what each event type in that column weighs"
+    events: dict[str, Any] = {"type": event_weight, "nargs": "+", "metavar": "EVENT=WEIGHT"}
+    group.add_argument("--event-weights", action="extend", help=text, **events)
     text = "the columns that are context"
     group.add_argument("--context", nargs="*", metavar="COLUMN", help=text)
     text = "read a column as categorical, multi-valued, numeric or ignored"
@@ -165,6 +178,7 @@ def parser() -> Parser:
     predict.add_argument("pairs", metavar="PAIRS")
     _add_reading(predict, fits=False)
     predict.add_argument("--level", type=float, default=0.9, help="of the interval (default: 0.9)")
+    predict.add_argument("--probabilities", action="store_true", help="of each ordinal level")
 
     recommend = command("recommend", "list each user's best unseen items", model=True)
     ids: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ID"}
@@ -175,6 +189,9 @@ def parser() -> Parser:
     recommend.add_argument("--include-seen", action="store_true")
     recommend.add_argument("--thompson", action="store_true", help="rank by one posterior draw")
     recommend.add_argument("--seed", type=int, help="of --thompson")
+    orders = ("auto", "score", "choose", "like", "chance")
+    text = "the column to order by (default: chance for ratings, else score)"
+    recommend.add_argument("--rank-by", choices=orders, default="auto", help=text)
     _add_context(recommend)
 
     explain = command("explain", "take one score apart", model=True)

@@ -16,7 +16,7 @@ from bpfis.analysis.tables.selections import Selections
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
-from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.sparse.design import Observations
@@ -36,7 +36,7 @@ class Fit:
     encoding: Encoding
     tensorizer: Tensorizer
     posterior: Posterior
-    ease: Ease | None
+    history: History | None
     curves: pd.DataFrame  # by epoch: elbo, validation, temperature
     _selections: dict[tuple, Selections] = field(default_factory=dict, init=False)
 
@@ -48,6 +48,15 @@ class Fit:
     def likelihood(self) -> Likelihood:
         """The one that answers are in terms of. The paper's preset trains under another."""
         return self.tensorizer.fitted(self.settings.own("likelihood"))
+
+    @property
+    def in_score(self) -> History | None:
+        """The history, where it adds to the score. For ratings it says what gets rated instead."""
+        return self.history if self.likelihood.chooses else None
+
+    @property
+    def choosing(self) -> History | None:
+        return None if self.likelihood.chooses else self.history
 
     @cached_property
     def labels(self) -> Labels:

@@ -1,4 +1,4 @@
-"""Running a fit: SVI, then full Gibbs or item-to-item weights where they are asked for."""
+"""Running a fit: SVI, then full Gibbs and the history where they are asked for."""
 
 import logging
 import sys
@@ -15,7 +15,8 @@ from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.history import History
+from bpfis.inference.addons.history_fit import fit_history, set_aside
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.nesting import nested, under
@@ -32,7 +33,6 @@ from bpfis.storage.checkpoint import Checkpoint
 
 _log = logging.getLogger("bpfis")
 
-EASE_PENALTY, EASE_STRENGTH = 200.0, 8.0
 # The most rows, and pairs and triples in them, for which refine="auto" runs full chains.
 GIBBS_ROWS, GIBBS_CELLS = 500_000, 10_000_000
 
@@ -82,6 +82,8 @@ def prepare(
 
     assert settings.batch_size is not None
     training = assembly.training_rows(settings, rows, design.items)
+    if settings.history and rows.response is None and job.data.validation is None:
+        training = set_aside(rows, settings.seed)[0]  # the history's strength is judged on the rest
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
     guide.keys = blocks.keys
     guide.initialise(settings.seed)
@@ -115,11 +117,11 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         curves.attrs["gibbs"] = chains.verdict
         del chains
     del trainer, saved
-    ease = None
-    if settings.history and rows.response is None:
-        ease = _ease(posterior, _validation(settings, replace(job, team=Team()), tensorizer, guide))
+    history = (
+        _history(posterior, job, tensorizer, bool(guide.modules())) if settings.history else None
+    )
     encoding = job.data.encoding
-    fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, ease, curves)
+    fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, history, curves)
     # Tables of selections flag their own cells, and warn when they are asked for.
     if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
         job.say(fit.method(advise=False)[1])
@@ -218,10 +220,8 @@ def _refine(chain: FullChains, job: Job, trainer: Trainer, saved: dict) -> Poste
     return chain.posterior()
 
 
-def _ease(posterior: Posterior, validate: Validation | None) -> Ease:
-    """Item-to-item weights, at the strength that validation rows prefer."""
-    ease = replace(Ease.fit(posterior.rows, EASE_PENALTY), strength=EASE_STRENGTH)
-    if validate is None:
-        return ease
-    options = [replace(ease, strength=EASE_STRENGTH * scale) for scale in (1, 0, 0.5, 2, 4)]
-    return min(options, key=lambda option: validate(posterior, option))
+def _history(posterior: Posterior, job: Job, tensorizer: Tensorizer, slow: bool) -> History:
+    if job.data.validation is None:
+        return fit_history(posterior, *set_aside(posterior.rows, posterior.seed), slow)
+    held = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
+    return fit_history(posterior, posterior.rows, held, slow)

@@ -11,8 +11,9 @@ from torch import Tensor
 from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit, listed
-from bpfis.inference.scoring import Catalogue, top
+from bpfis.inference.scoring import top
 from bpfis.model.sparse.matrix import Sparse
+from bpfis.serving import chances
 from bpfis.serving.predictions import Context, has_rows, in_context
 
 Items: TypeAlias = Iterable[Any] | pd.DataFrame | None
@@ -27,12 +28,14 @@ def recommend(
     include_seen: bool = False,
     context: Context = None,
     draw: int | None = None,
+    rank_by: str = "auto",
 ) -> pd.DataFrame:
     """`draw` numbers the draw of the posterior to rank by; None ranks by the mean."""
     if not isinstance(k, int | np.integer) or k < 1:
         raise ValueError(f"k is {k!r}; it must be a whole number, 1 or more")
     encoding, posterior = fit.encoding, fit.posterior
-    user = encoding.user_codes(users)
+    user, order = encoding.user_codes(users), chances.order_of(fit, rank_by)
+    names = ("score", *(chances.CHANCES if fit.choosing else ()))
     allowed, only = _item_lists(fit, candidates, users, required=True)
     barred, never = _item_lists(fit, exclude, users, required=False)
     items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
@@ -49,9 +52,9 @@ def recommend(
         return places(lists.rows, lists.columns)
 
     queries, nothing = in_context(fit, user, user, context), items[:0]
-    found = [(nothing, nothing, nothing, nothing.float())]
-    catalogue = Catalogue(posterior, items, fit.ease)
-    for span, part in catalogue.chunks(queries, draw) if len(items) else ():
+    found = [(nothing, nothing, nothing, *[nothing.double()] * len(names))]
+    for span, scores in chances.chunks(fit, queries, items, draw):
+        part = scores.ordering(order)
         positions = torch.arange(span.start, span.stop, device=fit.device)
         if only is not None:
             wanted = entries(only.take(positions))
@@ -61,16 +64,17 @@ def recommend(
         if not include_seen:
             part[places(*posterior.rows.seen(queries.user[span]))] = -torch.inf
         column, row, rank = top(part, min(k, len(items)))
-        found.append((column + span.start, items[row], rank, part[row, column]))
-    position, item, ranks, score = (
+        values = (scores.column(name, (row, column)) for name in names)
+        found.append((column + span.start, items[row], rank, *values))
+    position, item, ranks, score, *rest = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
     )
     frame = pd.DataFrame({"user": users[position], "item": encoding.items[item], "rank": ranks})
-    frame["score"] = score.astype(float) * fit.tensorizer.spread + fit.tensorizer.centre
+    frame["score"] = score
     frame["known_user"] = has_rows(fit, "user", queries.user)[position]
     if encoding.titles is not None:
         frame["title"] = encoding.titles.to_numpy()[item]
-    return frame
+    return frame.assign(**dict(zip(names[1:], rest, strict=True)))
 
 
 def _item_lists(

@@ -14,7 +14,9 @@ from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue, row_scores, score_draws
 from bpfis.model.likelihoods.likelihood import Uncertain
+from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Observations
+from bpfis.serving import chances
 
 DRAWS = 40
 MAX_SCORES = 500_000_000
@@ -32,30 +34,43 @@ def in_context(fit: Fit, user: np.ndarray, item: np.ndarray, context: Context) -
 
 def _uncertain(fit: Fit, rows: Observations) -> tuple[Tensor, Tensor, Uncertain]:
     """The mean and the standard deviation of each score, and the likelihood's parameters."""
-    mean = row_scores(fit.posterior, rows, fit.ease).double()
+    mean = row_scores(fit.posterior, rows, fit.in_score).double()
     sd = score_draws(fit.posterior, rows, DRAWS).double().std(1) if len(rows) else mean
     given = fit.posterior.parameters(rows.user)
     return mean, sd, {name: given[name] for name in fit.likelihood.points}
 
 
-def predictive(fit: Fit, rows: Observations, level: float) -> dict[str, np.ndarray]:
-    """The likelihood's summary of each row: mean, sd, lower and upper."""
-    parts = [
-        fit.likelihood.summary(*_uncertain(fit, rows.between(start, start + ROWS_AT_ONCE)), level)
-        for start in range(0, max(len(rows), 1), ROWS_AT_ONCE)
-    ]
+def predictive(
+    fit: Fit, rows: Observations, level: float, probabilities: bool = False
+) -> dict[str, np.ndarray]:
+    """The likelihood's summary of each row: mean, sd, lower and upper; then levels' chances."""
+    parts, units = [], fit.tensorizer
+    names = [f"p_{np.format_float_positional(x, trim='-')}" for x in units.levels] * probabilities
+    for start in range(0, max(len(rows), 1), ROWS_AT_ONCE):
+        uncertain = _uncertain(fit, rows.between(start, start + ROWS_AT_ONCE))
+        parts.append(fit.likelihood.summary(*uncertain, level))
+        if names and isinstance(fit.likelihood, Ordinal):
+            parts[-1] |= zip(names, fit.likelihood.predictive(*uncertain).probs.T, strict=True)
     columns = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
-    centre, spread = fit.tensorizer.centre, fit.tensorizer.spread
-    return {name: column * spread + (name != "sd") * centre for name, column in columns.items()}
+    mean = columns["mean"] * units.spread + units.centre
+    mean = mean.clip(units.levels[0], units.levels[-1]) if units.levels else mean  # for rounding
+    ends = {name: fit.labels.responses(columns[name]) for name in ("lower", "upper")}
+    return columns | {"mean": mean, "sd": columns["sd"] * units.spread} | ends
 
 
-def predict(fit: Fit, pairs: pd.DataFrame, level: float) -> pd.DataFrame:
+def predict(
+    fit: Fit, pairs: pd.DataFrame, level: float, probabilities: bool = False
+) -> pd.DataFrame:
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; it must be above 0 and below 1")
+    if probabilities and not fit.tensorizer.levels:
+        raise ValueError("`probabilities=True` needs a model with `likelihood='ordinal'`")
     rows = fit.observations(fit.encoding.pairs(pairs))
     ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in ("user", "item")}
     known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in ids}
-    return pd.DataFrame(ids | predictive(fit, rows, level) | known, index=pairs.index)
+    found = predictive(fit, rows, level, probabilities)
+    summary = {name: found.pop(name) for name in ("mean", "sd", "lower", "upper")}
+    return pd.DataFrame(ids | summary | known | found, index=pairs.index)
 
 
 def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
@@ -63,7 +78,10 @@ def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
     return torch.isin(codes, getattr(fit.posterior.rows, role).unique()).cpu().numpy()
 
 
-def scores(fit: Fit, users: pd.Index, items: pd.Index, context: Context) -> np.ndarray:
+def scores(
+    fit: Fit, users: pd.Index, items: pd.Index, context: Context, rank_by: str = "score"
+) -> np.ndarray:
+    name = chances.order_of(fit, rank_by)
     if len(users) * len(items) > MAX_SCORES:
         raise DataError(
             f"{len(users):,} users by {len(items):,} items is more than the {MAX_SCORES:,} scores "
@@ -72,12 +90,9 @@ def scores(fit: Fit, users: pd.Index, items: pd.Index, context: Context) -> np.n
     user = fit.encoding.user_codes(users)
     item, place = fit.codes(fit.encoding.item_codes(items)).unique(return_inverse=True)
     result = np.empty((len(users), len(items)))
-    if len(item):
-        catalogue = Catalogue(fit.posterior, item, fit.ease)
-        for span, part in catalogue.chunks(in_context(fit, user, user, context)):
-            result[span] = part.index_select(0, place).T.cpu().numpy()
-    result *= fit.tensorizer.spread
-    return np.add(result, fit.tensorizer.centre, out=result)
+    for span, part in chances.chunks(fit, in_context(fit, user, user, context), item):
+        result[span] = part.column(name).index_select(0, place).T.cpu().numpy()
+    return result
 
 
 def log_density(fit: Fit, frame: pd.DataFrame) -> np.ndarray:

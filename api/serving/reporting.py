@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from bpfis.analysis.report import ReportData
-from bpfis.analysis.tables import explanation
 from bpfis.fitting.fit import Fit
 from bpfis.serving import groups
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
+from bpfis.serving.reasons import reasons
 from bpfis.serving.selections import inclusion, pairs_or_none
 
 # The report samples at most this many chunks, users and (user, feature) cells.
@@ -38,7 +38,7 @@ def report_data(fit: Fit, users: Any = None) -> ReportData:
     users, rates = encoding.users[known.tolist()], groups.rates(fit)
     features, lists = inclusion(fit, users), recommend(fit, users)
     codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
-    terms = explanation.explain(fit.selections(), in_context(fit, *codes, None), fit.ease)
+    terms = reasons(fit, in_context(fit, *codes, None))
     ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
     grouped = rates["group"].nunique() > 1
     return ReportData(

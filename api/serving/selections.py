@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from bpfis.analysis.tables import explanation
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit, listed
 from bpfis.serving.predictions import Context, has_rows, in_context
+from bpfis.serving.reasons import reasons
 
 
 def inclusion(
@@ -43,6 +43,6 @@ def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
     if item_code[0] < 0:
         raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
     rows = in_context(fit, user_code, item_code, context)
-    frame = explanation.explain(fit.selections(), rows, fit.ease).drop(columns="row")
+    frame = reasons(fit, rows).drop(columns="row")
     frame.attrs["known_user"] = bool(has_rows(fit, "user", rows.user)[0])
     return frame

@@ -52,7 +52,7 @@ def _items(fit: Fit, users: list[Any], features: list[str]) -> pd.DataFrame | No
     pool = pool[~pd.Index(fit.labels.titles[pool]).duplicated()]
     if not len(pool):
         return None
-    scored = scores(fit, pd.Index(users), fit.encoding.items[pool], None)
+    scored = scores(fit, pd.Index(users), fit.encoding.items[pool], None, "auto")
     ranks = (-scored).argsort(1, kind="stable").argsort(1) + 1
     # A user's first choice, and then those of their top ten that the others like least.
     appeal = np.where(ranks <= 10, ranks.max(0) / np.sqrt(ranks), 0) + 1000 * (ranks == 1)

@@ -1,6 +1,6 @@
 """Saved models. docs/reference.md describes the format."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.ease import Ease
+from bpfis.inference.addons.history import Dials, History
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
@@ -42,8 +43,9 @@ def save(fit: Fit, path: archive.Path) -> None:
     }
     if tensorizer.profiles:
         tensors |= nested(profiles=vars(tensorizer.profiles))
-    if fit.ease:
-        tensors |= nested(ease={"items": fit.ease.items} | _matrix(fit.ease.weights))
+    if history := fit.history:
+        tensors |= nested(ease={"items": history.ease.items} | _matrix(history.ease.weights))
+        tensors |= nested(history={"share": history.share, "rise": history.rise})
 
     encoding, arrays = fit.encoding.state()
     arrays = nested(encoding=arrays, curves={c: fit.curves[c].to_numpy() for c in fit.curves})
@@ -57,7 +59,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "gated_ids": tensorizer.ids,
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
-        "ease_strength": fit.ease.strength if fit.ease else None,
+        "history": asdict(history.dials) if history else None,
         "curves": fit.curves.attrs,
     }
     archive.write(path, "model", VERSION, meta, arrays | {"gated": tensorizer.gated})
@@ -130,13 +132,14 @@ def _rebuilt(
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
-    ease = None
-    if meta["ease_strength"] is not None:
+    history = None
+    if meta["history"] is not None:
         items = tensors("ease")["items"]
-        ease = Ease(items, matrix("ease", len(items)), meta["ease_strength"])
+        ease = Ease(items, matrix("ease", len(items)))
+        history = History(ease, Dials(**meta["history"]), **tensors("history"))
     curves = pd.DataFrame(under("curves", arrays))
     curves.attrs = meta["curves"]
-    return Fit(asked, settings, interaction, encoding, tensorizer, posterior, ease, curves)
+    return Fit(asked, settings, interaction, encoding, tensorizer, posterior, history, curves)
 
 
 def _check_rows(design: Design, rows: Observations) -> None:

@@ -41,12 +41,15 @@ def upgraded(
     meta["settings"] |= {"who_rated": False, "sittings": False}
     if not meta["asked"]["refine"]:
         meta["asked"]["sweeps"] = None
+    if (strength := meta["history_strength"]) is not None:
+        arrays |= {f"history/{name}": np.zeros(1, np.float32) for name in ("share", "rise")}
+    dials = {"strength": strength, "penalty": 200.0, "penalty_per_user": 0.0}
     return meta | {
         "encoding": meta["encoding"] | {"feedback": FEEDBACK[meta["settings"]["likelihood"]]},
         "own": {"interaction": module} if module else {},
         "units": {name: layout[name] for name in ("centre", "spread")},
         "gated_ids": layout["ids"],
-        "ease_strength": meta["history_strength"],
+        "history": None if strength is None else dials,
     }, arrays
 
 

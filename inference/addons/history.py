@@ -1,0 +1,162 @@
+"""What a user's earlier choices, and everyone's recent ones, say about their next.
+
+With `pull` the sum of item-to-item weights over the user's history, an implicit model adds
+
+    strength × pull + trend × presence × rise
+
+to its score. A model of ratings has no score for choosing, so there the next choice is a softmax
+over the user's unseen items, of
+
+    sharpness × (log(share + strength × max(pull, 0)) + trend × presence × rise)
+
+`share` is the part of all users who have the item, and `rise` the log of its recent popularity
+over its popularity in all time. `presence` fades as the user's last row recedes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from bpfis.inference.addons.ease import Ease
+from bpfis.model.sparse.design import Observations
+
+OLDEST = 0.05  # what a choice still weighs long after, beside the latest's 1
+MAX_LOG_WEIGHT = 3.0
+PRIOR_ROWS = 3.0  # which hold a rare item's rise near 0
+CHUNK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Dials:
+    """The numbers that are chosen on held-out rows."""
+
+    strength: float
+    penalty: float = 25.0
+    penalty_per_user: float = 0.3
+    half_life: float | None = None  # of a choice's weight, in the user's later choices
+    power: float = 0.0  # to which a choice's strength is raised
+    trend: float = 0.0
+    trend_half_life: float = 1.0  # in units of time
+    now: float = 0.0
+    sharpness: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    ease: Ease
+    dials: Dials
+    share: Tensor  # (fitted items + 1,) The last stands for any other item.
+    rise: Tensor  # (fitted items + 1,)
+
+    @classmethod
+    def of(cls, ease: Ease, dials: Dials, rows: Observations, items: int) -> "History":
+        counts = rows.item.bincount(minlength=items + 1).float()
+        rise = torch.zeros_like(counts)
+        if dials.trend and rows.time is not None:
+            kept = _faded(rows.time, dials)
+            recent = torch.zeros_like(counts).index_add_(0, rows.item, kept) / kept.mean()
+            rise = ((recent + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
+        return cls(ease, dials, (counts + 0.5) / (len(rows.user.unique()) + 1), rise)
+
+    def chosen(self, past: Observations, users: Tensor) -> Tensor:
+        """(popular, users): what each of their choices weighs. `past` is sorted by user."""
+        lengths, index = past.index_of(users)
+        user, dials = torch.repeat_interleave(lengths), self.dials
+        weight = torch.ones(len(index), device=index.device)
+        if dials.half_life and past.time is not None:
+            later = later_rows(user, past.time[index])
+            weight = OLDEST + (1 - OLDEST) * 0.5 ** (later / dials.half_life)
+        strengths = past.response if past.weight is None else past.weight
+        if dials.power and strengths is not None:
+            # A standardised rating stands for the log of a weight.
+            strength = strengths[index] if past.weight is None else strengths[index].log().float()
+            usual = weight.new_zeros(len(users)).index_add_(0, user, strength) / lengths
+            relative = (strength - usual[user]).clamp(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
+            weight = weight * (dials.power * relative).exp()
+        dense = weight.new_zeros(len(self.ease.items) + 1, len(users))
+        # An item can recur in other contexts, and its weightiest row counts.
+        place = (self.ease.places(past.item[index]) + 1) * len(users) + user
+        dense.view(-1).scatter_reduce_(0, place, weight, "amax")
+        return dense[1:]
+
+    def pull(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
+        """(items, users)"""
+        return self.ease.into(items) @ self.chosen(past, users)
+
+    def terms(self, rows: Observations, past: Observations) -> tuple[Tensor, Tensor, Tensor]:
+        """Each (row, item chosen in `past`, amount) of `strength × pull`."""
+        parts = []
+        for part in torch.arange(len(rows), device=rows.user.device).split(2048):
+            users, user = rows.user[part].unique(return_inverse=True)
+            weights = self.ease.into(rows.item[part])
+            row = weights.rows
+            held = self.chosen(past, users)[weights.columns, user[row]]
+            amount, kept = self.dials.strength * weights.weights * held, held > 0
+            parts.append((part[row[kept]], self.ease.items[weights.columns[kept]], amount[kept]))
+        row, item, amount = (torch.cat(columns) for columns in zip(*parts, strict=True))
+        return row, item, amount
+
+    def of_items(self, table: Tensor, items: Tensor) -> Tensor:
+        """`share` or `rise`, for items that may have come since the fit."""
+        return table[items.clamp(max=len(table) - 1)]
+
+    def trend(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
+        """`trend × presence × rise`; `users` and `items` broadcast. A newcomer is present."""
+        rise = self.dials.trend * self.of_items(self.rise, items)
+        if not self.dials.trend or past.time is None:
+            return rise
+        lengths, index = past.index_of(users)
+        presence = (
+            (lengths == 0)
+            .float()
+            .scatter_reduce_(
+                0, torch.repeat_interleave(lengths), _faded(past.time[index], self.dials), "amax"
+            )
+        )
+        return rise * presence
+
+    def row_scores(self, rows: Observations, past: Observations) -> Tensor:
+        """(rows,): what an implicit model's scores gain."""
+        row, _, amount = self.terms(rows, past)
+        return self.trend(past, rows.user, rows.item).index_add(0, row, amount)
+
+    def grid_scores(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
+        """(items, users): the same."""
+        pull = self.pull(past, users, items).mul_(self.dials.strength)
+        return pull.add_(self.trend(past, users, items[:, None])) if self.dials.trend else pull
+
+    def appeal(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
+        """(items, users): what `sharpness` multiplies."""
+        pull = self.pull(past, users, items).clamp_min_(0).mul_(self.dials.strength)
+        appeal = pull.add_(self.of_items(self.share, items)[:, None]).log_()
+        return appeal.add_(self.trend(past, users, items[:, None])) if self.dials.trend else appeal
+
+    def log_choose(self, past: Observations, users: Tensor, items: Tensor, size: int) -> Tensor:
+        """(items, users): the log of the chance of being rated next, among `size` items.
+
+        An item that the user has, or that is unknown, is taken as one more among the unseen.
+        """
+        every, parts = torch.arange(-1, size, device=users.device).roll(-1), []
+        for part in users.split(max(CHUNK // size, 1)):
+            logits = self.appeal(past, part, every).mul_(self.dials.sharpness)
+            wanted, (user, seen) = logits[items], past.seen(part)
+            logits[seen, user] = logits[-1] = -torch.inf
+            total = logits.logsumexp(0)
+            extra = logits[items].isinf()
+            found = wanted - total
+            found[extra] = logsigmoid(found[extra])
+            parts.append(found)
+        return torch.cat(parts, 1)
+
+
+def later_rows(user: Tensor, time: Tensor) -> Tensor:
+    """For each row, how many of its user's are strictly later. `user` is sorted."""
+    key = user * (len(time) + 1) + time.unique(return_inverse=True)[1]
+    ends = torch.searchsorted(user, user, right=True)
+    return ends - torch.searchsorted(key.sort().values, key, right=True)
+
+
+def _faded(time: Tensor, dials: Dials) -> Tensor:
+    return (0.5 ** ((dials.now - time).clamp_min(0) / dials.trend_half_life)).float()

@@ -1,0 +1,202 @@
+"""Choosing the history's dials, one after another, by how high they rank held-out choices."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.addons.ease import Cooccurrence
+from bpfis.inference.addons.history import Dials, History, later_rows
+from bpfis.inference.posterior import Posterior
+from bpfis.inference.scoring import Catalogue
+from bpfis.model.rng import generator_for
+from bpfis.model.sparse.design import Observations
+
+# How many held-out rows are ranked, and among how many popular items; and for a network.
+SIZES = {False: (2000, 3000), True: (200, 500)}
+# A user gives up a row only if they have this many, and fewer held-out rows decide nothing.
+ROWS_OF_A_USER, FEWEST = 10, 50
+STRENGTH = {"choices": 8.0, "ratings": 32.0}
+POWER = 0.25  # the least, so that weights always count
+HALF_LIVES = (20.0, 5.0, 2.0)
+POWERS = (0.5, 1.0)
+PENALTIES = ((25.0, 0.1), (25.0, 1.0), (200.0, 0.3))
+TREND_SHARES, TRENDS = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0)
+SHARPNESS = torch.arange(0.25, 3.01, 0.125).tolist()
+CLEAR = 1.0  # standard errors by which a change must win
+
+
+def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations]:
+    """`rows` in two: the rest, and one row of each of some users; their latest, given times."""
+    rng = generator_for(rows.user.device, seed)
+    order = torch.rand(len(rows), generator=rng, device=rows.user.device)
+    if rows.time is not None:
+        order = order + later_rows(rows.user, rows.time).clamp(max=1)
+    order = order.argsort()
+    order = order[rows.user[order].argsort(stable=True)]
+    counts = rows.user.unique_consecutive(return_counts=True)[1]
+    held = order[(counts.cumsum(0) - counts)[counts >= ROWS_OF_A_USER]]
+    held = held[_spread(len(held), SIZES[False][0]).to(held)]
+    left = rows.item.bincount().index_add(0, rows.item[held], -torch.ones_like(held))
+    held = held[left[rows.item[held]] > 0]  # no item loses its last row
+    if len(held) < FEWEST:
+        return rows, rows.between(0, 0)
+    kept = torch.ones_like(rows.user).index_fill_(0, held, 0).nonzero()[:, 0]
+    return rows.take(kept), rows.take(held)
+
+
+def _spread(count: int, most: int) -> Tensor:
+    return torch.arange(min(count, most)) * count // max(min(count, most), 1)
+
+
+@torch.no_grad()
+def fit_history(
+    posterior: Posterior, past: Observations, held: Observations, slow: bool
+) -> History:
+    """The dials are judged on `held`, given `past`. The result has all the posterior's rows.
+
+    An implicit model must not have been trained on `held`. A `slow` one scores row by row.
+    """
+    rows, items = posterior.rows, posterior.design.items
+    dials = Dials(STRENGTH["choices" if rows.response is None else "ratings"])
+    dials = replace(dials, power=POWER * (rows.response is not None or rows.weight is not None))
+    held = held.take((held.item >= 0).nonzero()[:, 0])
+    if len(held) >= FEWEST:
+        most, among = SIZES[slow and rows.response is None]
+        held = held.take(_spread(len(held), most).to(held.user))
+        search = _Search(posterior, past, held, among)
+        dials = search.best(dials)
+        if len(past) == len(rows):
+            return search.history(dials)
+    ease = Cooccurrence.of(rows).solved(dials.penalty, dials.penalty_per_user)
+    return History.of(ease, dials, rows, items)
+
+
+class _Trial(NamedTuple):
+    dials: Dials
+    gains: Tensor  # (users,)
+
+
+@dataclass(eq=False)
+class _Search:
+    posterior: Posterior
+    past: Observations
+    held: Observations
+    among: int
+
+    def __post_init__(self) -> None:
+        past, held, size = self.past, self.held, self.posterior.design.items
+        self.rated, self.solved = past.response is not None, lru_cache(Cooccurrence.of(past).solved)
+        popular = past.item.bincount(minlength=size).argsort(descending=True, stable=True)
+        self.items = torch.cat([popular[: self.among], held.item]).unique()
+        self.own = torch.searchsorted(self.items, held.item)[None]
+        # Newcomers cannot be told apart, so each of their rows stands for a user.
+        each = -1 - torch.arange(len(held), device=held.user.device)
+        self.owner = torch.where(held.user < 0, each, held.user).unique(return_inverse=True)[1]
+        self.worth = 1 / self.owner.bincount()[self.owner]
+        if held.weight is not None and past.weight is not None:
+            self.worth *= (held.weight / past.weight.median()).log1p().float()
+
+    @cached_property
+    def base(self) -> Tensor:
+        """(items, held): the model's own scores, with −∞ for what the user has."""
+        if self.rated:
+            base = torch.zeros(len(self.items), len(self.held), device=self.items.device)
+        else:
+            parts = Catalogue(self.posterior, self.items).chunks(self.held)
+            base = torch.cat([scores for _, scores in parts], 1)
+        own, (query, seen) = base.gather(0, self.own), self.past.seen(self.held.user)
+        listed = torch.isin(seen, self.items)
+        base[torch.searchsorted(self.items, seen[listed]), query[listed]] = -torch.inf
+        return base.scatter_(0, self.own, own)
+
+    def history(self, dials: Dials) -> History:
+        ease = self.solved(dials.penalty, dials.penalty_per_user)
+        return History.of(ease, dials, self.past, self.posterior.design.items)
+
+    def best(self, start: Dials) -> Dials:
+        found, time = self.climbed(start), self.past.time
+        if time is not None:
+            found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
+        if start.power:
+            found = self.better(found, ({"power": power} for power in POWERS))
+        names = ("penalty", "penalty_per_user")
+        found = self.better(found, (dict(zip(names, pair, strict=True)) for pair in PENALTIES))
+        if time is not None:
+            found = _winner(found, self.trends(found.dials, time))
+        return self.sharpened(found.dials) if self.rated else found.dials
+
+    def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
+        """Each change is tried at its own best strength."""
+        trials, dials = [], found.dials
+        for change in changes:
+            trials.append(self.climbed(replace(dials, **change)))
+            dials = trials[-1].dials
+        return _winner(found, trials)
+
+    def climbed(self, dials: Dials) -> _Trial:
+        """Double or halve the strength for as long as that helps."""
+        history = self.history(dials)
+        pull = history.pull(self.past, self.held.user, self.items)
+        pull = pull.clamp_min_(0) if self.rated else pull
+        share = history.of_items(history.share, self.items)[:, None]
+
+        def at(strength: float) -> _Trial:
+            if self.rated:
+                scores = share.add(pull, alpha=strength).add_(self.base)
+            else:
+                scores = self.base.add(pull, alpha=strength)
+            return _Trial(replace(dials, strength=strength), self.gains(scores))
+
+        found = at(dials.strength)
+        for factor in (2.0, 0.5):
+            while 0.1 < found.dials.strength * factor < 1000:
+                trial = at(found.dials.strength * factor)
+                if trial.gains.sum() <= found.gains.sum():
+                    break
+                found = trial
+            if found.dials != dials:
+                break
+        return found
+
+    def trends(self, dials: Dials, time: Tensor) -> Iterable[_Trial]:
+        """Half-lives reach back over the latest few hundredths, tenth or third of the rows."""
+        scores, times = self.scores(dials), time.sort().values
+        now = float(times[-1])
+        lives = {now - float(times[int((1 - share) * (len(times) - 1))]) for share in TREND_SHARES}
+        for life in sorted(lives - {0.0}):
+            unit = replace(dials, trend=1.0, trend_half_life=life, now=now)
+            trend = self.history(unit).trend(self.past, self.held.user, self.items[:, None])
+            for size in TRENDS:
+                yield _Trial(replace(unit, trend=size), self.gains(scores.add(trend, alpha=size)))
+
+    def scores(self, dials: Dials) -> Tensor:
+        history = self.history(dials)
+        score = history.appeal if self.rated else history.grid_scores
+        return score(self.past, self.held.user, self.items).add_(self.base)
+
+    def gains(self, scores: Tensor) -> Tensor:
+        """Each user's mean of 1 / log2(1 + rank): NDCG with no cut-off, which is steadier."""
+        rank = (scores >= scores.gather(0, self.own)).sum(0, dtype=torch.int32)
+        return torch.bincount(self.owner, self.worth / torch.log2(rank + 1.0))
+
+    def sharpened(self, dials: Dials) -> Dials:
+        """The sharpness under which the held-out rows are likeliest, among all items."""
+        history, size = self.history(dials), self.posterior.design.items
+        every, device = torch.arange(size, device=self.items.device), self.items.device
+        held = self.held.take(_spread(len(self.held), max(4_000_000 // size, FEWEST)).to(device))
+        logits = history.appeal(self.past, held.user, every)
+        own, (query, seen) = logits.gather(0, held.item[None]), self.past.seen(held.user)
+        logits[seen, query] = -torch.inf
+        logits = logits.scatter_(0, held.item[None], own).sub_(own)
+        best = min(SHARPNESS, key=lambda sharpness: (sharpness * logits).logsumexp(0).sum())
+        return replace(dials, sharpness=best)
+
+
+def _winner(holder: _Trial, trials: Iterable[_Trial]) -> _Trial:
+    best = max(trials, key=lambda trial: float(trial.gains.sum()), default=holder)
+    gap = best.gains - holder.gains
+    return best if gap.sum() > CLEAR * (gap - gap.mean()).norm() else holder
