@@ -1,6 +1,6 @@
 """Accuracy against other recommenders, on the same splits and features, with equal tuning.
 
-    python benchmarks/accuracy.py [ranking] [ratings] [cold] [noise] [--systems NAME ...]
+    python benchmarks/accuracy.py [ranking] [time] [ratings] [lists] [cold] [noise] [--systems ...]
 
 Each system is tuned on the validation part of seed 0, then fitted on the training part of every
 seed and scored on its test part. Results are kept under --out, so an interrupted run resumes, and
@@ -12,7 +12,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,43 +22,61 @@ import peers
 from peers import Problem
 
 import bpfis
-from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.analysis.evaluation import Scorer, as_table, rank_held_out, ranking_metrics, summarize
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 from bpfis.data.splits import PROTOCOLS, Split
 
 SEEDS = (0, 1, 2)
+# By data set: the lowest rating that is a like, and the highest that is a dislike.
+LIKED, DISLIKED = {"movielens": 4, "anime": 8}, {"movielens": 2.5, "anime": 5}
+RARE = 2  # ratings
 NOISE_TAGS = 200
 NOISE_TAGS_PER_ITEM = 10
 
 
 @dataclass(frozen=True)
 class System:
-    """`fit(problem, seed, **setting)` returns a scorer, or for ratings a function of rows."""
+    """`fit(problem, seed, **setting)` returns a scorer; or for ratings a Recommender, or a
+    function from rows to ratings or to each level's probability.
+    """
 
     fit: Callable[..., Any]
     grid: Sequence[dict[str, Any]]
     tasks: Sequence[str]  # the names of the tasks it enters
+    dataset: str | None = None  # the only one that it enters
 
 
-def ours(problem: Problem, seed: int, **settings: Any) -> Any:
-    """With its defaults, and like the peers without a look at the validation rows."""
-    model = bpfis.Recommender(progress=False, seed=seed, **settings)
-    model.fit(problem.train, problem.items, problem.users, context=[])
-    if "rating" not in problem.train:
-        return model.scores
-    bounds = problem.train["rating"].min(), problem.train["rating"].max()
-    return lambda frame: model.predict(frame)["mean"].clip(*bounds)
+def ours(problem: Problem, seed: int, validate: bool = True, **settings: Any) -> Any:
+    """With its defaults. Like the peers, it is tuned on the validation rows."""
+    weight, model = (
+        settings.pop("weight", None),
+        bpfis.Recommender(progress=False, seed=seed, **settings),
+    )
+    validation = problem.validation if validate else None
+    model.fit(
+        problem.train,
+        problem.items,
+        problem.users,
+        context=[],
+        validation=validation,
+        weight=weight,
+    )
+    return model if "rating" in problem.train else model.scores
 
 
 NOISE = ["noise-ranking", "noise-ratings"]
+RATED, RANKED = ["ratings", "timed-ratings"], ["ranking", "time", "lists"]
 SYSTEMS = {
-    "bpfis": System(ours, [{}], ["ranking", "ratings", "cold", *NOISE]),
+    "bpfis": System(ours, [{}], [*RATED, *RANKED, *NOISE]),
+    "bpfis-alone": System(ours, [{"validate": False}], ["time", "cold"]),
+    "bpfis-plays": System(ours, [{"weight": "plays"}], ["ranking"], "lastfm"),
     "bpfis-dense": System(ours, [{"model": "fm"}], ["ranking", "ratings", *NOISE]),
     "bpfis-svi": System(ours, [{"refine": None}], ["ratings"]),
-    "popularity": System(peers.popularity, [{}], ["ranking", "cold"]),
-    "ease": System(peers.ease, peers.EASE_GRID, ["ranking"]),
+    "popularity": System(peers.popularity, [{}], [*RANKED, "cold"]),
+    "recent-popularity": System(peers.recent_popularity, peers.RECENT_GRID, ["time"]),
+    "ease": System(peers.ease, peers.EASE_GRID, RANKED),
     "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),
     "lightfm-ids": System(peers.lightfm, peers.LIGHTFM_IDS_GRID, ["ranking"]),
     "lightfm-features": System(
@@ -67,6 +85,8 @@ SYSTEMS = {
     "lightfm-cold": System(peers.lightfm, peers.LIGHTFM_COLD_GRID, ["cold"]),
     "biases": System(peers.biases, [{}], ["ratings"]),
     "myfm": System(peers.myfm, peers.MYFM_GRID, ["ratings", "noise-ratings"]),
+    "myfm-probit": System(peers.myfm_probit, peers.PROBIT_GRID, ["ratings"]),
+    "myfm-probit-timed": System(peers.myfm_probit, peers.PROBIT_TIMED_GRID, ["timed-ratings"]),
 }
 
 
@@ -83,13 +103,26 @@ class Task:
     def name(self) -> str:
         return f"noise-{self.kind}" if self.noise else self.kind
 
+    @property
+    def rated(self) -> bool:
+        """Whether it is judged by RMSE."""
+        return self.kind in RATED
+
     def folder(self, out: Path, system: str) -> Path:
-        return out / self.name / self.dataset / system
+        return out / self.name / self.dataset / self.protocol / system
 
 
 PARTS = {
-    "ranking": [Task("ranking", name, "leave-one-out") for name in ("movielens", "lastfm")],
-    "ratings": [Task("ratings", "movielens", "random")],
+    "ranking": [
+        Task("ranking", name, "leave-one-out") for name in ("movielens", "lastfm", "anime")
+    ],
+    "time": [Task("time", "movielens", protocol) for protocol in ("last-item", "time")],
+    "ratings": [
+        Task("ratings", "movielens", "random"),
+        Task("timed-ratings", "movielens", "random"),
+        Task("ratings", "anime", "random"),
+    ],
+    "lists": [Task("lists", name, "random") for name in ("movielens", "anime")],
     "cold": [Task("cold", name, "cold-items") for name in ("movielens", "lastfm")],
     "noise": [
         Task("ranking", "movielens", "leave-one-out", noise=True),
@@ -101,10 +134,12 @@ PARTS = {
 @lru_cache(maxsize=len(SEEDS))
 def prepare(task: Task, seed: int) -> tuple[Problem, Split]:
     data = datasets.load(task.dataset)
-    if data.tags is None:
+    if task.dataset == "movielens" and data.tags is None:
         raise DataError(f"the benchmark needs the edition with tags, not {data.edition}")
-    data = data if task.kind == "ratings" else data.implicit()
-    split = PROTOCOLS[task.protocol](data.interactions, seed)
+    data = data if task.rated or task.kind == "lists" else data.implicit()
+    untimed = ["timestamp"] * (task.kind == "ratings")
+    rows = data.interactions.drop(columns=untimed, errors="ignore")
+    split = PROTOCOLS[task.protocol](rows, seed)
     items, users = data.features(split.held_out)
     items = with_noise(items, seed) if task.noise else items
     return Problem(split.train, split.validation, items, users), split
@@ -122,13 +157,48 @@ def score(task: Task, fitted: Any, seed: int, part: str) -> pd.DataFrame:
     """Each held-out row's ranks or error."""
     problem, split = prepare(task, seed)
     rows = getattr(split, part)
-    if task.kind == "ratings":
-        asked = rows.drop(columns="rating")
+    if task.rated:
         train_rows = rows["user"].map(split.train["user"].value_counts()).fillna(0).astype(int)
-        errors = np.asarray(fitted(asked)) - rows["rating"].to_numpy()
-        return rows[["user", "item"]].assign(train_rows=train_rows, error=errors)
+        return rows[["user", "item"]].assign(train_rows=train_rows, **_errors(fitted, rows))
+    if task.kind == "lists":
+        ours = isinstance(fitted, bpfis.Recommender)
+        return _lists(task, partial(fitted.scores, rank_by="auto") if ours else fitted, seed, part)
     catalogue = np.unique(rows["item"]) if task.kind == "cold" else problem.items["item"]
     return rank_held_out(fitted, split, catalogue, part=part, seed=seed)
+
+
+def _errors(fitted: Any, rows: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Each row's error; and where levels have probabilities, the log of the true one's."""
+    asked, rating = rows.drop(columns="rating"), rows["rating"].to_numpy()
+    if isinstance(fitted, bpfis.Recommender):
+        found = fitted.predict(asked, probabilities=True).filter(like="p_")
+        found = found.rename(columns=lambda name: float(name.removeprefix("p_")))
+    elif not isinstance(found := fitted(asked), pd.DataFrame):
+        return {"error": np.asarray(found) - rating}
+    levels, chances = found.columns.to_numpy(float), found.to_numpy()
+    true = chances[rating[:, None] == levels]
+    return {"error": chances @ levels - rating, "log_probability": np.log(true)}
+
+
+def _lists(task: Task, scorer: Scorer, seed: int, part: str) -> pd.DataFrame:
+    """The liked rows' ranks. Two more columns, each one number, describe everyone's top tens."""
+    problem, split = prepare(task, seed)
+    rows, users, items = getattr(split, part), problem.user_ids, problem.item_ids
+    liked = replace(split, **{part: rows[rows["rating"] >= LIKED[task.dataset]]})
+    scores = np.array(scorer(users, items), float)
+
+    def places(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        frame = frame[frame["user"].isin(users)]
+        return users.get_indexer(frame["user"]), items.get_indexer(frame["item"])
+
+    for known in (split.train, split.validation)[: 1 + (part == "test")]:
+        scores[places(known)] = -np.inf
+    top, disliked = np.argpartition(-scores, 10)[:, :10], np.zeros(scores.shape, bool)
+    disliked[places(rows[rows["rating"] <= DISLIKED[task.dataset]])] = True
+    rare = np.bincount(places(split.train)[1], minlength=len(items)) <= RARE
+    return rank_held_out(scorer, liked, items, part=part, seed=seed).assign(
+        disliked_hits=np.take_along_axis(disliked, top, 1).sum(), rare_share=rare[top].mean()
+    )
 
 
 def run(task: Task, name: str, out: Path) -> None:
@@ -141,10 +211,16 @@ def run(task: Task, name: str, out: Path) -> None:
             continue
         reuse = seed == SEEDS[0] and tuned is not None
         fitted = tuned if reuse else system.fit(prepare(task, seed)[0], seed, **setting)
-        result = score(task, fitted, seed, "test")
-        result.attrs = {"setting": _key(setting)}
-        with replacing(path) as scratch:
-            result.to_parquet(scratch, index=False)
+        lists = replace(task, kind="lists")
+        # A fit to all that a set holds also makes its lists.
+        whole = task.rated and not task.noise and "lists" in system.tasks
+        whole = whole and prepare(task, seed)[0].train.equals(prepare(lists, seed)[0].train)
+        for one in (task, lists)[: 1 + whole]:
+            result = score(one, fitted, seed, "test")
+            result.attrs = {"setting": _key(setting)}
+            one.folder(out, name).mkdir(parents=True, exist_ok=True)
+            with replacing(one.folder(out, name) / path.name) as scratch:
+                result.to_parquet(scratch, index=False)
         print(f"{folder}: seed {seed} done", file=sys.stderr)
 
 
@@ -162,13 +238,13 @@ def tune(task: Task, system: System, folder: Path) -> tuple[dict[str, Any], Any]
             result = score(task, model, seed, "validation")
             tried[_key(setting)] = (
                 {"rmse": float(np.sqrt(np.mean(result["error"].to_numpy() ** 2)))}
-                if task.kind == "ratings"
+                if task.rated
                 else ranking_metrics(result)
             )
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(tried, indent=1))
         figures = tried[_key(setting)]
-        loss = figures["rmse"] if task.kind == "ratings" else -figures["full_ndcg@10"]
+        loss = figures["rmse"] if task.rated else -figures["full_ndcg@10"]
         if loss < best_loss:
             best, best_model, best_loss = setting, model, loss
     return best, best_model
@@ -196,6 +272,10 @@ def report(task: Task, out: Path, reference: str | None) -> str:
                 tables.append(_noise_table(name, clean, noisy))
     elif results:
         table = as_table(summarize(results, reference if reference in results else None))
+        for column in ("log_probability", "disliked_hits", "rare_share"):
+            having = {n: frames for n, frames in results.items() if column in frames[0]}
+            means = {n: np.mean([one[column].mean() for one in having[n]]) for n in having}
+            table = table.assign(**{column: pd.Series(means).round(4)}) if means else table
         tables.append(table.assign(setting=[results[n][0].attrs["setting"] for n in table.index]))
     body = pd.concat(tables).fillna("").to_string() if tables else "no results yet"
     return f"{task.name}: {task.dataset}, {task.protocol}\n{body}\n"
@@ -225,15 +305,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         default=list(SYSTEMS),
         help="the systems to run (default: all); with no names, only print the tables",
     )
+    sets = ["movielens", "lastfm", "anime"]
+    parser.add_argument("--datasets", nargs="+", choices=sets, default=sets)
     parser.add_argument("--reference", choices=SYSTEMS, help="test every system against this one")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     options = parser.parse_args(arguments)
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"no part is named {unknown[0]!r}; choose from {', '.join(PARTS)}")
 
-    for task in (task for part in options.parts or PARTS for task in PARTS[part]):
+    tasks = (task for part in options.parts or PARTS for task in PARTS[part])
+    for task in (task for task in tasks if task.dataset in options.datasets):
         for name in options.systems:
-            if task.name not in SYSTEMS[name].tasks:
+            system = SYSTEMS[name]
+            if task.name not in system.tasks or system.dataset not in (None, task.dataset):
                 continue
             try:
                 if task.noise:

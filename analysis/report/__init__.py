@@ -23,7 +23,7 @@ from bpfis.data.errors import DataError
 MAX_PAIRS = 300_000
 MAX_TRIPLES = 80_000
 MAX_PRIOR_PAIRS = 700_000
-MAX_TERMS = 14  # for each recommendation
+MAX_TERMS, MAX_BECAUSE = 14, 3  # for each recommendation
 
 # A feature's reach counts the users with this much evidence on it, and needs this many of them
 # (or half of all users).
@@ -41,6 +41,8 @@ SCALES = {
     "upper": 1000,
     "contribution": 1000,
     "score": 1000,
+    "like": 100,
+    "one_in": 1,
     "expected": 10,
     "rows": 1,
     "rank": 1,
@@ -187,12 +189,21 @@ def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
     if keys.has_duplicates:
         raise DataError("the recommendations give a user the same item twice")
     explained = keys.get_indexer(pd.MultiIndex.from_frame(terms[["user", "item"]]))
+    shown, because = ranked[["rank", "score"]].assign(title=titles.to_numpy()), None
+    if "choose" in terms:
+        one_in = 1 / ranked["choose"].clip(lower=1e-12)
+        shown = shown.assign(like=ranked["like"].to_numpy(), one_in=one_in.to_numpy())
+        of_choice = terms["kind"].isin(["history", "popularity"]).to_numpy()
+        named = terms["choose"].where(of_choice & (terms["term"] != "other ratings"), 0)
+        leads = named.groupby(explained).rank(method="first", ascending=False) <= MAX_BECAUSE
+        leads = (leads & (named > 0)).to_numpy()
+        because = pack.table(terms.loc[leads, ["term", "kind"]], explained[leads], len(ranked))
+        terms, explained = terms[~of_choice], explained[~of_choice]
     size = terms["contribution"].abs().groupby(explained)
     largest = size.rank(method="first", ascending=False).to_numpy() <= MAX_TERMS
     return {
-        "recommendations": pack.table(
-            ranked[["rank", "score"]].assign(title=titles.to_numpy()), owner, len(pack.users)
-        ),
+        "recommendations": pack.table(shown, owner, len(pack.users)),
+        "because": because,
         "terms": pack.table(
             terms[["term", "kind", "probability", "contribution", "population"]],
             explained,

@@ -147,12 +147,14 @@ const PLAIN = {
   item: "the item's general appeal",
   "user × item": "how similar users take to it",
   network: "the network",
+  sitting: "this user's usual sitting",
+  scale: "bending the sum onto the rating scale",
 };
 const plainName = (row) => PLAIN[row.kind] ?? row.term;
 
 /** The largest reasons for and against, among those that tell this item from another. */
 function reasons(terms) {
-  const telling = terms.filter((row) => row.kind !== "baseline" && row.kind !== "user");
+  const telling = terms.filter((row) => !["baseline", "user", "sitting", "scale"].includes(row.kind));
   const least = Math.max(Math.abs(telling[0]?.contribution ?? 0) / 10, 0.005);
   const say = (sign, most) => listed(telling.filter((row) => sign * row.contribution >= least)
     .slice(0, most).map((row) => `${plainName(row)} (${signed(row.contribution, 2)})`));
@@ -160,11 +162,21 @@ function reasons(terms) {
   return [up ? `Raised most by ${up}.` : "Nothing about this item raises it.", down && ` Lowered by ${down}.`];
 }
 
+/** Why a model of ratings lists an item: it is likely to be chosen, and then to be liked. */
+function chances({ index, like, one_in }) {
+  const leads = rowsOf(data.because, index);
+  const rated = leads.filter((row) => row.kind === "history").map((row) => row.term.replace("rated ", ""));
+  const why = [rated.length && `they rated ${listed(rated)}`, rated.length < leads.length && "it is popular"];
+  const next = `The chance that it is their next choice is about 1 in ${count(+one_in.toPrecision(2))}`;
+  return el("p", { class: "lead" }, `Listed because ${present(why).join(", and ")}. `,
+    `${next}, and that they would then like it, ${percent(Math.min(like, 0.99))}.`);
+}
+
 function explanation({ index, score, title }) {
   const terms = rowsOf(data.terms, index);
   if (!terms.length) return note("The report holds no explanation of this score.");
   terms.sort((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
-  const lead = el("p", { class: "lead" }, reasons(terms));
+  const lead = el("p", { class: "lead" }, data.because && "The predicted rating: ", reasons(terms));
   const omitted = data.terms.omitted[index];
   const rest = Math.round(1000 * terms.reduce((sum, term) => sum - term.contribution, score));
   if (omitted || rest) {
@@ -196,8 +208,10 @@ function showUser(user) {
       el("summary", {},
         el("span", { class: "title" }, `${item.rank}. ${item.title}`),
         el("span", { class: "number" }, fixed(item.score, 3))),
+      data.because && chances(item),
       explanation(item)));
-  fill("#recommendations", items.length ? items : note("None for this user."));
+  const order = data.because && note("In order of the chance that they choose an item and like it. The number is the predicted rating.");
+  fill("#recommendations", items.length ? [order, items] : note("None for this user."));
   const groups = data.membership ? rowsOf(data.membership, state.user) : [];
   const likely = groups.filter((row) => row.probability > 0).sort((a, b) => b.probability - a.probability);
   $("#membership").hidden = !likely.length;

@@ -4,11 +4,13 @@ import json
 import time
 import warnings
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -32,7 +34,9 @@ from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
 from bpfis.serving import showcase
+from bpfis.serving.chances import least_liked
 from bpfis.serving.comparison import Comparison, accuracy, compare_fits
+from bpfis.serving.predictions import scores
 from bpfis.serving.reporting import health, report_data, sample_of_users
 from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
@@ -88,6 +92,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
     _check_names(options, data, items)
 
     shared: dict[str, Any] = {"validation": split.validation, "context": []}
+    shared["weight"] = "plays" if "plays" in data.interactions else None
     shown: dict[str, Any] = shared | {"progress": not options.quiet}
     comparison = None
     if len(priors) > 1:
@@ -99,9 +104,16 @@ def _run(options: Namespace, warned: list[str]) -> None:
 
     results = {"test": accuracy(fit, split.train, split.test, split.validation)}
     results["baseline"] = _baseline(split, items, rated)
+    if rated and fit.encoding.feedback == "ratings":
+        for name, quality in _list_quality(fit, split).items():
+            results[name]["liked_ndcg@10"] = quality
+    if fit.tensorizer.sittings:
+        untimed = split.test.drop(columns="timestamp")
+        results["test"]["untimed_rmse"] = accuracy(fit, split.train, untimed, None)["rmse"]
     if (settings := _everything_selected(asked)) is not None:
         # In the same way, and for as long.
         settings = replace(settings, refine=fit.settings.refine, sweeps=fit.settings.sweeps)
+        settings = replace(settings, history=False) if rated else settings
         dense = fit_tables(settings, split.train, items, users, **shared)
         results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
 
@@ -180,6 +192,20 @@ def _baseline(split: Split, items: pd.DataFrame, rated: bool) -> dict[str, float
     return {"rmse": metrics.rmse(predicted, split.test["rating"])}
 
 
+def _list_quality(fit: Fit, split: Split) -> dict[str, float]:
+    """How high the fit's lists, and popularity's, put the test rows that users liked."""
+    liked = replace(split, test=split.test[split.test["rating"] >= least_liked(fit)])
+
+    def ours(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
+        return scores(fit, pd.Index(users), pd.Index(items), None, "auto")
+
+    catalogue = [*fit.encoding.items, *liked.test["item"]]
+    return {
+        name: ranking_metrics(rank_held_out(scorer, liked, catalogue))["full_ndcg@10"]
+        for name, scorer in {"test": ours, "baseline": popularity(split.train)}.items()
+    }
+
+
 def _everything_selected(asked: Settings) -> Settings | None:
     name = {"bp-fm": "fm", "fis": "fm", "bp-nfm": "nfm"}.get(asked.model)
     if name is None or asked.preset:
@@ -199,11 +225,17 @@ def _accuracy_lines(results: dict[str, dict[str, float]], fit: Fit, rated: bool)
         "baseline": "biases only" if rated else "popularity",
     }
     names = {"rmse": "test RMSE", "hr@10": "HR@10 among 100", "full_ndcg@10": "full NDCG@10"}
-    return {
+    names["untimed_rmse"] = "or without the test rows' times"
+    lines = {
         label: ", ".join(f"{names[m]} {v:.4f}" for m, v in results[key].items() if m in names)
         for key, label in labels.items()
         if key in results
     }
+    if "liked_ndcg@10" in results["test"]:
+        ours, theirs = (results[key]["liked_ndcg@10"] for key in ("test", "baseline"))
+        liked = f"on test ratings of {least_liked(fit):.3g} and over"
+        lines["lists"] = f"NDCG@10 {ours:.4f} {liked}; popularity {theirs:.4f}"
+    return lines
 
 
 def _user_lines(fit: Fit, users: list[Any]) -> list[str]:

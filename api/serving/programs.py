@@ -9,12 +9,14 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from bpfis.analysis.tables.labels import Labels
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import with_alternatives
 from bpfis.inference.svi.guide import places_of
 from bpfis.inference.svi.trainer import FINAL_TEMPERATURE
 from bpfis.model.generative import Plates
+from bpfis.model.likelihoods.ordinal import Levels
 from bpfis.model.priors import logit
 from bpfis.model.selection import RelaxedSelection
 from bpfis.model.sparse.batch import CELLS, ORDER, make_batch
@@ -58,7 +60,7 @@ class Programs:
             raise DataError("these rows have no responses to observe")
         hyper = {name: value.mean(0) for name, value in self._hypers.items()}
         centre, spread = self._labels.centre, self._labels.spread
-        with _InUnits(self._posterior.system.likelihood.observed, centre, spread):
+        with _InUnits(self._posterior.system.likelihood.observed, self._labels):
             score = self._posterior.model(self._batch, hyper, {}, observed)
         with pyro.plate("scores", len(self.rows), dim=-1, device=str(score.device)):
             return pyro.deterministic("score", centre + spread * score, event_dim=0)
@@ -85,6 +87,10 @@ class Programs:
 
     def _index(self, space: str) -> pd.Index:
         labels, keys, size = self._labels, self._batch.keys[space].cpu(), self._batch.features
+        if sittings := self._posterior.design.sittings if space == "sittings" else None:
+            user, start, seconds = (part.numpy() for part in sittings.described(keys))
+            parts = [labels.users[user], start, seconds]
+            return pd.MultiIndex.from_arrays(parts, names=["user", "start", "seconds"])
         if space not in ORDER:
             return pd.Index(getattr(labels, space)[keys.numpy()], name=space[:-1])
         members = labels.features[set_members(keys, size, ORDER[space]).T.numpy()]
@@ -100,11 +106,17 @@ class Programs:
 class _InUnits(Messenger):
     """Undoes the standardising of one site."""
 
-    def __init__(self, name: str, centre: float, spread: float) -> None:
-        self.name, self.units = name, dist.transforms.AffineTransform(centre, spread)
+    def __init__(self, name: str, labels: Labels) -> None:
+        self.name, self.levels = name, labels.levels
+        self.units = dist.transforms.AffineTransform(labels.centre, labels.spread)
 
     def _pyro_sample(self, message: Any) -> None:
-        if message["name"] == self.name and (self.units.loc, self.units.scale) != (0, 1):
-            message["fn"] = dist.TransformedDistribution(message["fn"], self.units)
-            if message["value"] is not None:
-                message["value"] = self.units(message["value"])
+        if message["name"] != self.name or (self.units.loc, self.units.scale) == (0, 1):
+            return
+        if isinstance(inner := message["fn"], Levels):
+            levels = inner.levels.new_tensor(self.levels)
+            message["fn"] = Levels(levels, inner.cuts, inner.centre, inner.noise)
+        else:
+            message["fn"] = dist.TransformedDistribution(inner, self.units)
+        if message["value"] is not None:
+            message["value"] = self.units(message["value"])

@@ -33,7 +33,7 @@ class Dials:
     """The numbers that are chosen on held-out rows."""
 
     strength: float
-    penalty: float = 25.0
+    penalty: float
     penalty_per_user: float = 0.3
     half_life: float | None = None  # of a choice's weight, in the user's later choices
     power: float = 0.0  # to which a choice's strength is raised

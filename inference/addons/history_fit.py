@@ -19,14 +19,16 @@ from bpfis.model.sparse.design import Observations
 SIZES = {False: (2000, 3000), True: (200, 500)}
 # A user gives up a row only if they have this many, and fewer held-out rows decide nothing.
 ROWS_OF_A_USER, FEWEST = 10, 50
-STRENGTH = {"choices": 8.0, "ratings": 32.0}
+# Where the search starts. Beside a model's own scores, the weights need less of a penalty.
+START = {"choices": Dials(8.0, 25.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
 POWER = 0.25  # the least, so that weights always count
 HALF_LIVES = (20.0, 5.0, 2.0)
 POWERS = (0.5, 1.0)
-PENALTIES = ((25.0, 0.1), (25.0, 1.0), (200.0, 0.3))
+PENALTIES_PER_USER, MORE_PENALTY = (0.1, 1.0), 4.0
 TREND_SHARES, TRENDS = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0)
-SHARPNESS = torch.arange(0.25, 3.01, 0.125).tolist()
-CLEAR = 1.0  # standard errors by which a change must win
+SHARPNESS = torch.arange(0.5, 2.01, 0.125).tolist()
+# A new strength must win by this share of the gain, and another change by a standard error.
+GAIN, CLEAR = 0.003, 1.0
 
 
 def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations]:
@@ -61,7 +63,7 @@ def fit_history(
     An implicit model must not have been trained on `held`. A `slow` one scores row by row.
     """
     rows, items = posterior.rows, posterior.design.items
-    dials = Dials(STRENGTH["choices" if rows.response is None else "ratings"])
+    dials = START["choices" if rows.response is None else "ratings"]
     dials = replace(dials, power=POWER * (rows.response is not None or rows.weight is not None))
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if len(held) >= FEWEST:
@@ -123,19 +125,15 @@ class _Search:
             found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
-        names = ("penalty", "penalty_per_user")
-        found = self.better(found, (dict(zip(names, pair, strict=True)) for pair in PENALTIES))
+        penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]
+        found = self.better(found, [*penalties, {"penalty": MORE_PENALTY * start.penalty}])
         if time is not None:
             found = _winner(found, self.trends(found.dials, time))
         return self.sharpened(found.dials) if self.rated else found.dials
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
         """Each change is tried at its own best strength."""
-        trials, dials = [], found.dials
-        for change in changes:
-            trials.append(self.climbed(replace(dials, **change)))
-            dials = trials[-1].dials
-        return _winner(found, trials)
+        return _winner(found, (self.climbed(replace(found.dials, **one)) for one in changes))
 
     def climbed(self, dials: Dials) -> _Trial:
         """Double or halve the strength for as long as that helps."""
@@ -155,7 +153,7 @@ class _Search:
         for factor in (2.0, 0.5):
             while 0.1 < found.dials.strength * factor < 1000:
                 trial = at(found.dials.strength * factor)
-                if trial.gains.sum() <= found.gains.sum():
+                if trial.gains.sum() <= (1 + GAIN) * found.gains.sum():
                     break
                 found = trial
             if found.dials != dials:
@@ -187,12 +185,13 @@ class _Search:
         """The sharpness under which the held-out rows are likeliest, among all items."""
         history, size = self.history(dials), self.posterior.design.items
         every, device = torch.arange(size, device=self.items.device), self.items.device
-        held = self.held.take(_spread(len(self.held), max(4_000_000 // size, FEWEST)).to(device))
+        some = _spread(len(self.held), max(4_000_000 // size, FEWEST)).to(device)
+        held, worth = self.held.take(some), self.worth[some]
         logits = history.appeal(self.past, held.user, every)
         own, (query, seen) = logits.gather(0, held.item[None]), self.past.seen(held.user)
         logits[seen, query] = -torch.inf
         logits = logits.scatter_(0, held.item[None], own).sub_(own)
-        best = min(SHARPNESS, key=lambda sharpness: (sharpness * logits).logsumexp(0).sum())
+        best = min(SHARPNESS, key=lambda sharpness: (sharpness * logits).logsumexp(0) @ worth)
         return replace(dials, sharpness=best)
 
 

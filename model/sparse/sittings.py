@@ -28,6 +28,11 @@ class Sittings:
         )
         return torch.stack(list(windows), 1) + user[:, None] * USER
 
+    def described(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each key's user, and its window's start and length in seconds."""
+        length = torch.tensor(self.seconds, dtype=torch.float64, device=keys.device)[keys % WIDTHS]
+        return keys // USER, (keys % USER // WIDTHS).int() * length, length
+
     def of_rows(self, user: Tensor, time: Tensor) -> tuple[Tensor, Sparse]:
         """The keys that some rows touch, and a (rows, keys) matrix."""
         keys, column = self.keys(user, time).unique(return_inverse=True)
