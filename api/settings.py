@@ -55,6 +55,7 @@ class Needs(NamedTuple):
     met: Callable[["Settings", "System"], object]
 
 
+RATED = ("normal", "ordinal")
 SELECTS = Needs("a model with selections", lambda _, system: system.selects)
 COINS = Needs("a heredity with coins", lambda s, system: system.selects and s.rule.has_coin)
 PAIRS = Needs("a model with pairs", lambda _, system: system.orders)
@@ -70,7 +71,6 @@ POPULATION = Needs(
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
 PI1 = 0.5
-RATED = ("normal", "ordinal")
 MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
 
 

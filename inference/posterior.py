@@ -108,6 +108,19 @@ class Posterior(ABC):
                 found[name] = mean + loc, sd
         return found
 
+    def mood(self, user: Tensor, time: Tensor | None = None) -> Tensor:
+        """(rows,): the variance of the biases of the sittings that the fit has not seen.
+
+        A row with no time could be in any.
+        """
+        if not (sittings := self.design.sittings):
+            return torch.zeros(len(user), device=user.device)
+        variances = torch.cat([hyper["sitting/scale"] for hyper in self.hypers], 1).square().mean(1)
+        if time is None:
+            return variances.sum().expand(len(user))
+        seen = find(self.keys["sittings"], sittings.keys(user, time).flatten())[1]
+        return (~seen).view(len(user), len(variances)).float() @ variances
+
     def _merged(
         self, keys: Keys, old: list[Values], new: list[Values]
     ) -> tuple[Keys, list[Values]]:

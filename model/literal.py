@@ -47,6 +47,8 @@ class Story:
     likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax"
     slab: str = "embedding"  # or "personal": each user has their own weight under each selection
     choices: int = 10  # that each user makes under the softmax, where they are not observed
+    sitting_scale: float = 0.2  # of the bias of each sitting
+    slope_scale: float = 0.2  # of the slopes of ids' priors on who rated what
 
     def __post_init__(self) -> None:
         if self.slab not in ("embedding", "personal"):
@@ -66,11 +68,16 @@ def literal_model(
     *,
     user_side: Tensor | None = None,
     item_side: Tensor | None = None,
+    user_profile: Tensor | None = None,
+    item_profile: Tensor | None = None,
+    sitting: Tensor | None = None,
 ) -> Tensor:
     """Draw responses and return their scores. user, item, rating: (rows,); x: (rows, features).
 
-    `user_side` and `item_side`, (rows, side features), hold the features that have no gate. Under
-    the softmax a user's rows are the items on offer, and `rating` counts the choices of each.
+    `user_side` and `item_side`, (rows, side features), hold the features that have no gate.
+    `user_profile` (users, size) and `item_profile` (items, size) sum up who rated what. `sitting`,
+    (rows, sittings), marks those that hold each row. Under the softmax a user's rows are the items
+    on offer, and `rating` counts the choices of each.
     """
     users = pyro.plate("users", story.users, dim=-2)
     features = pyro.plate("features", x.shape[1], dim=-1)
@@ -79,8 +86,8 @@ def literal_model(
         if not personal:
             weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
         embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
-    own, user_bias, user_embedding = _ids(story, "user", story.users, user, user_side)
-    _, item_bias, item_embedding = _ids(story, "item", story.items, item, item_side)
+    own, user_bias, user_embedding = _ids(story, "user", story.users, user, user_side, user_profile)
+    _, item_bias, item_embedding = _ids(story, "item", story.items, item, item_side, item_profile)
     rate = _inclusion_rate(story, users, features)
     with users, features:
         selected = pyro.sample("selected", Selection(rate))
@@ -117,6 +124,11 @@ def literal_model(
             population = pyro.sample("population", dist.Normal(0.0, story.population_scale))
         score = score + _sum(population * x)
 
+    if sitting is not None:
+        with pyro.plate("sittings", sitting.shape[1], dim=-1):
+            mood = pyro.sample("sitting_bias", dist.Normal(0.0, story.sitting_scale))
+        score = score + _sum(mood * sitting)
+
     score = score[:, 0] if score.ndim == 2 else score.mT
     if len(x):
         _observe(story, score, user, rating)
@@ -137,12 +149,17 @@ def _table(vectors: Tensor) -> Tensor:
 
 
 def _ids(
-    story: Story, role: str, count: int, code: Tensor, side: Tensor | None
+    story: Story, role: str, count: int, code: Tensor, side: Tensor | None, profile: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The ids' embeddings; and each row's bias and embedding, with its side features' added."""
+    mean = torch.zeros(1 + story.k)
+    if profile is not None:
+        with pyro.plate(f"{role}_profile", profile.shape[1], dim=-1):
+            mean = profile @ pyro.sample(f"{role}_slope", _vector(story.slope_scale, 1 + story.k))
     with pyro.plate(f"{role}_ids", count, dim=-1):
-        bias = pyro.sample(f"{role}_bias", dist.Normal(0.0, story.bias_scale))
-        own = _table(pyro.sample(f"{role}_embedding", _vector(story.id_scale, story.k)))
+        bias = pyro.sample(f"{role}_bias", dist.Normal(mean[..., 0], story.bias_scale))
+        prior = dist.Normal(mean[..., 1:], story.id_scale).to_event(1)
+        own = _table(pyro.sample(f"{role}_embedding", prior))
     bias, embedding = _table(bias[..., None])[..., code, :], own[..., code, :]
     if side is None:
         return own, bias, embedding

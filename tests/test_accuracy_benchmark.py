@@ -62,7 +62,19 @@ def test_a_run_tunes_once_and_resumes(accuracy, monkeypatch, tmp_path, capsys):
     assert "1.0000 ±0.0000" in printed and "+0.0%" in printed
 
     fits.clear()
-    (tmp_path / "ranking" / "movielens" / "oracle" / "seed-1.parquet").unlink()
+    (tmp_path / "ranking" / "movielens" / "leave-one-out" / "oracle" / "seed-1.parquet").unlink()
     accuracy.main(command)
     assert fits == [(1, 1)]
     assert capsys.readouterr().out == printed
+
+
+def test_lists_are_judged_on_liked_rows_and_count_disliked_ones(accuracy, monkeypatch):
+    rated = LIKED.assign(rating=np.where(LIKED["item"] % 2, 5.0, 1.0))
+    data = Dataset("toy", "toy", rated, ITEMS, tags=LIKED.assign(tag="seen"))
+    monkeypatch.setattr(accuracy.datasets, "load", lambda name: data)
+    task = accuracy.Task("lists", "movielens", "random")
+    test = accuracy.prepare(task, 0)[1].test
+    result = accuracy.score(task, lambda users, items: TASTE[np.ix_(users, items)], 0, "test")
+    assert len(result) == (test["rating"] == 5).sum()
+    # Nobody has ten test rows, so this oracle lists them all.
+    assert result["disliked_hits"].iloc[0] == (test["rating"] == 1).sum()

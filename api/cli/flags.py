@@ -46,7 +46,7 @@ def in_flags(message: str) -> str:
             value = ast.literal_eval(found[2] or "True")
         except (SyntaxError, ValueError):
             value = found[2]
-        if not found[2] and name in ("sweeps", "draws"):
+        if not found[2] and name in ("sweeps", "draws", "weight-column"):
             return f"--{name}"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"

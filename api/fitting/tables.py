@@ -48,6 +48,8 @@ def fit_tables(
         settings = replace(settings, likelihood="ordinal")
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=4)
+    if data.rows.weight is not None and not settings.history:
+        warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=4)
     job = Job(data, device, interaction, progress, _team(settings) if distributed else Team())
     job.say(data.encoding.columns.to_string(index=False))
     if settings.groups == "auto":

@@ -39,7 +39,8 @@ def shown(fit: Fit, user: Tensor, score: Tensor) -> Tensor:
 
 def _parameters(fit: Fit, user: Tensor) -> dict[str, Tensor]:
     users, place = user.unique(return_inverse=True)
-    return {name: loc.mean(1)[place] for name, (loc, _) in fit.posterior.parameters(users).items()}
+    found = {name: loc.mean(1) for name, (loc, _) in fit.posterior.parameters(users).items()}
+    return {name: one[place] for name, one in (found | {"mood": fit.posterior.mood(users)}).items()}
 
 
 class Scores:

@@ -37,7 +37,13 @@ def _uncertain(fit: Fit, rows: Observations) -> tuple[Tensor, Tensor, Uncertain]
     mean = row_scores(fit.posterior, rows, fit.in_score).double()
     sd = score_draws(fit.posterior, rows, DRAWS).double().std(1) if len(rows) else mean
     given = fit.posterior.parameters(rows.user)
-    return mean, sd, {name: given[name] for name in fit.likelihood.points}
+    given = {name: given[name] for name in fit.likelihood.points}
+    if fit.posterior.design.sittings:
+        mood = fit.posterior.mood(rows.user, rows.time)
+        # A new sitting's bias is among the draws; a row with no time has only the usual one.
+        sd = sd if rows.time is not None else (sd.square() + mood).sqrt()
+        given |= {"mood": (mood[:, None], 0 * mood[:, None])} if fit.tensorizer.levels else {}
+    return mean, sd, given
 
 
 def predictive(

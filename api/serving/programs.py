@@ -113,10 +113,13 @@ class _InUnits(Messenger):
     def _pyro_sample(self, message: Any) -> None:
         if message["name"] != self.name or (self.units.loc, self.units.scale) == (0, 1):
             return
-        if isinstance(inner := message["fn"], Levels):
-            levels = inner.levels.new_tensor(self.levels)
-            message["fn"] = Levels(levels, inner.cuts, inner.centre, inner.noise)
+        given = message["fn"]
+        if isinstance(inner := getattr(given, "base_dist", given), Levels):  # a plate wraps it
+            stars = Levels(
+                inner.levels.new_tensor(self.levels), inner.cuts, inner.centre, inner.noise
+            )
+            message["fn"] = stars.expand(given.batch_shape)
         else:
-            message["fn"] = dist.TransformedDistribution(inner, self.units)
+            message["fn"] = dist.TransformedDistribution(given, self.units)
         if message["value"] is not None:
             message["value"] = self.units(message["value"])

@@ -111,7 +111,7 @@ def _rebuilt(
     asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
     encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))
     ids = meta["gated_ids"] and tuple(meta["gated_ids"])
-    scales = {name: tuple(meta.get(name, ())) for name in SCALES}
+    scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
     tensorizer = Tensorizer(arrays["gated"], ids=ids, profiles=profiles, **meta["units"], **scales)
     design, columns = tensorizer.design(encoding, device), tensors("rows")

@@ -17,8 +17,10 @@ from bpfis.model.sparse.design import Observations
 
 # How many held-out rows are ranked, and among how many popular items; and for a network.
 SIZES = {False: (2000, 3000), True: (200, 500)}
-# A user gives up a row only if they have this many, and fewer held-out rows decide nothing.
-ROWS_OF_A_USER, FEWEST = 10, 50
+# A user gives up a row only if they have this many, and at most this share of all rows go.
+ROWS_OF_A_USER, SHARE_ASIDE = 3, 0.03
+# Fewer held-out rows decide nothing, and leave the dials cautious.
+FEWEST, CAUTIOUS = 50, {"penalty": 200.0, "half_life": 20.0}
 # Where the search starts. Beside a model's own scores, the weights need less of a penalty.
 START = {"choices": Dials(8.0, 25.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
 POWER = 0.25  # the least, so that weights always count
@@ -41,7 +43,7 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
     order = order[rows.user[order].argsort(stable=True)]
     counts = rows.user.unique_consecutive(return_counts=True)[1]
     held = order[(counts.cumsum(0) - counts)[counts >= ROWS_OF_A_USER]]
-    held = held[_spread(len(held), SIZES[False][0]).to(held)]
+    held = held[_spread(len(held), min(SIZES[False][0], int(SHARE_ASIDE * len(rows)))).to(held)]
     left = rows.item.bincount().index_add(0, rows.item[held], -torch.ones_like(held))
     held = held[left[rows.item[held]] > 0]  # no item loses its last row
     if len(held) < FEWEST:
@@ -73,6 +75,8 @@ def fit_history(
         dials = search.best(dials)
         if len(past) == len(rows):
             return search.history(dials)
+    else:
+        dials = replace(dials, **CAUTIOUS)
     ease = Cooccurrence.of(rows).solved(dials.penalty, dials.penalty_per_user)
     return History.of(ease, dials, rows, items)
 

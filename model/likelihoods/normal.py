@@ -58,7 +58,8 @@ class Normal(Likelihood):
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         """The log of the chance of a rating of `least` or more."""
-        return torch.special.log_ndtr((score - least) / parameters["log_noise"].exp())
+        variance = (2 * parameters["log_noise"]).exp() + parameters.get("mood", 0)
+        return torch.special.log_ndtr((score - least) / variance.sqrt())
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         return normal_summary(mean, with_noise(sd, parameters), level)

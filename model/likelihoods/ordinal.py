@@ -81,12 +81,12 @@ class Ordinal(Normal):
         return 0.0
 
     def shown(self, score: Tensor, parameters: Values) -> Tensor:
-        noise = WIDENING * parameters["log_noise"].exp()
-        return Levels(score.new_tensor(self.levels), self.cuts(parameters), score, noise).mean
+        levels, spread = score.new_tensor(self.levels), _spread(parameters)
+        return Levels(levels, self.cuts(parameters), score, spread).mean
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         cut = self.cuts(parameters)[..., sum(level < least for level in self.levels) - 1]
-        return torch.special.log_ndtr((score - cut) / (WIDENING * parameters["log_noise"].exp()))
+        return torch.special.log_ndtr((score - cut) / _spread(parameters))
 
     def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return (self.shown(score, parameters) - response).square()
@@ -172,6 +172,11 @@ class Levels(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         low, high = map(torch.special.log_ndtr, self.bounds(value)[:2])
         return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
+
+
+def _spread(parameters: Values) -> Tensor:
+    """Of a latent value around its mean score. `mood` is the variance of sittings not seen."""
+    return ((WIDENING * parameters["log_noise"].exp()).square() + parameters.get("mood", 0)).sqrt()
 
 
 def _cdf(x: Tensor) -> Tensor:

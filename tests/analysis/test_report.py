@@ -321,6 +321,8 @@ def test_the_reports_of_real_fits(show, feedback, settings, view):
         float(row[-1].replace("−", "-")) for row in rows(page, "#recommendations details[open]")
     )
     assert sum(terms) == pytest.approx(score, abs=1e-6)
+    told = page.text_content("#recommendations details[open]")
+    assert ("Listed because they rated" in told) == (feedback == "ratings")
 
 
 def test_empty_tables_still_open(show):

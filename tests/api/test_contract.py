@@ -104,9 +104,11 @@ def test_it_learns(system, request):
 def test_its_answers_agree(system, user):
     model = system.model
     scores = pd.Series(model.scores(user)[0], model.items)
-    best = model.recommend(user, 5)
-    unseen = scores.drop(system.world.train.query("user == @user")["item"])
-    np.testing.assert_allclose(best["score"], unseen.nlargest(5), atol=1e-4)
+    seen = system.world.train.query("user == @user")["item"]
+    by_score, best = model.recommend(user, 5, rank_by="score"), model.recommend(user, 5)
+    np.testing.assert_allclose(by_score["score"], scores.drop(seen).nlargest(5), atol=1e-4)
+    order = pd.Series(model.scores(user, rank_by="auto")[0], model.items).drop(seen)
+    np.testing.assert_allclose(best.get("chance", best["score"]), order.nlargest(5), atol=1e-4)
     np.testing.assert_allclose(best["score"], scores[best["item"]], atol=1e-4)
     assert (best["known_user"] == (user == 3)).all()
     assert len(model.recommend(user, 5, thompson=True, seed=0)) == 5

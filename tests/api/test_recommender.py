@@ -60,6 +60,7 @@ def test_tables_have_their_documented_columns():
         "probability",
         "contribution",
         "population",
+        "choose",
     ]
     assert list(model.inclusion(1))[:5] == ["user", "feature", "probability", "effect", "rows"]
     assert "multi-valued" in set(model.columns["kind"])

@@ -27,6 +27,8 @@ def test_the_main_command_beats_biases_on_movielens(real_data, tmp_path):
     assert record["data"]["edition"] == "ml-latest-small (2018)"
     assert record["test"]["rmse"] < record["baseline"]["rmse"] - 0.035
     assert f"{record['test']['rmse']:.4f}" in done.stdout
+    assert record["test"]["liked_ndcg@10"] > 2 * record["baseline"]["liked_ndcg@10"]
+    assert f"popularity {record['baseline']['liked_ndcg@10']:.4f}" in done.stdout
     assert (out / "report.html").stat().st_size < 10e6
     assert pd.read_csv(out / "inclusion.csv")["user"].nunique() == 610
 

@@ -101,7 +101,7 @@ def test_long_integer_ids_stay_exact():
         ({}, {"response": "plays"}, "no column named 'plays'"),
         ({}, {"item": "user"}, "one column cannot play two parts"),
         ({}, {"context": ["hour"]}, "no context column named 'hour'"),
-        ({}, {"context": ["user"]}, "'user' is an id or the response"),
+        ({}, {"context": ["user"]}, "'user' is an id, response or weight"),
         ({"user": [], "item": []}, {}, "ratings: the table has no rows"),
     ],
 )
@@ -134,7 +134,7 @@ def test_implicit_feedback_has_context_only_when_asked():
     plays = table(user=1, item=[1, 2], device=["tv", "web"])
     encoding, rows = Encoding.fit(plays)
     assert (encoding.feedback, rows.response, rows.context.shape) == ("choices", None, (2, 0))
-    assert "name it as context or as the response" in encoding.columns["note"].iloc[2]
+    assert "name it as the weight if it counts, or as context" in encoding.columns["note"].iloc[2]
     assert Encoding.fit(plays, context=["Device"])[1].context.toarray().tolist() == [[1, 0], [0, 1]]
     assert Encoding.fit(plays.assign(rating=[3, 4]), context=[])[0].features.empty
 

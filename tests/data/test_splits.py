@@ -86,3 +86,18 @@ def test_cold_splits_hold_out_whole_ids(divide, column):
 def test_impossible_splits_say_why(attempt, message):
     with pytest.raises(DataError, match=message):
         attempt()
+
+
+def test_last_item_holds_out_each_user_s_latest_two():
+    rows = pd.DataFrame(
+        {
+            "user": [1, 1, 1, 1, 1, 2, 2],
+            "item": [*"abcda", *"ab"],
+            "timestamp": [1, 4, 3, 2, 9, 1, 2],
+        }
+    )
+    split = PROTOCOLS["last-item"](rows, 0)
+    assert (split.test["item"].tolist(), split.validation["item"].tolist()) == (["b"], ["c"])
+    assert split.train.index.tolist() == [0, 3, 4, 5, 6]
+    with pytest.raises(DataError, match="timestamp"):
+        PROTOCOLS["last-item"](rows.drop(columns="timestamp"), 0)

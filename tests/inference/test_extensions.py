@@ -10,8 +10,6 @@ import bpfis
 from bpfis.analysis import metrics
 from bpfis.fitting import assembly
 from bpfis.inference.addons import cold_items
-from bpfis.inference.addons.ease import Ease
-from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
 
 QUICK = {"k": 4, "progress": False, "device": "cpu"}
@@ -21,17 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
 def sparse(dense):
     row, column = dense.nonzero().unbind(1)
     return Sparse.from_entries(row, column, dense[row, column], dense.shape)
-
-
-def test_history_weights_are_each_item_s_ridge_regression_on_the_others():
-    chosen = np.random.default_rng(0).random((40, 9)) < 0.4
-    user, item = map(torch.tensor, chosen.nonzero())
-    nothing = Sparse.empty(len(user), 0, user.device)
-    weights = Ease.fit(Observations(user, item, nothing, nothing), 5.0).weights.dense.numpy()
-    for target in range(9):
-        others = np.delete(chosen, target, 1).astype(float)
-        ridge = np.linalg.solve(others.T @ others + 5 * np.eye(8), others.T @ chosen[:, target])
-        np.testing.assert_allclose(weights[target], np.insert(ridge, target, 0), atol=1e-5)
 
 
 def test_the_cold_items_regression_is_the_ridge_solution():

@@ -20,6 +20,7 @@ from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.bernoulli import Bernoulli
+from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.priors import (
     MEAN_STRENGTH,
     POOL_RATE,
@@ -31,11 +32,14 @@ from bpfis.model.priors import (
 from bpfis.model.slabs import Personal
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.sittings import Sittings
+from bpfis.model.terms import ids
 
 # Lighter tails than the product's, so that every statistic has a variance.
 SHAPE, RATE, FAINT_RATE = 4.0, 1.5, 0.7
 PI1, PI2 = 0.6, 0.35
 USERS, ITEMS = 6, 5
+STARS = Ordinal(levels=(-1.5, -0.5, 0.0, 0.5, 1.5), shares=(0.1, 0.2, 0.3, 0.25, 0.15))
 REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
 
 
@@ -49,14 +53,23 @@ def light_tails(monkeypatch):
 class Joint:
     """The repeats run side by side, as chains that each have ratings of their own."""
 
-    def __init__(self, learn, groups=1, clicks=False, **system):
+    def __init__(self, learn, groups=1, clicks=False, stars=False, extras=False, **system):
         self.system, self.clicks = system_of(k=2, **system), clicks
         if clicks:
             self.system = replace(self.system, likelihood=Bernoulli())
         self.design = design = rich_design(USERS, ITEMS, seeded(0), user_gated=True)
         places = torch.cartesian_prod(torch.arange(USERS), torch.arange(ITEMS))
         rows = Observations.of(design, *places[torch.arange(len(places)) % 3 > 0].T.contiguous())
-        self.batch = make_batch(design, rows, self.system.orders)
+        if stars:
+            self.system = replace(self.system, likelihood=STARS)
+        if extras:
+            rows = replace(rows, time=torch.rand(len(rows), generator=seeded(1)).double() * 4)
+            sizes = {"user": USERS, "item": ITEMS}
+            profiles = {n: torch.randn(sizes[n] + 1, 2, generator=seeded(2)) / 2 for n in sizes}
+            sittings = Sittings((2.0, 1.0), rows.user, rows.time)
+            self.design = design = replace(design, sittings=sittings, profiles=profiles)
+            self.system = replace(self.system, terms=(*self.system.terms, ids.sitting_bias()))
+        self.stars, self.batch = stars, make_batch(design, rows, self.system.orders)
         self.priors = Priors(design, torch.tensor([PI1]), PI2, learn, groups)
 
     def draw(self, random):
@@ -104,12 +117,20 @@ class Joint:
                 scale * tensor(random.normal(size=scale.shape)) / MEAN_STRENGTH**0.5
             )
             values[f"{name}/loc"] *= name not in self.system.slab.centred
+            if name in self.design.profiles:
+                spread = tensor(random.gamma(SHAPE, 1 / FAINT_RATE, scale.shape)).rsqrt()
+                slope = spread * tensor(random.normal(size=(2, n, site.width)))
+                values |= {f"{name}/slope_scale": spread, f"{name}/slope": slope}
             loc, scale = priors.of_weights(site, keys[site.space], values)
             values[name] = loc + scale * tensor(random.normal(size=loc.shape))
         score = self.system.score(self.batch, values)
         if self.clicks:
             return values, (score + tensor(random.logistic(size=score.shape)) > 0).float()
-        return values, score + self.noise(values) * tensor(random.normal(size=score.shape))
+        latent = score + self.noise(values) * tensor(random.normal(size=score.shape))
+        if self.stars:
+            level = (latent[..., None] > STARS.cuts(values)).sum(-1)
+            return values, torch.tensor(STARS.levels)[level]
+        return values, latent
 
     def noise(self, values):
         return self.system.likelihood.parameters(self.batch, values)["log_noise"].exp()
@@ -126,6 +147,13 @@ class Joint:
         )
         found = {"error": mean(error.square()).add(1e-6).log(), "mean error": mean(error).square()}
         found |= {name: mean(values[name]) for name in self.system.points}
+        if self.stars:
+            given = self.system.likelihood.parameters(self.batch, values)
+            found["fit"] = mean(STARS.distribution(score, **given).log_prob(response))
+            found |= {f"{name} size": mean(values[name].square()) for name in STARS.widths}
+        for name in self.design.profiles:
+            slope, spread = values[f"{name}/slope"], values[f"{name}/slope_scale"]
+            found |= {f"{name} slope": mean((slope / spread) ** 2), f"{name} slopes": mean(spread)}
         found["offset size"] = mean(values["offset"].square())
         found["share"] = mean(values["group_share"].square())
         for name, site in self.system.sites.items():
@@ -185,6 +213,8 @@ CASES = {
         "groups": 2,
     },
     "personal, clicks": {"learn": "column", "slab": Personal(), "clicks": True},
+    "personal, stars": {"learn": "column", "slab": Personal(), "stars": True},
+    "sittings, and who rated what": {"learn": "column", "slab": Personal(), "extras": True},
     "personal, everything on": {"learn": None, "slab": Personal(), "recipe": systems.FM},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }

@@ -20,7 +20,9 @@ from bpfis.model.literal import Story, literal_model
 from bpfis.model.slabs import Independent, Personal
 from bpfis.model.sparse.batch import GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import grid as grid_module
+from bpfis.model.terms import ids
 from bpfis.model.terms.networks import Attentional, Neural
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
@@ -209,3 +211,35 @@ def test_closed_forms_agree_with_what_the_distribution_gives(likelihood):
     derived = Likelihood.derivatives(ours, response, score, **arguments)
     for closed, rough in zip(ours.derivatives(response, score, **arguments), derived, strict=True):
         assert_close(closed.expand_as(rough), rough, atol=2e-3, rtol=0)
+
+
+def test_sittings_and_who_rated_what_are_as_in_the_literal_model():
+    problem, random = plant(), seeded(0)
+    story, (model, hyper) = problem.story, problem.model()
+    time = 3 * torch.rand(len(problem.user), generator=random).double()
+    profile = torch.randn(story.users, 2, generator=random)
+    slope = torch.randn(2, 1 + story.k, generator=random)
+    # The literal model has a column for each (user, window), in the order of the sparse keys.
+    marks = torch.nn.functional.one_hot(problem.user * 3 + time.long()).float()
+    marks = marks[:, marks.any(0)]
+    mood = torch.randn(marks.shape[1], generator=random)
+    given = poutine.condition(
+        literal_model, problem.sites | {"sitting_bias": mood, "user_slope": slope}
+    )
+    rows, extras = (
+        (problem.user, problem.item, problem.x),
+        {"user_profile": profile, "sitting": marks},
+    )
+    nodes = poutine.trace(given).get_trace(story, *rows, **extras).nodes
+
+    sittings = Sittings((1.0,), problem.user, time)
+    design = replace(model.design, sittings=sittings, profiles={"user": profile})
+    system = replace(model.system, terms=(*model.system.terms, ids.sitting_bias()))
+    batch = make_batch(design, replace(problem.rows(model), time=time), system.listed_orders)
+    score = system.score(batch, problem.values(batch.keys) | {"sitting": mood[:, None]})
+    assert_close(score, nodes["_RETURN"]["value"], **CLOSE)
+    prior = replace(model.priors, design=design).of_weights(
+        system.weights["user"], batch.keys["users"], hyper | {"user/slope": slope}
+    )
+    literal = torch.column_stack([nodes[f"user_{n}"]["fn"].mean for n in ("bias", "embedding")])
+    assert_close(prior[0], literal, **CLOSE)

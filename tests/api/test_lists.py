@@ -1,0 +1,207 @@
+"""Lists from ratings; and what times and weights do to lists."""
+
+import io
+import warnings
+from copy import copy
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import shared_fit
+
+import bpfis
+from bpfis.cli import main
+from bpfis.data.errors import DataError
+
+QUICK = {"k": 4, "epochs": 8, "progress": False, "device": "cpu"}
+DAY, START = 86_400, 1_600_000_000
+pytestmark = pytest.mark.filterwarnings("ignore:The .*chains disagree", "ignore:Fitted by SVI")
+
+
+@cache
+def cinema():
+    """Even users rate the even films and odd users the odd. Film 0 is a flop that all but user 0
+    saw, and film 100 is obscure, with two perfect ratings."""
+    random, rows = np.random.default_rng(0), []
+    for user in range(160):
+        own = random.choice(np.arange(2 + user % 2, 60, 2), 16, replace=False)
+        rows += [(user, item, np.clip(round(random.normal(3.6, 0.8)), 1, 5)) for item in own]
+        rows += [(user, 0, 1)] * (user > 0) + [(user, 100, 5)] * (user in (1, 3))
+    return pd.DataFrame(rows, columns=["user", "item", "rating"])
+
+
+@cache
+def critic():
+    return bpfis.Recommender(progress=False, device="cpu").fit(cinema())
+
+
+def test_lists_hold_what_a_user_would_choose_and_like():
+    lists = critic().recommend([0, 2, 5], 5)
+    assert (lists["item"] % 2 == lists["user"] % 2).all()
+    assert not lists["item"].isin([0, 100]).any()
+    assert lists["chance"].to_numpy() == pytest.approx(lists["choose"] * lists["like"], rel=1e-4)
+    assert lists.groupby("user")["chance"].is_monotonic_decreasing.all()
+    flop = critic().recommend(0, 1, rank_by="choose").iloc[0]
+    assert flop["item"] == 0 and flop["like"] < 0.02
+
+
+def test_the_score_stays_the_predicted_rating_and_can_order_the_list():
+    lists = critic().recommend(0, 100, rank_by="score")
+    assert lists["score"].is_monotonic_decreasing
+    assert lists["choose"].sum() == pytest.approx(1, abs=1e-4)
+    predicted = critic().predict(lists, probabilities=True)
+    assert lists["score"].to_numpy() == pytest.approx(predicted["mean"], abs=1e-4)
+    assert lists["like"].to_numpy() == pytest.approx(predicted["p_4"] + predicted["p_5"], abs=0.05)
+
+
+def test_candidates_do_not_change_an_item_s_chance():
+    whole = critic().recommend(0, 100).set_index("item")["chance"]
+    some = critic().recommend(0, candidates=[0, 100]).set_index("item")["chance"]
+    assert some.to_numpy() == pytest.approx(whole[some.index], rel=1e-4)
+
+
+@pytest.mark.parametrize("user", [2, "stranger"])
+def test_reasons_add_up_to_the_score_and_to_the_chance_of_choosing(user):
+    best = critic().recommend(user, 1).iloc[0]
+    terms = critic().explain(user, best["item"])
+    assert terms["contribution"].sum() == pytest.approx(best["score"], abs=1e-4)
+    assert terms["choose"].sum() == pytest.approx(best["choose"], rel=1e-4)
+    named = {term for term in terms["term"] if term.startswith("rated ")}
+    assert named <= {f"rated {item}" for item in cinema().query("user == @user")["item"]}
+    assert len(named) == (5 if user == 2 else 0)
+
+
+def test_a_newcomer_s_list_follows_the_rows_that_are_folded_in():
+    rows = pd.DataFrame({"user": "new", "item": [3, 5, 7, 9, 11], "rating": 4})
+    assert (copy(critic()).fold_in(rows).recommend("new", 5)["item"] % 2 == 1).all()
+
+
+def test_an_order_that_the_model_lacks_is_refused():
+    with pytest.raises(ValueError, match="rank_by is 'best'"):
+        critic().recommend(0, rank_by="best")
+    for model in (shared_fit("implicit"), shared_fit("ratings", history=False)):
+        assert "chance" not in model.recommend(1)
+        with pytest.raises(ValueError, match="needs a model of ratings"):
+            model.recommend(1, rank_by="chance")
+
+
+def phases():
+    """Each user chooses in one of six genres and then, for their last four rows, in another."""
+    random, rows = np.random.default_rng(0), []
+    for user in range(240):
+        old, new = random.choice(6, 2, replace=False) * 15
+        items = [*old + random.permutation(15)[:6], *new + random.permutation(15)[:4]]
+        rows += [(user, item, START + DAY * step, new // 15) for step, item in enumerate(items)]
+    return pd.DataFrame(rows, columns=["user", "item", "timestamp", "phase"])
+
+
+def in_phase(model, rows):
+    lists = model.recommend(k=5).astype({"user": int, "item": int})
+    phase = lists["user"].map(rows.groupby("user")["phase"].first())
+    return (lists["item"] // 15 == phase).mean()
+
+
+def test_recent_choices_count_for_more():
+    rows = phases()
+    timed, untimed = (
+        bpfis.Recommender(**QUICK).fit(rows[["user", "item", *extra]])
+        for extra in (["timestamp"], [])
+    )
+    assert in_phase(timed, rows) > 0.9 and in_phase(untimed, rows) < 0.5
+    best = timed.recommend(0, 1).iloc[0]
+    assert timed.explain(0, best["item"])["contribution"].sum() == pytest.approx(
+        best["score"], 1e-3
+    )
+
+
+def test_validation_rows_from_long_ago_turn_recency_down():
+    rows = phases()
+    held = rows["timestamp"] == START + DAY
+    train, validation = (part.drop(columns="phase") for part in (rows[~held], rows[held]))
+    assert in_phase(bpfis.Recommender(**QUICK).fit(train, validation=validation), rows) < 0.5
+
+
+def test_a_newcomer_gets_what_is_popular_now(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [
+        (user, item + 30 * (user >= 500), START + DAY * user + step)
+        for user in range(600)
+        for step, item in enumerate(random.permutation(30)[:6] + 10 * (user >= 500))
+    ]
+    rows = pd.DataFrame(rows, columns=["user", "item", "timestamp"])
+    late = rows["user"] >= 580
+    model = bpfis.Recommender(**QUICK).fit(rows[~late], validation=rows[late])
+    model.save(tmp_path / "model")
+    lists = bpfis.load(tmp_path / "model").recommend("stranger")
+    assert (lists["item"] >= 40).all()
+    terms = model.explain("stranger", lists["item"][0]).set_index("term")["contribution"]
+    assert terms["recent popularity"] > 0
+    assert terms.sum() == pytest.approx(lists["score"][0], abs=1e-4)
+
+
+def events():
+    """The same users, with no times. They view in one genre, and buy in the other."""
+    rows = phases()
+    bought = rows["item"] // 15 == rows["phase"]
+    return rows.assign(event=np.where(bought, "purchase", "view")).drop(columns="timestamp")
+
+
+def test_stronger_events_count_for_more_and_equal_a_column_of_their_weights():
+    rows, weights = events(), {"view": 1, "purchase": 10}
+    table = rows[["user", "item", "event"]]
+    mapped = bpfis.Recommender(**QUICK).fit(table, weight={"event": weights})
+    assert in_phase(mapped, rows) > 0.7
+    table = table.assign(event=table["event"].map(weights))
+    counted = bpfis.Recommender(**QUICK).fit(table, weight="event")
+    np.testing.assert_array_equal(mapped.scores([0, 1]), counted.scores([0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [
+        ({"event": {"view": 1}}, "event is 'purchase', which was given no weight"),
+        ({"event": {"view": -1}}, "must be a number, 0 or more"),
+        ({"view": 1, "purchase": 5}, "one column with a weight for each"),
+        ("event", "not a number"),
+        ("plays", "plays"),
+        ("user", "is an id, not a weight"),
+    ],
+)
+def test_bad_weights_are_refused(weight, message):
+    with pytest.raises(DataError, match=message):
+        bpfis.Recommender(**QUICK).fit(events()[["user", "item", "event"]], weight=weight)
+
+
+def test_weights_that_cannot_count_are_not_passed_over():
+    with pytest.raises(DataError, match="weights are for implicit feedback"):
+        bpfis.Recommender(**QUICK).fit(cinema().assign(plays=2), weight="plays")
+    with pytest.warns(UserWarning, match="`weight=` has no effect"):
+        table = events()[["user", "item"]].assign(plays=2)
+        bpfis.Recommender(**QUICK | {"epochs": 1}, history=False).fit(table, weight="plays")
+
+
+def test_counts_taken_for_ratings_point_to_weight():
+    plays = np.random.default_rng(0).lognormal(3, 2, len(events())).round() + 1
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = bpfis.Recommender(**QUICK | {"epochs": 1}, refine=None)
+        model.fit(events()[["user", "item"]].assign(plays=plays), response="plays")
+    assert any("pass `weight='plays'`" in str(one.message) for one in caught)
+
+
+def test_the_command_line_weighs_events_and_orders_lists(tmp_path, capsys):
+    def run(*arguments):
+        assert main([str(part) for part in arguments]) == 0
+        return capsys.readouterr().out
+
+    table, path = tmp_path / "events.csv", tmp_path / "model"
+    events()[["user", "item", "event"]].to_csv(table, index=False)
+    flags = ["--weight-column", "event", "--event-weights", "view=1", "purchase=10"]
+    run("fit", table, "--out", path, "--k", 4, "--epochs", 8, "--quiet", *flags)
+    assert in_phase(bpfis.load(path), events()) > 0.7
+
+    critic().save(path)
+    lists = pd.read_csv(io.StringIO(run("recommend", path, "--user", 0, "--rank-by", "score")))
+    assert lists["item"].tolist() == critic().recommend(0, rank_by="score")["item"].tolist()
+    assert "p_5" in run("predict", path, table, "--probabilities")

@@ -1,0 +1,84 @@
+"""The history's weights and dials, against plain loops and planted habits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bpfis.inference.addons.ease import Cooccurrence
+from bpfis.inference.addons.history import OLDEST, Dials, History, later_rows
+from bpfis.inference.addons.history_fit import set_aside
+from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import Sparse
+
+CHOSEN = np.random.default_rng(0).random((40, 9)) < 0.4
+
+
+def rows_of(chosen):
+    user, item = map(torch.tensor, chosen.nonzero())
+    nothing, random = Sparse.empty(len(user), 0, user.device), np.random.default_rng(1)
+    time, weight = torch.tensor(random.integers(1, 6, (2, len(user))), dtype=torch.float64)
+    return Observations(user, item, nothing, nothing, time=time, weight=weight)
+
+
+ROWS = rows_of(CHOSEN)
+EASE = Cooccurrence.of(ROWS).solved(5.0, 0.2)
+DIALS = Dials(3.0, 5.0, 0.2, half_life=2.0, power=0.5, trend=0.7, trend_half_life=2.0, now=5.0)
+
+
+def test_weights_are_each_item_s_ridge_regression_on_the_others():
+    for target in range(9):
+        others = np.delete(CHOSEN, target, 1).astype(float)
+        gram = others.T @ others + np.diag(5 + 0.2 * others.sum(0))
+        ridge = np.linalg.solve(gram, others.T @ CHOSEN[:, target])
+        found = EASE.weights.dense[target]
+        np.testing.assert_allclose(found, np.insert(ridge, target, 0), atol=1e-5)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), max_size=20))
+def test_later_rows_counts_a_user_s_strictly_later_ones(rows):
+    rows.sort(key=lambda row: row[0])
+    user, time = torch.tensor(rows, dtype=torch.long).reshape(-1, 2).T.contiguous()
+    expected = [sum(u == other and t < then for other, then in rows) for u, t in rows]
+    assert later_rows(user, time).tolist() == expected
+
+
+def test_scores_equal_the_formula():
+    user, item, time, weight = (x.numpy() for x in (ROWS.user, ROWS.item, ROWS.time, ROWS.weight))
+    kept = 0.5 ** ((5 - time) / 2)
+    rise = np.log((np.bincount(item, kept) / kept.mean() + 3) / (np.bincount(item) + 3))
+    history, users = History.of(EASE, DIALS, ROWS, 9), torch.tensor([0, 7, -1])
+    found = history.grid_scores(ROWS, users, torch.arange(9))
+    for column, who in enumerate([0, 7]):
+        mine = user == who
+        later = (time[mine] > time[mine][:, None]).sum(1)
+        strength = (weight[mine] / np.exp(np.log(weight[mine]).mean())) ** 0.5
+        counts = (OLDEST + (1 - OLDEST) * 0.5 ** (later / 2)) * strength
+        pull = EASE.weights.dense.numpy()[:, item[mine]] @ counts
+        expected = 3 * pull + 0.7 * kept[mine].max() * rise
+        np.testing.assert_allclose(found[:, column], expected, atol=1e-5)
+    np.testing.assert_allclose(found[:, 2], 0.7 * rise, atol=1e-5)
+    asked = replace(ROWS.between(0, 3), user=users, item=torch.tensor([4, 2, 8]))
+    np.testing.assert_allclose(history.row_scores(asked, ROWS), found[[4, 2, 8], [0, 1, 2]], 1e-4)
+
+
+def test_the_chances_of_a_user_s_unseen_items_add_up_to_one():
+    history = History.of(EASE, replace(DIALS, sharpness=1.3), ROWS, 9)
+    # Two items have come since the fit.
+    chances = history.log_choose(ROWS, torch.arange(40), torch.arange(11), 11).exp().T.numpy()
+    unseen = np.pad(~CHOSEN, ((0, 0), (0, 2)), constant_values=True)
+    assert (chances * unseen).sum(1) == pytest.approx(1, abs=1e-5)
+    assert ((chances > 0) & (chances < 1)).all()
+
+
+def test_users_give_up_one_of_their_latest_rows():
+    rows = rows_of(np.random.default_rng(0).random((200, 100)) < 0.3)
+    kept, held = set_aside(rows, 0)
+    assert len(kept) + len(held) == len(rows) and len(held.user.unique()) == len(held) > 100
+    assert not torch.isin(held.user * 100 + held.item, kept.user * 100 + kept.item).any()
+    for user, time in zip(held.user, held.time, strict=True):
+        assert time == rows.time[rows.user == user].max()
+    assert not len(set_aside(ROWS, 0)[1])
