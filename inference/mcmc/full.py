@@ -82,9 +82,8 @@ class FullChains:
         stride = 1 << max(((done - self._warm_up) // self.share).bit_length() - 1, 0)
         chain.kept = {n: x for n, x in chain.kept.items() if n >= self._warm_up and not n % stride}
         if not done % stride:
-            # Half precision is far finer than a draw's own noise.
             sites, values = chain.target.system.sites, chain.now.values.items()
-            chain.kept[done] = {n: x[:, 0].half() if n in sites else x[:, 0] for n, x in values}
+            chain.kept[done] = {n: _coarse(x[:, 0]) if n in sites else x[:, 0] for n, x in values}
 
     def _watched(self, chain: _Chain) -> Values:
         """Samples of what the fit reports. Embeddings can turn, so only their products count."""
@@ -142,6 +141,11 @@ class FullChains:
             sweeps = sorted({int(name.partition("/")[0]) for name in under("kept", mine)})
             chain.kept = {done: under(f"kept/{done}", mine) for done in sweeps}
             chain.trace = list(mine["trace"])
+
+
+def _coarse(draw: Tensor) -> Tensor:
+    """Rounded to 8 significant bits, which is finer than its own noise, and saves smaller."""
+    return ((draw.half().view(torch.int16) + 4) & -8).view(torch.half)
 
 
 def _spread(values: Tensor, most: int) -> Tensor:

@@ -1,13 +1,15 @@
 """The kernels that an ordinal likelihood adds."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.likelihoods.ordinal import WIDTH_SCALE, Ordinal
+from bpfis.model.likelihoods.ordinal import WIDTH_SCALE, Ordinal, normal_cdf
 from bpfis.model.rng import normal, uniform
 
 
@@ -57,10 +59,30 @@ class Widths:
 
     def _density(self, state: State, step: Step, widths: Tensor) -> tuple[Tensor, Tensor]:
         """Each chain's log-density, and its gradient."""
+        likelihood, target = self.likelihood, self.target
         with torch.enable_grad():
             widths = widths.detach().requires_grad_()
-            moved = state.moved(dict(zip(self.likelihood.widths, widths.split(1), strict=True)))
-            parameters = self.target.parameters(moved, step)
-            of_rows = self.likelihood.log_prob(self.target.batch, state.score, parameters)
-            density = of_rows.double().sum(0) - (widths / WIDTH_SCALE).square().sum(0) / 2
-            return density.detach(), torch.autograd.grad(density.sum(), widths)[0]
+            cuts = likelihood.cuts(dict(zip(likelihood.widths, widths, strict=True))).T
+        level = target.once("levels", self._levels)
+        precision = (-target.parameters(state, step)["log_noise"]).exp()
+        edges = pad(cuts.detach(), (0, 0, 1, 1), value=1e6)
+        edges[0] = -1e6
+        low, high = (
+            ((edges.gather(0, n.expand_as(state.score)) - state.score) * precision).clamp(-12, 12)
+            for n in (level, level + 1)
+        )
+        mass = (normal_cdf(high.minimum(-low)) - normal_cdf(low.minimum(-high))).clamp_min(1e-30)
+        slopes, unit = torch.zeros_like(edges), precision / mass / math.sqrt(2 * math.pi)
+        for n, edge, sign in ((level, low, -1), (level + 1, high, 1)):
+            slopes.scatter_add_(0, n.expand_as(mass), (-edge.square() / 2).exp() * unit * sign)
+        (gradient,) = torch.autograd.grad(cuts, widths, slopes[1:-1])
+        prior = widths.detach() / WIDTH_SCALE
+        density = mass.log().sum(0, dtype=torch.float64) - prior.square().sum(0) / 2
+        return density, gradient - prior / WIDTH_SCALE
+
+    def _levels(self) -> Tensor:
+        """(rows, 1 or chains)"""
+        response = self.target.batch.response
+        assert response is not None
+        levels = response.new_tensor(self.likelihood.levels)
+        return torch.bucketize(response, (levels[1:] + levels[:-1]) / 2).view(len(response), -1)

@@ -72,7 +72,7 @@ class Ordinal(Normal):
         """A draw of each row's latent value, which lies between its level's cuts."""
         levels = self.distribution(score, **parameters)
         low, high, sign = levels.bounds(response)
-        below, above = _cdf(low), _cdf(high)
+        below, above = normal_cdf(low), normal_cdf(high)
         drawn = torch.special.ndtri(below.lerp(above, uniform(score, rng).clamp_min(1e-7)))
         drawn = torch.where(above > 1e-30, drawn.clamp(low, high.clamp(max=6)), high)
         return score + levels.noise * sign * drawn
@@ -86,7 +86,7 @@ class Ordinal(Normal):
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         cut = self.cuts(parameters)[..., sum(level < least for level in self.levels) - 1]
-        return torch.special.log_ndtr((score - cut) / _spread(parameters))
+        return normal_cdf((score - cut) / _spread(parameters)).clamp_min_(1e-37).log_()
 
     def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return (self.shown(score, parameters) - response).square()
@@ -132,7 +132,7 @@ class Levels(dist.TorchDistribution):
     @property
     def above(self) -> Tensor:
         """(..., levels − 1): the probability of lying above each cut."""
-        return _cdf((self.centre[..., None] - self.cuts) / self.noise[..., None])
+        return normal_cdf((self.centre[..., None] - self.cuts) / self.noise[..., None])
 
     @property
     def probs(self) -> Tensor:
@@ -142,7 +142,7 @@ class Levels(dist.TorchDistribution):
     def mean(self) -> Tensor:
         mean = self.levels[0].expand(self.batch_shape)
         for cut, step in zip(self.cuts.unbind(-1), self.levels.diff(), strict=True):
-            mean = mean + step * _cdf((self.centre - cut) / self.noise)
+            mean = mean + step * normal_cdf((self.centre - cut) / self.noise)
         return mean
 
     @property
@@ -179,6 +179,6 @@ def _spread(parameters: Values) -> Tensor:
     return ((WIDENING * parameters["log_noise"].exp()).square() + parameters.get("mood", 0)).sqrt()
 
 
-def _cdf(x: Tensor) -> Tensor:
+def normal_cdf(x: Tensor) -> Tensor:
     """The standard Normal's. Unlike `ndtr`, it keeps its precision far into the lower tail."""
     return torch.special.erfc(x * -math.sqrt(0.5)) / 2
