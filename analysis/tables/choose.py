@@ -13,6 +13,7 @@ from bpfis.data.errors import DataError
 HALF_WEIGHT_ROWS = 10.0
 # Users are compared pair by pair, so only the best-observed ones compete.
 MAX_CANDIDATES = 200
+UNSETTLED = 0.3
 
 
 def evidence(table: pd.DataFrame) -> np.ndarray:
@@ -70,11 +71,18 @@ class Tastes:
 
         down, across = labels(users, "user"), labels(features, "feature")
         leaning = inclusion["matters"] * np.sign(inclusion["effect"])
-        probability, leaning, rows = (
+        # A cell on which chains disagree makes a poor example.
+        settled = np.where(inclusion.get("converged", True), 1, UNSETTLED)
+        rows = evidence(inclusion)
+        probability, leaning, support = (
             np.nan_to_num(as_matrix(inclusion, values, user=down, feature=across))
-            for values in (inclusion["probability"], leaning, evidence(inclusion))
+            for values in (
+                inclusion["probability"],
+                leaning,
+                settled * rows / (rows + HALF_WEIGHT_ROWS),
+            )
         )
-        return cls(down, across, probability, leaning, rows / (rows + HALF_WEIGHT_ROWS))
+        return cls(down, across, probability, leaning, support)
 
 
 def choose_features(

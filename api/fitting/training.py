@@ -67,7 +67,7 @@ def prepare(
     rows = tensorizer.observations(encoding, encoded, device).by_user()
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
     if settings.who_rated and encoding.feedback == "ratings" and not settings.preset:
-        tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design.users, design.items))
+        tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design))
     design = tensorizer.with_rows(design, rows)
     settings = _sized(settings, design, rows, job)
     pooled = settings.pairs == "pooled" and settings.rule.has_coin

@@ -12,7 +12,8 @@ from scipy.sparse import csr_array, diags_array
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bpfis.model.sparse.design import Observations
+from bpfis.inference.addons.ridge import ridge
+from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 
 RANK = 64
@@ -23,7 +24,7 @@ COUNT_WEIGHT = 0.5  # of the log of the number of rows, beside singular vectors 
 class Profiles:
     """A profile is the sum of some singular vectors over one's rows, and the log of their number.
 
-    Profiles have a mean of 0, which is also the profile of a user or an item with no rows.
+    Profiles are centred on 0, which is also the profile of a user or an item with no rows.
     """
 
     basis: Tensor  # (items, rank) in half precision: what each item adds to a user's profile
@@ -31,9 +32,10 @@ class Profiles:
     items: Tensor  # (items, rank + 1) in half precision
 
     @classmethod
-    def fit(cls, rows: Observations, users: int, items: int) -> "Profiles":
+    def fit(cls, rows: Observations, design: Design) -> "Profiles":
         from sklearn.utils.extmath import randomized_svd  # slow to import
 
+        users, items = design.users, design.items
         places = rows.user.cpu().numpy(), rows.item.cpu().numpy()
         rated = csr_array((np.ones(len(rows), np.float32), places), (users, items))
         # Damped, so that the heaviest users and items do not take all the directions.
@@ -46,6 +48,10 @@ class Profiles:
         of_users, centre = _centred(by_user, basis.float())
         audience = torch.linalg.qr((of_users + centre * (by_user.lengths > 0)[:, None])[:, :-1]).Q
         of_items, _ = _centred(by_user.T, _scaled(by_user.T, audience))
+        # What gated features say of an item's audience is taken out. Otherwise items' vectors would
+        # carry those features, and users' tastes for them would go round the gates.
+        counts = by_user.T.lengths[:, None].float()
+        of_items -= ridge([design.item_gated], of_items, counts) * (counts > 0)
         return cls(basis, centre, of_items.half())
 
     def tables(self, rows: Observations, users: int, items: int) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from scipy.sparse import random_array
 import bpfis
 from bpfis.analysis import metrics
 from bpfis.fitting import assembly
-from bpfis.inference.addons import cold_items
+from bpfis.inference.addons import ridge
 from bpfis.model.sparse.matrix import Sparse
 
 QUICK = {"k": 4, "progress": False, "device": "cpu"}
@@ -25,8 +25,8 @@ def test_the_cold_items_regression_is_the_ridge_solution():
     x = torch.tensor(random_array((50, 7), density=0.4, random_state=0).toarray()).float()
     target = torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
     weight = (torch.arange(50) < 40).float()[:, None]
-    found = cold_items._ridge([sparse(x[:, :3]), sparse(x[:, 3:])], target, weight)
-    gram = x[:40].T @ x[:40] + cold_items.RIDGE * torch.eye(7)
+    found = ridge.ridge([sparse(x[:, :3]), sparse(x[:, 3:])], target, weight)
+    gram = x[:40].T @ x[:40] + ridge.RIDGE * torch.eye(7)
     torch.testing.assert_close(found, x @ torch.linalg.solve(gram, x[:40].T @ target[:40]))
 
 
