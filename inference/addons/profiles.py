@@ -50,8 +50,9 @@ class Profiles:
         of_items, _ = _centred(by_user.T, _scaled(by_user.T, audience))
         # What gated features say of an item's audience is taken out. Otherwise items' vectors would
         # carry those features, and users' tastes for them would go round the gates.
-        counts = by_user.T.lengths[:, None].float()
-        of_items -= ridge([design.item_gated], of_items, counts) * (counts > 0)
+        # Items count alike: weighing them by their rows predicts worse and finds no more tastes.
+        known = (by_user.T.lengths[:, None] > 0).float()
+        of_items -= ridge([design.item_gated], of_items, known) * known
         return cls(basis, centre, of_items.half())
 
     def tables(self, rows: Observations, users: int, items: int) -> dict[str, Tensor]:
