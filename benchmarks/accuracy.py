@@ -277,7 +277,7 @@ def report(task: Task, out: Path, reference: str | None) -> str:
             means = {n: np.mean([one[column].mean() for one in having[n]]) for n in having}
             table = table.assign(**{column: pd.Series(means).round(4)}) if means else table
         tables.append(table.assign(setting=[results[n][0].attrs["setting"] for n in table.index]))
-    body = pd.concat(tables).fillna("").to_string() if tables else "no results yet"
+    body = pd.concat(tables).to_string(na_rep="") if tables else "no results yet"
     return f"{task.name}: {task.dataset}, {task.protocol}\n{body}\n"
 
 

@@ -24,7 +24,6 @@ from bpfis.data.splits import random_split
 
 FITS: dict[str, dict[str, Any]] = {
     "default": {},
-    "dense": {"model": "fm", "sweeps": 200},  # as long as the default's chains run on these
     "svi": {"refine": None},
     "embedding": {"slab": "embedding", "refine": None},
 }
@@ -72,11 +71,9 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
         model.fit(
             split.train, data.features(split.held_out)[0], validation=split.validation, context=[]
         )
-        table = pd.DataFrame()
-        if "model" not in settings:
-            table = model.inclusion()
-            claims = discoveries(table, 0.1)[["user", "feature"]].assign(discovered=1.0)
-            table = table.merge(claims, how="left").query(f"rows >= {ROWS}")
+        table = model.inclusion()
+        claims = discoveries(table, 0.1)[["user", "feature"]].assign(discovered=1.0)
+        table = table.merge(claims, how="left").query(f"rows >= {ROWS}")
         table.attrs = {"rmse": rmse(model.predict(split.test)["mean"], split.test["rating"])}
         path.parent.mkdir(parents=True, exist_ok=True)
         table.to_parquet(path)
@@ -86,8 +83,6 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
 def figures(tables: list[pd.DataFrame], tastes: pd.DataFrame) -> dict[str, float]:
     """A taste is found if the table gives it the judge's sign, and is sure enough of it."""
     found = {"test RMSE": float(np.mean([table.attrs["rmse"] for table in tables]))}
-    if tables[0].empty:
-        return found
     cells = pd.concat(tastes.merge(table, how="left") for table in tables)
     sure = {name: cells[name] > 0.5 for name in ("probability", "matters", "discovered")}
     for name, claimed in sure.items():
