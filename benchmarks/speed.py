@@ -39,7 +39,7 @@ from bpfis.settings import Settings
 # The peers' settings are those that benchmarks/accuracy.py chose on validation data.
 LIGHTFM: dict[str, Any] = {"feature_weight": 2.0, "penalty": 1e-3}
 MYFM: dict[str, Any] = {"initial_scale": 0.1, "normalise": True}
-RANKING, (RATINGS,) = accuracy.PARTS["ranking"], accuracy.PARTS["ratings"]
+RANKING, RATINGS = accuracy.PARTS["ranking"][:2], accuracy.PARTS["ratings"][0]
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
@@ -80,7 +80,7 @@ def to_accuracy(options: argparse.Namespace) -> None:
             race(task, "LightFM", seconds, figure(task, scorer), plans)
     problem = accuracy.prepare(RATINGS, 0)[0]
     seconds, predictor = timed(peers.myfm, problem, 0, threads=options.threads, **MYFM)
-    plans = [{"sweeps": sweeps} for sweeps in (25, 50, 100, 200)]
+    plans = [{"sweeps": sweeps, "history": False} for sweeps in (12, 25, 50, 100, 200)]
     race(RATINGS, "myFM", seconds, figure(RATINGS, predictor), plans)
 
 
@@ -209,7 +209,7 @@ def serving(options: argparse.Namespace) -> None:
 def fold_in(options: argparse.Namespace) -> None:
     """A third of the users with 70 rows or more arrive late, with 50 rows each."""
     problem, split = accuracy.prepare(RATINGS, 0)
-    train = split.train.sample(frac=1, random_state=0).drop(columns="timestamp")
+    train = split.train.sample(frac=1, random_state=0)
     late = (train["user"] % 3 == 0) & (train["user"].map(train["user"].value_counts()) >= 70)
     arriving = train[late].groupby("user").head(50)
     held_out = pd.concat(
