@@ -1,7 +1,7 @@
 """The models that any recommender must beat: biases for ratings, popularity for rankings."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,15 @@ def tuned_biases(train: pd.DataFrame, validation: pd.DataFrame) -> Biases:
 
     Both frames have user, item and rating. With no validation rows, both penalties are 5.
     """
+    fit = _ridge(train)
+    if validation.empty:
+        return fit(_UNTUNED_PENALTY, _UNTUNED_PENALTY)
+    fits = itertools.starmap(fit, itertools.product(PENALTIES, PENALTIES))
+    return min(fits, key=lambda model: rmse(model.predict(validation), validation["rating"]))
+
+
+def _ridge(train: pd.DataFrame) -> Callable[[float, float], Biases]:
+    """A fit for any penalties on users' and items' biases."""
     if train.empty:
         raise DataError("there are no ratings to fit biases on")
     users, user_ids = pd.factorize(np.asarray(train["user"]))
@@ -67,10 +76,19 @@ def tuned_biases(train: pd.DataFrame, validation: pd.DataFrame) -> Biases:
         biases = pd.Series(user_bias, user_ids), pd.Series(item_bias, item_ids)
         return Biases(mean, *biases, user_penalty, item_penalty, bounds)
 
-    if validation.empty:
-        return fit(_UNTUNED_PENALTY, _UNTUNED_PENALTY)
-    fits = itertools.starmap(fit, itertools.product(PENALTIES, PENALTIES))
-    return min(fits, key=lambda model: rmse(model.predict(validation), validation["rating"]))
+    return fit
+
+
+def biases(
+    train: pd.DataFrame,
+    item_features: pd.DataFrame | None = None,
+    user_features: pd.DataFrame | None = None,
+    seed: int = 0,
+) -> Biases:
+    """A system for `evaluate`: `tuned_biases`, with penalties chosen on a tenth of `train`."""
+    held = np.random.default_rng(seed).permutation(len(train)) % 10 == 9
+    tuned = tuned_biases(train[~held], train[held])
+    return _ridge(train)(tuned.user_penalty, tuned.item_penalty)
 
 
 def popularity(

@@ -3,10 +3,27 @@
 Ranks start at 1. A rank of NaN is a miss.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
+
+LIKED = 0.7  # how far up the scale a liked rating is: 4 stars of 5, or 8 of 10
+FEW_LEVELS = 11
+
+
+def least_liked(ratings: ArrayLike) -> float:
+    """The lowest rating that counts as a like. Where they are not a few levels, their mean."""
+    levels = np.unique(ratings)
+    if len(levels) > FEW_LEVELS:
+        return float(np.mean(np.asarray(ratings)))
+    return lowest_liked_level(levels.tolist())
+
+
+def lowest_liked_level(levels: Sequence[float]) -> float:
+    return next(x for x in levels if x - levels[0] >= LIKED * (levels[-1] - levels[0]))
 
 
 def rmse(prediction: ArrayLike, truth: ArrayLike) -> float:

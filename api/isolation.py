@@ -1,10 +1,10 @@
-"""Keeping the caller's PyTorch and Pyro modes out of our work."""
+"""Keeping the caller's PyTorch modes out of our work."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from pyro.poutine.runtime import _DIM_ALLOCATOR
 
 from bpfis.inference.errors import FitError
 
@@ -30,24 +30,40 @@ def _memory_advice() -> Iterator[None]:
         ) from error
 
 
+class _SinglePrecision:
+    """The default dtype belongs to the process, so the last of our calls to end puts it back."""
+
+    def __init__(self) -> None:
+        self.lock, self.calls, self.theirs = threading.Lock(), 0, torch.float32
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.calls:
+                self.theirs = torch.get_default_dtype()
+                torch.set_default_dtype(torch.float32)
+            self.calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.calls -= 1
+            if not self.calls:
+                torch.set_default_dtype(self.theirs)
+
+
+_SINGLE_PRECISION = _SinglePrecision()
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     """Run with PyTorch's own defaults, then give the caller their modes back."""
-    theirs = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    # Blocking hides our sites from a caller's plate, but it would still hold the dimension.
-    plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
-    try:
-        with (
-            # Only when needed, since a device's context slows every call down.
-            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False),
-            _memory_advice(),
-        ):
-            yield
-    finally:
-        torch.set_default_dtype(theirs)
-        _DIM_ALLOCATOR._stack = plates
+    with (
+        _SINGLE_PRECISION,
+        # Only when needed, since a device's context slows every call down.
+        nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        _memory_advice(),
+    ):
+        yield

@@ -14,6 +14,7 @@ from bpfis.analysis.tables.selections import NAMES
 from bpfis.isolation import isolated
 from bpfis.model.heredity import Heredity
 from bpfis.model.literal import Story, literal_model
+from bpfis.model.process import own_pyro
 from bpfis.model.rng import seeded
 from bpfis.settings import Settings
 
@@ -68,7 +69,7 @@ def plant(
     x = random.random((items, features)) < per_item / features
     user = np.arange(users).repeat(rows)
     item = np.concatenate([random.choice(items, rows, replace=False) for _ in range(users)])
-    with isolated(), seeded(seed), poutine.block():
+    with isolated(), seeded(seed), own_pyro():
         arguments = (torch.tensor(user), torch.tensor(item), torch.tensor(x[item]).float())
         trace = poutine.trace(literal_model).get_trace(told, *arguments)
     sites: dict[str, Any] = {

@@ -1,6 +1,8 @@
 """The object that users hold."""
 
 import os
+import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,7 +15,7 @@ from bpfis.analysis.report import write_report
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
-from bpfis.fitting import assembly, folding
+from bpfis.fitting import assembly, folding, updating
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import discard, fit_tables
 from bpfis.isolation import isolated
@@ -21,12 +23,15 @@ from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
 from bpfis.model.terms.networks import Interaction
-from bpfis.serving import groups, lists, predictions, selections
+from bpfis.serving import audience, groups, lists, neighbours, predictions, selections, vectors
 from bpfis.serving.comparison import Comparison, compare_fits
 from bpfis.serving.programs import Programs
 from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
 from bpfis.storage import models
+
+# One for each model, held while it changes. They are kept outside it, so that it can be copied.
+_LOCKS: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 class Recommender:
@@ -34,14 +39,36 @@ class Recommender:
 
     Settings are keyword arguments named like the command line's flags; docs/reference.md lists
     them. `interaction` is a module of your own to run under the selection layer.
+
+    Any method may be called from any thread. Calls that change the model take turns, and every
+    other call answers wholly from the model as it was before such a change, or wholly as after.
     """
 
     def __init__(
         self, *, interaction: Interaction | None = None, progress: bool = True, **settings: Any
     ) -> None:
         self._asked = _settings(settings, interaction)
-        self._interaction, self._progress = interaction, progress
+        self._given, self._interaction, self._progress = settings, interaction, progress
         self._fitted: Fit | None = None
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments, as they were given. scikit-learn's `clone` needs them."""
+        defaults = {part.name: part.default for part in fields(Settings)}
+        return (
+            {"interaction": self._interaction, "progress": self._progress} | defaults | self._given
+        )
+
+    def set_params(self, **params: Any) -> Self:
+        """Change some of the constructor's arguments. They take effect at the next `fit`."""
+        with self._changing():
+            given = self.get_params()
+            for name in params.keys() - given.keys():
+                raise ValueError(f"Recommender has no setting {name!r}")
+            vars(self).update(vars(type(self)(**given | params)) | {"_fitted": self._fitted})
+        return self
+
+    def _changing(self) -> threading.RLock:
+        return _LOCKS.setdefault(self, threading.RLock())
 
     def __repr__(self) -> str:
         changed = ", ".join(f"{name}={value!r}" for name, value in self._asked.changed().items())
@@ -72,8 +99,9 @@ class Recommender:
     @property
     def features(self) -> pd.DataFrame:
         """Every feature: its name, column and side, and whether it is gated."""
-        features = self._fit.encoding.features
-        gated = np.isin(np.arange(len(features)), self._fit.tensorizer.gated)
+        fit = self._fit
+        features = fit.encoding.features
+        gated = np.isin(np.arange(len(features)), fit.tensorizer.gated)
         table = {"feature": features["name"], "column": features["field"], "side": features["side"]}
         return pd.DataFrame(table | {"gated": gated})
 
@@ -116,7 +144,7 @@ class Recommender:
         `distributed`, the processes of the default `torch.distributed` group share the work.
         The other keywords say how to read the columns; docs/input.md has the rules.
         """
-        self._fitted = fit_tables(
+        fit = fit_tables(
             self._asked,
             ratings,
             item_features,
@@ -136,6 +164,8 @@ class Recommender:
             unrated=unrated,
             skip_missing=skip_missing,
         )
+        with self._changing():
+            self._fitted = fit
         discard(checkpoint)
         return self
 
@@ -150,7 +180,24 @@ class Recommender:
 
         Only the posterior of the users in `rows` changes. If the call fails, nothing does.
         """
-        self._fitted = folding.with_rows(self._fit, rows, item_features, user_features)
+        with self._changing():
+            self._fitted = folding.with_rows(self._fit, rows, item_features, user_features)
+        return self
+
+    @isolated()
+    def update(
+        self,
+        rows: pd.DataFrame | None = None,
+        item_features: Tables = None,
+        user_features: Tables = None,
+    ) -> Self:
+        """Go on from the present fit with more rows, at a fraction of a refit's time.
+
+        Unlike `fold_in`, it lets items, shared weights and the history learn, and takes on new
+        categories. If the call fails, nothing changes.
+        """
+        with self._changing():
+            self._fitted = updating.updated(self._fit, rows, item_features, user_features)
         return self
 
     @isolated()
@@ -178,22 +225,61 @@ class Recommender:
         thompson: bool = False,
         seed: int | None = None,
         rank_by: str = "auto",
+        reasons: bool = False,
     ) -> pd.DataFrame:
         """The best k unseen items for one user, several, or (None) all: user, item, rank, score.
 
         A model of ratings adds the probabilities that the user will `choose` the item next and
         would `like` it, and ranks by their product, `chance`. `rank_by` names another of these
-        columns: "score" ranks by the predicted rating.
+        columns: "score" ranks by the predicted rating. `reasons` adds a short plain `reason`.
 
         `candidates` and `exclude` are lists of items, or (user, item) tables. Ties go to the
         item that comes first in `items`. `thompson` ranks by one draw of the posterior instead of
         its mean: a new draw for each call, unless `seed` is given.
         """
-        asked = self.users if users is None else listed(users)
+        fit = self._fit
+        asked = fit.encoding.users if users is None else listed(users)
         draw = int(np.random.default_rng(seed).integers(2**31)) if thompson else None
         return lists.recommend(
-            self._fit, asked, k, candidates, exclude, include_seen, context, draw, rank_by
+            fit, asked, k, candidates, exclude, include_seen, context, draw, rank_by, reasons
         )
+
+    @isolated()
+    def similar_items(self, items: Any, k: int = 10) -> pd.DataFrame:
+        """Items that suit the same users: item, neighbour, rank, similarity and `shared`."""
+        return neighbours.similar(self._fit, "item", items, k)
+
+    @isolated()
+    def similar_users(self, users: Any, k: int = 10) -> pd.DataFrame:
+        """Users whom the same items suit. `tastes` are the features that both are most drawn to."""
+        return neighbours.similar(self._fit, "user", users, k)
+
+    @isolated()
+    def audience(
+        self, item: Any, k: int | None = 10, *, context: Mapping[str, Any] | None = None
+    ) -> pd.DataFrame:
+        """The best k users (None: all) who have not had an item, with `recommend`'s columns.
+
+        Implicit scores do not compare between users, so there they are ranked by `choose`, the
+        probability that the item is their next.
+        """
+        return audience.audience(self._fit, item, k, context)
+
+    @isolated()
+    def vectors(self, dimensions: int = 128) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Users' and items' vectors, by id, whose inner products rank nearly as `recommend` does.
+
+        `.attrs` says how nearly: the share of the exact top tens in their top 10, and top 50.
+        """
+        return vectors.vectors(self._fit, dimensions)
+
+    @isolated()
+    def log_density(self, rows: pd.DataFrame) -> np.ndarray:
+        """The log probability, or density, of each held-out row's response."""
+        fit = self._fit
+        if fit.likelihood.chooses:
+            raise ValueError("log_density is for ratings and clicks; judge choices by their ranks")
+        return predictions.log_density(fit, rows)
 
     @isolated()
     def scores(
@@ -205,8 +291,9 @@ class Recommender:
         rank_by: str = "score",
     ) -> np.ndarray:
         """A (users, items) array of `recommend`'s column `score`, or of the one named."""
-        asked = self.items if items is None else listed(items)
-        return predictions.scores(self._fit, listed(users), asked, context, rank_by)
+        fit = self._fit
+        asked = fit.encoding.items if items is None else listed(items)
+        return predictions.scores(fit, listed(users), asked, context, rank_by)
 
     @isolated()
     def explain(
@@ -250,7 +337,9 @@ class Recommender:
     @isolated()
     def membership(self, users: Any = None) -> pd.DataFrame:
         """user, group, probability: for a model with groups or segments."""
-        return groups.membership(self._fit, self._fit.known(users))
+        fit = self._fit
+        fit.require_whole("membership")
+        return groups.membership(fit, fit.known(users))
 
     @isolated()
     def rates(self) -> pd.DataFrame:
@@ -263,12 +352,15 @@ class Recommender:
         from bpfis.analysis.tables.inference_data import inference_data
 
         fit = self._fit
+        fit.require_whole("to_arviz")
         return inference_data(fit.posterior, fit.labels, fit.known(users), chains, draws)
 
     @isolated()
     def to_pyro(self, rows: pd.DataFrame | None = None) -> Programs:
         """The fit's Pyro `.model` and `.guide`, over some rows or (None) those it was fitted on."""
-        return Programs(self._fit, rows)
+        fit = self._fit
+        fit.require_whole("to_pyro")
+        return Programs(fit, rows)
 
     @isolated()
     def report(self, path: str | os.PathLike[str], users: Any = None) -> None:
@@ -276,9 +368,13 @@ class Recommender:
         write_report(report_data(self._fit, users), Path(path))
 
     @isolated()
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, atomically, which `bpfis.load` opens on any device."""
-        models.save(self._fit, path)
+    def save(self, path: str | os.PathLike[str], *, serving: bool = False) -> None:
+        """Write one file, atomically, which `bpfis.load` opens on any device.
+
+        With `serving`, it has no ratings, clicks, weights or context of the training rows. It
+        still says who had which item and when. docs/serving.md lists what it can then do.
+        """
+        models.save(models.for_serving(self._fit) if serving else self._fit, path)
 
 
 @isolated()

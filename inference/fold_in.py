@@ -63,7 +63,7 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
     return posterior.with_users(chains.batch.keys, hypers, marginals)
 
 
-def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Posterior:
+def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variational:
     """For the models that the sampler does not cover. `rows` are all the rows of some users."""
     guide = posterior.guide
     blocks = Blocks(guide.model, rows, 1 << 14, Team(), posterior.rows.item)

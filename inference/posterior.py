@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -14,7 +15,7 @@ from bpfis.model.priors import logit
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.sparse.matrix import find
+from bpfis.model.sparse.matrix import find, like
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
 
@@ -48,6 +49,9 @@ class Posterior(ABC):
     def states(self) -> list[Values]:
         """Each member's tensors, for saving."""
 
+    def with_hypers(self, hypers: list[Values]) -> Self:
+        return self.with_users({}, hypers, [{} for _ in hypers])
+
     @property
     def system(self) -> System:
         return self.model.system
@@ -67,6 +71,15 @@ class Posterior(ABC):
             hyper | {name: mean for name, (mean, _) in self.marginals(m, keys, places).items()}
             for m, hyper in enumerate(self.hypers)
         ]
+
+    @cached_property
+    def stacked_hyper(self) -> Values:
+        """The members' hyperparameters, along dimension 1."""
+        return _stacked(self.hypers)
+
+    def stacked_means(self, keys: Keys) -> Values:
+        """`means`, with the members along dimension 1."""
+        return _stacked(self.means(keys))
 
     def draws(self, keys: Keys, draws: list[int], places: Places | None = None) -> Values:
         """Numbered draws, along dimension 1. A key's draw is the same in every batch."""
@@ -100,7 +113,7 @@ class Posterior(ABC):
         likelihood, keys, found = self.system.likelihood, {"users": user}, {}
         places = places_of(self.keys, keys)
         for name in likelihood.points:
-            mean = torch.cat([hyper[name] for hyper in self.hypers]).expand(len(user), -1)
+            mean = self.stacked_hyper[name].expand(len(user), -1)
             found[name] = mean, torch.zeros_like(mean)
             if site := likelihood.personal.get(name):
                 own = (self.marginals(m, keys, places)[site.name] for m in range(mean.shape[1]))
@@ -115,7 +128,7 @@ class Posterior(ABC):
         """
         if not (sittings := self.design.sittings):
             return torch.zeros(len(user), device=user.device)
-        variances = torch.cat([hyper["sitting/scale"] for hyper in self.hypers], 1).square().mean(1)
+        variances = self.stacked_hyper["sitting/scale"].square().mean((1, 2))
         if time is None:
             return variances.sum().expand(len(user))
         seen = find(self.keys["sittings"], sittings.keys(user, time).flatten())[1]
@@ -241,6 +254,36 @@ class Draws(Posterior):
             found[name] = stored_or(tables[name], place, loc), scale
         return found
 
+    @cached_property
+    def _stacked_tables(self) -> Values:
+        """(members, keys, ...). Members' own tables become views of these, to hold one copy."""
+        stacked = {}
+        for name in self.system.sites:
+            stacked[name] = torch.stack([tables[name] for tables in self.tables])
+            for tables, view in zip(self.tables, stacked[name], strict=True):
+                tables[name] = view
+        return stacked
+
+    def stacked_means(self, keys: Keys) -> Values:
+        priors, places, hyper = self.model.priors, places_of(self.keys, keys), self.stacked_hyper
+        means = dict(hyper)
+        for name, site in self.system.sites.items():
+            if site.space not in keys:
+                continue
+            (place, found), codes = places[site.space], keys[site.space]
+            table = self._stacked_tables[name]
+            if not table.shape[1]:
+                table = table.new_zeros(len(table), 1, *table.shape[2:])
+            mean = table[:, place].transpose(0, 1).float()
+            if not found.all():
+                if site.width:
+                    prior = priors.of_weights(site, codes, hyper)[0]
+                else:
+                    prior = priors.rate(name, codes, hyper)
+                mean = torch.where(like(found, mean), mean, prior)
+            means[name] = mean
+        return means
+
     def with_users(self, keys: Keys, hypers: list[Values], marginals: list[Marginals]) -> Self:
         rows = [
             {name: mean for name, (mean, _) in member.items()}
@@ -255,3 +298,9 @@ class Draws(Posterior):
             hyper | {n: x for n, x in tables.items() if not n.endswith("/spread") or x.any()}
             for hyper, tables in zip(self.hyper, self.tables, strict=True)
         ]
+
+
+def _stacked(members: list[Values]) -> Values:
+    if len(members) == 1:
+        return {name: value[:, None] for name, value in members[0].items()}
+    return {name: torch.stack([member[name] for member in members], 1) for name in members[0]}

@@ -1,7 +1,7 @@
 """The scores that a posterior gives: of rows, and of whole catalogues."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import add
 
@@ -11,10 +11,11 @@ from torch import Tensor
 from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.svi.guide import places_of
-from bpfis.model.sparse.batch import Batch, Grid, GridItems, GridQueries, make_batch
+from bpfis.model.sparse.batch import PERSONAL, Batch, Grid, GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spans
-from bpfis.model.terms.scoring import Values
+from bpfis.model.terms.grid import grid_scores
+from bpfis.model.terms.scoring import Scope, Values
 
 # About how many numbers the largest tensor of a chunk holds.
 CHUNK = 1 << 22
@@ -59,14 +60,28 @@ class Catalogue:
     posterior: Posterior
     items: Tensor
     history: History | None = None  # of an implicit model
+    _memo: dict = field(default_factory=dict, init=False)
 
     @cached_property
     def _items(self) -> GridItems:
         return GridItems(self.posterior.design, self.items, self.posterior.system.orders)
 
+    def scope(self, queries: Observations, orders: range) -> Scope:
+        """Every member's means, along dimension 1. What users share is looked up once."""
+        posterior = self.posterior
+        grid = GridQueries(posterior.design, queries, orders).against(self._items)
+        own = {space: keys for space, keys in grid.keys.items() if space in PERSONAL}
+        values = posterior.stacked_means(own) | self._shared
+        return posterior.system.scope(grid, values, self._memo)
+
     @cached_property
-    def _item_means(self) -> list[Values]:
-        return self.posterior.means({"items": self.items})
+    def _shared(self) -> Values:
+        design, nobody = self.posterior.design, self.items.new_full((1,), -1)
+        queries = GridQueries(
+            design, Observations.of(design, nobody, nobody), self.posterior.system.orders
+        )
+        keys = queries.against(self._items).keys
+        return self.posterior.stacked_means({n: keys[n] for n in keys if n not in PERSONAL})
 
     def chunks(
         self, queries: Observations, draw: int | None = None
@@ -77,7 +92,8 @@ class Catalogue:
         by_rows = queries.gated.entries or design.user_gated.entries
         height = len(self.items) + design.features
         if not by_rows:
-            height += sum(sets.width for sets in self._items.sets.values())
+            cells = sum(sets.width for sets in self._items.sets.values())
+            height += cells * len(posterior.hypers)
         if by_rows or posterior.system.network is not None:
             height *= 4 + posterior.system.k // 2
         size = max(CHUNK // max(height, 1), 1)
@@ -103,14 +119,13 @@ class Catalogue:
 
     def _by_grid(self, queries: Observations, draw: int | None) -> Tensor:
         posterior = self.posterior
-        of_queries = GridQueries(posterior.design, queries, posterior.system.orders)
-        grid = of_queries.against(self._items)
-        if draw is None:
-            means = zip(posterior.means(of_queries.keys), self._item_means, strict=True)
-            values = [of_query | of_item for of_query, of_item in means]
-        else:
-            values = [posterior.draw(grid.keys, draw)]
-        if posterior.system.network is None:
+        system = posterior.system
+        if draw is None and system.network is None:
+            with torch.no_grad():
+                return grid_scores(system.terms, self.scope(queries, system.orders))
+        grid = GridQueries(posterior.design, queries, system.orders).against(self._items)
+        values = posterior.means(grid.keys) if draw is None else [posterior.draw(grid.keys, draw)]
+        if system.network is None:
             return _mean_score(posterior, grid, values)
         return _mean_score(posterior, grid.rows(*self._places(len(queries))), values)
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bpfis.model.process import TURN
+
 
 def generator_for(device: torch.device, *path: int) -> torch.Generator:
     """A generator seeded by a path such as (seed, epoch, block), so no state needs saving."""
@@ -20,7 +22,7 @@ def generator_for(device: torch.device, *path: int) -> torch.Generator:
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Borrow the global generator, for layers and distributions that take no other."""
     gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with TURN, torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)

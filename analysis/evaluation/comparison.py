@@ -16,21 +16,22 @@ class _Outcomes(NamedTuple):
     users: np.ndarray
 
 
-def ranking_metrics(ranks: pd.DataFrame) -> dict[str, float]:
-    """hr@1, hr@10 and arhr@10 among 100, and full_hr@10 and full_ndcg@10 in the whole catalogue.
+def ranking_metrics(ranks: pd.DataFrame, cutoff: int = 10) -> dict[str, float]:
+    """hr@1, hr@N and arhr@N among 100, and full_hr@N and full_ndcg@N in the whole catalogue.
 
     Each is computed for a user and then averaged over users, so that heavy users weigh no more.
     With several held-out items, a user's hit rate is the share of them that are hits.
     """
-    return {name: _figure(name, outcomes) for name, outcomes in _outcomes(ranks).items()}
+    return {name: _figure(name, outcomes) for name, outcomes in _outcomes(ranks, cutoff).items()}
 
 
 def summarize(
-    results: Mapping[str, Sequence[pd.DataFrame]], reference: str | None = None
+    results: Mapping[str, Sequence[pd.DataFrame]], reference: str | None = None, cutoff: int = 10
 ) -> pd.DataFrame:
     """One row for each system and metric, from one frame for each system and seed.
 
     Frames come from `rank_held_out`, or have user, item and `error` columns, which gives `rmse`.
+    Those may also have `log_density`, and `covered`, whether the response is in its interval.
     Columns: system, metric, seeds, mean, low and high (a 95% t-interval over seeds), and a paired
     test: versus, difference, p_value, mark. Each system is tested against `reference`; without
     one, the best is tested against the second best. A test uses the seeds that both have, matched
@@ -41,19 +42,23 @@ def summarize(
     if reference is not None and reference not in results:
         raise ValueError(f"the reference {reference!r} is not one of {', '.join(results)}")
     _check_paired(results)
-    outcomes = {system: [_outcomes(frame) for frame in results[system]] for system in results}
+    outcomes = {
+        system: [_outcomes(frame, cutoff) for frame in results[system]] for system in results
+    }
     rows = []
-    for metric in next(iter(outcomes.values()))[0]:
-        runs = {system: [seed[metric] for seed in outcomes[system]] for system in results}
-        figures = {system: [_figure(metric, run) for run in runs[system]] for system in results}
-        if reference is None:
+    for metric in dict.fromkeys(name for seeds in outcomes.values() for name in seeds[0]):
+        runs = {s: [seed[metric] for seed in x] for s, x in outcomes.items() if metric in x[0]}
+        figures = {system: [_figure(metric, run) for run in runs[system]] for system in runs}
+        if metric == "interval_coverage" or reference not in (None, *runs):
+            rivals = {}  # more coverage is no better
+        elif reference is None:
             sign = 1 if metric == "rmse" else -1
-            loss = {s: np.nan_to_num(sign * np.mean(figures[s]), nan=np.inf) for s in results}
-            order = sorted(results, key=loss.__getitem__)
+            loss = {s: np.nan_to_num(sign * np.mean(figures[s]), nan=np.inf) for s in runs}
+            order = sorted(runs, key=loss.__getitem__)
             rivals = {order[0]: order[1]} if len(order) > 1 else {}
         else:
-            rivals = {system: reference for system in results if system != reference}
-        for system in results:
+            rivals = {system: reference for system in runs if system != reference}
+        for system in runs:
             mean, margin = metrics.t_interval(figures[system])
             rival, difference, p_value = rivals.get(system), np.nan, np.nan
             if rival is not None:
@@ -78,6 +83,17 @@ def summarize(
     return pd.DataFrame(rows)
 
 
+def summarize_figures(figures: Mapping[str, Sequence[Mapping[str, float]]]) -> pd.DataFrame:
+    """`summarize`, for figures of a whole run, which have no users to pair."""
+    rows = []
+    for metric in next(iter(figures.values()))[0]:
+        for system, seeds in figures.items():
+            mean, margin = metrics.t_interval([seed[metric] for seed in seeds])
+            row = {"system": system, "metric": metric, "seeds": len(seeds), "mean": mean}
+            rows.append(row | {"low": mean - margin, "high": mean + margin, "mark": ""})
+    return pd.DataFrame(rows)
+
+
 def as_table(summary: pd.DataFrame) -> pd.DataFrame:
     """A summary for reading: a row for each system, and cells such as `0.1480 ±0.0120**`."""
     table: dict[str, dict[str, object]] = {}
@@ -88,19 +104,22 @@ def as_table(summary: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(table, orient="index").rename_axis("system")
 
 
-def _outcomes(frame: pd.DataFrame) -> dict[str, _Outcomes]:
+def _outcomes(frame: pd.DataFrame, cutoff: int) -> dict[str, _Outcomes]:
     if "error" in frame:
-        return {"rmse": _Outcomes(frame["error"].to_numpy(float) ** 2, frame["user"].to_numpy())}
+        found = {"rmse": frame["error"] ** 2, "log_density": frame.get("log_density")}
+        found["interval_coverage"] = frame.get("covered")
+        user = frame["user"].to_numpy()
+        return {n: _Outcomes(x.to_numpy(float), user) for n, x in found.items() if x is not None}
     owners, users = pd.factorize(frame["user"])
     rank, full_rank = frame["rank"].to_numpy(float), frame["full_rank"].to_numpy(float)
     by_row = {
         "hr@1": rank <= 1,
-        "hr@10": rank <= 10,
-        "arhr@10": metrics.reciprocal_ranks(rank, 10),
-        "full_hr@10": full_rank <= 10,
+        f"hr@{cutoff}": rank <= cutoff,
+        f"arhr@{cutoff}": metrics.reciprocal_ranks(rank, cutoff),
+        f"full_hr@{cutoff}": full_rank <= cutoff,
     }
     by_user = {name: np.bincount(owners, by_row[name]) / np.bincount(owners) for name in by_row}
-    by_user["full_ndcg@10"] = metrics.ndcg_by_user(full_rank, 10, owners)
+    by_user[f"full_ndcg@{cutoff}"] = metrics.ndcg_by_user(full_rank, cutoff, owners)
     return {name: _Outcomes(values, np.asarray(users)) for name, values in by_user.items()}
 
 

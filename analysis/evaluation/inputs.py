@@ -16,16 +16,26 @@ from bpfis.data.errors import DataError
 _log = logging.getLogger("bpfis")
 
 
-def positives(
-    data: pd.DataFrame, asked: Columns, timed: bool
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The rows that are choices, with columns user and item; and what those were called."""
-    read = judge_interactions(prepared(data, "interactions"), asked, "choices")
-    if "response" not in read.roles:
-        warn_of_response(read, asked)
-    elif str(read.roles["response"]) not in read.rules.positive:
-        _log.info("Every row counts as a positive, whatever its %s", read.roles["response"])
-    rows = renamed(read.frame, {read.roles[role]: role for role in ("user", "item")})
+def interactions(
+    data: pd.DataFrame, asked: Columns, timed: bool, implicit: bool
+) -> tuple[pd.DataFrame, dict[str, Any], bool]:
+    """The rows that count, what their ids were called, and whether they are ratings.
+
+    Their columns are user and item; and rating, unless they are choices.
+    """
+    frame = prepared(data, "interactions")
+    read = None if implicit or asked.weight else judge_interactions(frame, asked, "auto")
+    if rated := read is not None and read.feedback == "ratings":
+        assert read is not None
+        rows = renamed(read.frame, {read.roles["response"]: "rating"}).assign(rating=read.response)
+    else:
+        read = judge_interactions(frame, asked, "choices")
+        rows = read.frame
+        if "response" not in read.roles:
+            warn_of_response(read, asked)
+        elif str(read.roles["response"]) not in read.rules.positive:
+            _log.info("Every row counts as a positive, whatever its %s", read.roles["response"])
+    rows = renamed(rows, {read.roles[role]: role for role in ("user", "item")})
     for role in ("user", "item"):
         spelling = _spellings(rows[role])
         if len(spelling) < rows[role].nunique():
@@ -34,7 +44,7 @@ def positives(
         if (name := find_column(rows, "time", asked.time)) is None:
             raise DataError("a split by time needs a column of times; name it with `time=`")
         rows = rows.drop(columns=name).assign(timestamp=moments(rows, name))
-    return rows, read.roles
+    return rows, read.roles, rated
 
 
 def features_of(

@@ -51,7 +51,8 @@ class Selections:
         chunks = (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist()
         fresh = [chunk for chunk in chunks if chunk not in self._summaries]
         with side_by_side(len(fresh)) as each:
-            self._summaries |= zip(fresh, each(self._summary, fresh), strict=True)
+            found = dict(zip(fresh, each(self._summary, fresh), strict=True))
+        self._summaries.update(found)
         if fresh and (complaint := self.complaint()):
             warnings.warn(complaint, stacklevel=4)
         return [(self._members(chunk), self._summaries[chunk]) for chunk in chunks]
@@ -69,7 +70,8 @@ class Selections:
     @property
     def failed(self) -> float:
         """Of the cells sampled so far that have rows, the share that have not converged."""
-        tables = [part.tables[1] for part in self._summaries.values()] * (self.source == "gibbs")
+        parts = list(self._summaries.values())  # another thread may be adding to them
+        tables = [part.tables[1] for part in parts] * (self.source == "gibbs")
         cells = sum(int((table["rows"] + table.get("expected", 0) > 0).sum()) for table in tables)
         return sum(int((~table["converged"]).sum()) for table in tables) / max(cells, 1)
 

@@ -14,11 +14,13 @@ import pandas as pd
 import torch
 
 from bpfis.analysis import evaluation
-from bpfis.analysis.baselines import popularity
+from bpfis.analysis.baselines import biases, popularity
+from bpfis.analysis.evaluation.inputs import interactions
 from bpfis.cli.flags import ROLES
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.columns import NAMES, find_column, folded, match_column, renamed
+from bpfis.data.encoding.interactions import Columns
 from bpfis.data.errors import DataError, warn
 from bpfis.data.splits import IN_TIME
 from bpfis.data.tables import read_table, write_csv
@@ -141,6 +143,17 @@ def fit(options: Namespace) -> None:
         print(f"Saved {out}", file=sys.stderr)
 
 
+def update(options: Namespace) -> None:
+    if not (options.ratings or options.items or options.users):
+        raise DataError("give a file of rows, --items or --users")
+    model = load(options.path, device=options.device)
+    _writable(Path(options.out), options.overwrite)
+    rows = _table(options, options.ratings) if options.ratings else None
+    model.update(rows, _tables(options, options.items), _tables(options, options.users))
+    model.save(options.out)
+    print(f"Saved {options.out}", file=sys.stderr)
+
+
 def predict(options: Namespace) -> None:
     model = load(options.path, device=options.device)
     pairs = _table(options, options.pairs)
@@ -169,8 +182,41 @@ def recommend(options: Namespace) -> None:
             thompson=options.thompson,
             seed=options.seed,
             rank_by=options.rank_by,
+            reasons=options.reasons,
         )
         write_csv(frame, sys.stdout, header=not start)
+
+
+def similar(options: Namespace) -> None:
+    model = load(options.path, device=options.device)
+    find = model.similar_items if options.item else model.similar_users
+    write_csv(find(options.item or options.user, options.k), sys.stdout)
+
+
+def audience(options: Namespace) -> None:
+    model = load(options.path, device=options.device)
+    write_csv(model.audience(options.item, options.k, context=dict(options.context)), sys.stdout)
+
+
+def export(options: Namespace) -> None:
+    tables = [Path(options.vectors, f"{n}.csv") for n in ("users", "items") if options.vectors]
+    if not tables and not options.serving:
+        raise DataError("give --serving, --vectors or both")
+    model = load(options.path, device=options.device)
+    for path in [*tables, *map(Path, filter(None, [options.serving]))]:
+        if path.exists() and path.samefile(options.path):
+            raise DataError(f"{path} is the full model, which would be lost; name another file")
+        _writable(path, options.overwrite)
+    if tables:
+        vectors = model.vectors(options.dimensions)
+        for frame, path in zip(vectors, tables, strict=True):
+            write_csv(frame.reset_index(), path)
+        near, fetched = vectors[0].attrs.values()
+        found = f"{near:.0%} of the exact top 10 in their top 10, and {fetched:.0%} in their top 50"
+        print(f"Wrote {options.vectors}: inner products put {found}", file=sys.stderr)
+    if options.serving:
+        model.save(options.serving, serving=True)
+        print(f"Saved {options.serving}", file=sys.stderr)
 
 
 def explain(options: Namespace) -> None:
@@ -204,34 +250,43 @@ def evaluate(options: Namespace) -> None:
     if any(len(paths or ()) > 1 for paths in (options.items, options.users)):
         raise DataError("evaluate takes one table of item features and one of user features")
     settings, columns = chosen_settings(options), _columns(options)
+    if options.dataset:
+        data = datasets.load(options.dataset, options.data_dir, options.mirror)
+        rated = "rating" in data.interactions and not options.implicit
+    else:
+        table = _table(options, options.ratings)
+        rated = not options.implicit and interactions(table, Columns.of(**columns), False, False)[2]
 
     def system(name: str) -> evaluation.System:
-        chosen: dict[str, Any] = settings | {"model": name, "likelihood": "softmax"}
+        chosen: dict[str, Any] = settings | {"model": name}
+        chosen |= {} if rated else {"likelihood": "softmax"}
         Recommender(**chosen)  # a bad setting fails before any fit
 
-        def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> evaluation.Scorer:
+        def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> Recommender:
             model = Recommender(progress=not options.quiet, seed=seed, **chosen)
             if options.protocol not in IN_TIME:
                 # Rows are held out from all times, so a user's latest say no more than others.
                 train = train.drop(columns=find_column(train, "time", options.time_column) or [])
             weight = columns["weight"] or ("plays" if options.dataset == "lastfm" else None)
             reading = {"context": options.context, "kinds": columns["kinds"], "weight": weight}
-            return model.fit(train, items, users, **reading).scores
+            reading |= {"response": "rating", "unrated": []} if rated else {}
+            return model.fit(train, items, users, **reading)
 
         return fitted
 
     systems: dict[str, evaluation.System] = {"popularity": popularity}
+    systems |= {"biases": biases} if rated else {}
     systems |= {name: system(name) for name in settings.get("model", ["bp-fm"])}
     systems |= {name: _imported(name) for name in options.scorer}
-    if options.dataset:
-        data = datasets.load(options.dataset, options.data_dir, options.mirror)
     summary = evaluation.evaluate(
         systems,
-        data if options.dataset else _table(options, options.ratings),
+        data if options.dataset else table,
         item_features=_table(options, options.items[0], False) if options.items else None,
         user_features=_table(options, options.users[0], False) if options.users else None,
         protocol=options.protocol,
         seeds=options.seeds,
+        cutoff=options.cutoff,
+        implicit=not rated,
         **columns,
     )
     write_csv(summary, sys.stdout)

@@ -19,7 +19,6 @@ DATASETS = (
     "anime",
 )
 PROTOCOLS = ("leave-one-out", "random", "last-item", "time", "cold-items", "cold-users")
-GIBBS = ("refine", "chains", "sweeps")
 ROLES = ("user", "item", "response", "time")
 
 # The flag of each Python argument that advice may name.
@@ -97,7 +96,7 @@ def _add_tables(command: Parser) -> None:
         command.add_argument(f"--{side}s", action="append", metavar="FILE", help=text)
 
 
-def _add_reading(command: Parser, fits: bool = True) -> None:
+def _add_reading(command: Parser, fits: bool = True, roles: bool = True) -> None:
     group = command.add_argument_group(
         "reading tables", "FILE= before a value limits it to that file, and lets the flag repeat."
     )
@@ -108,6 +107,8 @@ def _add_reading(command: Parser, fits: bool = True) -> None:
     ):
         how: dict[str, Any] = {"action": "append", "default": [], "metavar": f"[FILE=]{value}"}
         group.add_argument(f"--{name}", help=text, **how)
+    if not roles:
+        return
     for role in ROLES:
         unused = "" if fits or role in ("user", "item") else " (not needed here)"
         text = f"the column of the {role}{unused}"
@@ -174,6 +175,13 @@ def parser() -> Parser:
     _add_reading(fit)
     _add_settings(fit)
 
+    update = command("update", "go on from a saved model with more rows", model=True)
+    update.add_argument("ratings", nargs="?", metavar="ROWS", help="with the fit's columns")
+    _add_tables(update)
+    update.add_argument("--out", required=True, metavar="FILE", help="the file to write")
+    update.add_argument("--overwrite", action="store_true", help="replace FILE, which may be MODEL")
+    _add_reading(update, roles=False)
+
     predict = command("predict", "predict (user, item) pairs, with intervals", model=True)
     predict.add_argument("pairs", metavar="PAIRS")
     _add_reading(predict, fits=False)
@@ -192,7 +200,25 @@ def parser() -> Parser:
     orders = ("auto", "score", "choose", "like", "chance")
     text = "the column to order by (default: chance for ratings, else score)"
     recommend.add_argument("--rank-by", choices=orders, default="auto", help=text)
+    recommend.add_argument("--reasons", action="store_true", help="add a plain reason to each")
     _add_context(recommend)
+
+    similar = command("similar", "list the neighbours of some items or users", model=True)
+    either = similar.add_mutually_exclusive_group(required=True)
+    either.add_argument("--item", **ids)
+    either.add_argument("--user", **ids)
+    similar.add_argument("-k", type=int, default=10, help="neighbours of each (default: 10)")
+
+    audience = command("audience", "list the best users who have not had an item", model=True)
+    audience.add_argument("--item", required=True, metavar="ID")
+    audience.add_argument("-k", type=int, default=10, help="users (default: 10)")
+    _add_context(audience)
+
+    export = command("export", "write a model for serving, or vectors for an index", model=True)
+    export.add_argument("--serving", metavar="FILE", help="the model without its responses")
+    export.add_argument("--vectors", metavar="DIR", help="for users.csv and items.csv")
+    export.add_argument("--dimensions", type=int, default=128, help="of vectors (default: 128)")
+    export.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
     explain = command("explain", "take one score apart", model=True)
     explain.add_argument("--user", required=True, metavar="ID")
@@ -212,12 +238,12 @@ def parser() -> Parser:
     report.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
     report.add_argument("--user", help="default: as many users as fit", **ids)
 
-    evaluate = command("evaluate", "rank held-out items, beside a popularity baseline")
+    evaluate = command("evaluate", "judge lists and ratings on held-out rows, beside baselines")
     evaluate.add_argument(
         "ratings",
         nargs="?",
         metavar="INTERACTIONS",
-        help="rows are positives, but for non-clicks and returns",
+        help="ratings; or choices, of which non-clicks and returns are left out",
     )
     evaluate.add_argument("--dataset", choices=DATASETS, help="a public set instead")
     _add_source(evaluate)
@@ -225,11 +251,15 @@ def parser() -> Parser:
     _add_reading(evaluate)
     evaluate.add_argument("--protocol", choices=PROTOCOLS, default=PROTOCOLS[0])
     evaluate.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    evaluate.add_argument(
+        "--cutoff", type=int, default=10, metavar="N", help="of lists (default: 10)"
+    )
+    evaluate.add_argument("--implicit", action="store_true", help="treat ratings as choices")
     scorer = "also evaluate a system of your own; may be repeated"
     evaluate.add_argument(
         "--scorer", action="append", default=[], metavar="MODULE:FUNCTION", help=scorer
     )
-    names = tuple(name for name in NAMES if name not in ("seed", "likelihood", *GIBBS))
+    names = tuple(name for name in NAMES if name not in ("seed", "likelihood"))
     _add_settings(evaluate, names, model={"nargs": "+"})
 
     study = command("study", "reproduce the paper's study; it resumes when interrupted")

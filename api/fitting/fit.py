@@ -1,6 +1,6 @@
 """Everything that a fit produced."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -18,6 +18,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
+from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.networks import Interaction
@@ -38,7 +39,31 @@ class Fit:
     posterior: Posterior
     history: History | None
     curves: pd.DataFrame  # by epoch: elbo, validation, temperature
-    _selections: dict[tuple, Selections] = field(default_factory=dict, init=False)
+    whole: bool = True  # False for a copy for serving, whose rows have no responses
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Something that follows from the fit alone. Threads that race compute the same."""
+        if key not in self._memo:
+            self._memo.setdefault(key, compute())
+        return self._memo[key]
+
+    def require_whole(self, call: str) -> None:
+        if not self.whole:
+            raise DataError(
+                f"{call} needs the training responses, and this model was saved for serving, "
+                "without them; use the full model"
+            )
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """Of all items."""
+
+        def compute() -> Catalogue:
+            items = torch.arange(len(self.encoding.items), device=self.device)
+            return Catalogue(self.posterior, items, self.in_score)
+
+        return self.once("catalogue", compute)
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +95,12 @@ class Fit:
 
     def method(self, advise: bool = True) -> tuple[bool, str]:
         """Whether any full chains converged, and a sentence on how the model was fitted."""
+        converged, sentence = self._first_fit(advise)
+        updates = self.curves.attrs.get("updates", 0)
+        since = f" It has had {updates} update{'s' * (updates > 1)} since."
+        return converged, sentence + since * bool(updates)
+
+    def _first_fit(self, advise: bool) -> tuple[bool, str]:
         settings, verdict = self.settings, self.curves.attrs.get("gibbs")
         if not settings.refine:
             return True, "Fitted by SVI alone."
@@ -96,13 +127,18 @@ class Fit:
         """The sorted codes of users who must be known; None is everyone."""
         if users is None:
             return torch.arange(len(self.encoding.users), device=self.device)
-        asked = listed(users)
-        codes = self.encoding.user_codes(asked)
+        return self.codes_of("user", users).unique()
+
+    def codes_of(self, role: str, ids: Any) -> Tensor:
+        """The codes, in order, of some users or items that must be known."""
+        asked = listed(ids)
+        codes = getattr(self.encoding, f"{role}_codes")(asked)
         if not len(asked):
-            raise DataError("the list of users is empty")
-        for user in asked[codes < 0].tolist():
-            raise DataError(f"the model does not know the user {user!r}; add them with fold_in")
-        return self.codes(codes).unique()
+            raise DataError(f"the list of {role}s is empty")
+        for one in asked[codes < 0].tolist():
+            them = "them" if role == "user" else "it"
+            raise DataError(f"the model does not know the {role} {one!r}; add {them} with fold_in")
+        return self.codes(codes)
 
     def selections(
         self, source: str = "gibbs", sweeps: int | None = None, epsilon: float | None = None
@@ -114,9 +150,7 @@ class Fit:
         if not whole or not (epsilon is None or epsilon >= 0):
             raise ValueError("sweeps must be a whole number, 1 or more, and epsilon 0 or more")
         key = (source, sweeps, NEGLIGIBLE * self.tensorizer.spread if epsilon is None else epsilon)
-        if key not in self._selections:
-            self._selections[key] = Selections(self.posterior, self.labels, *key)
-        return self._selections[key]
+        return self.once(key, lambda: Selections(self.posterior, self.labels, *key))
 
 
 def listed(ids: Any) -> pd.Index:

@@ -1,20 +1,24 @@
 """Adding users, rows and items to a fit, with no refit."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from bpfis.data.encoding import Rows, Tables, repeats
+from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import check_responses
+from bpfis.fitting.widening import widened
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.posterior import Variational
+from bpfis.inference.posterior import Posterior, Variational
 from bpfis.model.sparse.design import Observations
 
 # Rows folded in at once, which bounds the sampler's memory. A choice brings its alternatives.
@@ -26,8 +30,23 @@ MAX_DEVIATIONS = 1e5
 def with_rows(
     fit: Fit, rows: pd.DataFrame | None, item_features: Tables, user_features: Tables
 ) -> Fit:
+    fit.require_whole("fold_in")
+    fit, users = with_data(fit, rows, item_features, user_features)
+    return replace(fit, posterior=with_users(fit, users))
+
+
+def with_data(
+    fit: Fit,
+    rows: pd.DataFrame | None,
+    item_features: Tables,
+    user_features: Tables,
+    widens: Callable[[Field], bool] | None = None,
+) -> tuple[Fit, Tensor]:
+    """The fit over more data, from which it has yet to learn; and the users with new rows."""
+    encoding, encoded = fit.encoding.add(rows, item_features, user_features, widens)
+    if wider := len(encoding.features) > len(fit.encoding.features):
+        fit = widened(fit, encoding)
     old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
-    encoding, encoded = fit.encoding.add(rows, item_features, user_features)
     check_responses(settings, encoding, rows, "rows")
     new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
     far = new.response is not None and bool((new.response.abs() > MAX_DEVIATIONS).any())
@@ -48,7 +67,7 @@ def with_rows(
         others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
     every = others.then(new).by_user()
 
-    new_features = item_features is not None or user_features is not None
+    new_features = wider or item_features is not None or user_features is not None
     # Columns that are merged into the rows describe new users and items too.
     sides = ((e.user_features.nnz, e.item_features.nnz) for e in (encoding, fit.encoding))
     new_features |= len(set(sides)) > 1
@@ -60,17 +79,23 @@ def with_rows(
     posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
     if new_features and isinstance(posterior, Variational):
         posterior = Variational.of(with_cold_items(posterior.guide, old.rows.item), every, old.seed)
-    if len(new) and posterior.model.samples_users:
-        most = CHOICES_AT_ONCE if fit.likelihood.chooses else ROWS_AT_ONCE
-        parts = every.index_of(users)[0].cumsum(0) // most
+    return replace(fit, encoding=encoding, posterior=posterior), users
+
+
+def with_users(fit: Fit, users: Tensor) -> Posterior:
+    """The posterior, with some sorted users fitted to their rows."""
+    posterior, (lengths, index) = fit.posterior, fit.posterior.rows.index_of(users)
+    if len(users) and posterior.model.samples_users:
+        parts = lengths.cumsum(0) // (CHOICES_AT_ONCE if fit.likelihood.chooses else ROWS_AT_ONCE)
         with torch.inference_mode():
             for part in users.split(parts.unique_consecutive(return_counts=True)[1].tolist()):
                 posterior = fold_in.by_gibbs(posterior, part)
-    elif len(new):
+    elif len(users):
         assert isinstance(posterior, Variational)
-        training = assembly.training_rows(settings, new, design.items)
-        posterior = fold_in.by_svi(posterior, training, assembly.plan_for(settings))
-    return replace(fit, encoding=encoding, posterior=posterior)
+        rows, items = posterior.rows.take(index), posterior.design.items
+        training = assembly.training_rows(fit.settings, rows, items)
+        posterior = fold_in.by_svi(posterior, training, assembly.plan_for(fit.settings))
+    return posterior
 
 
 def _completed(new: Observations, old: Observations) -> Observations:
@@ -87,5 +112,5 @@ def _warn_of_levels(rows: Rows, levels: tuple[float, ...]) -> None:
         warnings.warn(
             f"rows: the model has no level {strays[0]:g}, so such a rating counts as the nearest "
             f"of {', '.join(f'{level:g}' for level in levels)}; fit again to add a level",
-            stacklevel=5,
+            stacklevel=6,
         )

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from scipy.sparse import csr_array, eye_array, hstack
 
+from bpfis.analysis.metrics import FEW_LEVELS
 from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
@@ -21,8 +22,7 @@ from bpfis.settings import Settings
 
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
-# How many levels make ratings ordinal unasked, and how many can be asked for.
-FEW_LEVELS, MOST_LEVELS = 11, 101
+MOST_LEVELS = 101  # that can be asked for; up to FEW_LEVELS, ratings are ordinal unasked
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
 

@@ -1,18 +1,18 @@
 """What lists are ordered by: the score, or the chance that a user chooses an item and likes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from bpfis.analysis.metrics import lowest_liked_level
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.design import Observations
 
 CHANCES = ("choose", "like", "chance")
-LIKED = 0.7  # how far up the scale a liked rating is: 4 stars of 5, or 8 of 10
 
 
 def order_of(fit: Fit, rank_by: str) -> str:
@@ -27,9 +27,7 @@ def order_of(fit: Fit, rank_by: str) -> str:
 def least_liked(fit: Fit) -> float:
     """In the user's units: the lowest rating that counts as a like. Without levels, the mean."""
     levels = fit.tensorizer.levels
-    if not levels:
-        return fit.tensorizer.centre
-    return next(x for x in levels if x - levels[0] >= LIKED * (levels[-1] - levels[0]))
+    return lowest_liked_level(levels) if levels else fit.tensorizer.centre
 
 
 def shown(fit: Fit, user: Tensor, score: Tensor) -> Tensor:
@@ -38,9 +36,15 @@ def shown(fit: Fit, user: Tensor, score: Tensor) -> Tensor:
 
 
 def _parameters(fit: Fit, user: Tensor) -> dict[str, Tensor]:
-    users, place = user.unique(return_inverse=True)
-    found = {name: loc.mean(1) for name, (loc, _) in fit.posterior.parameters(users).items()}
-    return {name: one[place] for name, one in (found | {"mood": fit.posterior.mood(users)}).items()}
+    """The likelihood's, at their means. Those that users share have one value."""
+    likelihood, means = (
+        fit.posterior.system.likelihood,
+        fit.posterior.stacked_means({"users": user}),
+    )
+    found = {name: means[name].mean(1) for name in likelihood.points}
+    for name, site in likelihood.personal.items():
+        found[name] = found[name] + means[site.name].mean((1, 2))
+    return found | {"mood": fit.posterior.mood(user[:1])}
 
 
 class Scores:
@@ -55,11 +59,15 @@ class Scores:
         assert history is not None
         return history.log_choose(posterior.rows, self.user, self.items, posterior.design.items)
 
-    def _like(self, user: Tensor, raw: Tensor) -> Tensor:
+    @cached_property
+    def _given(self) -> dict[str, Tensor]:
+        return _parameters(self.fit, self.user)
+
+    def _like(self, given: dict[str, Tensor], raw: Tensor) -> Tensor:
         fit, units = self.fit, self.fit.tensorizer
         assert isinstance(fit.likelihood, Normal)
         least = (least_liked(fit) - units.centre) / units.spread
-        return fit.likelihood.log_liked(raw, least, _parameters(fit, user))
+        return fit.likelihood.log_liked(raw, least, given)
 
     def ordering(self, name: str) -> Tensor:
         """A table that rises with the column `name`, and may be written to."""
@@ -67,23 +75,47 @@ class Scores:
             return self.raw
         if name == "choose":
             return self._choose
-        return self._like(self.user, self.raw).add_(self._choose)
+        return self._like(self._given, self.raw).add_(self._choose)
 
-    def column(self, name: str, places: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """A column as users see it, at some (item, query) places or at all."""
-        user, raw = (self.user[places[1]], self.raw[places]) if places else (self.user, self.raw)
-        if name == "score":
-            units = self.fit.tensorizer
-            return shown(self.fit, user, raw).double() * units.spread + units.centre
-        log = self._like(user, raw) if name != "choose" else torch.zeros_like(raw)
-        if name != "like":
-            log += self._choose[places] if places else self._choose
-        return log.double().exp()
+    def columns(
+        self, names: Sequence[str], places: tuple[Tensor, Tensor] | None = None
+    ) -> list[Tensor]:
+        """Columns as users see them, at some (item, query) places or at all."""
+        fit, units, found = self.fit, self.fit.tensorizer, {}
+        raw, given = self.raw[places] if places else self.raw, {}
+        if units.levels or {*names} - {"score"}:
+            given = {
+                n: x[places[1]] if places and len(x) > 1 else x for n, x in self._given.items()
+            }
+        if "score" in names:
+            score = fit.likelihood.shown(raw, given) if units.levels else raw
+            found["score"] = score.double() * units.spread + units.centre
+        if {*names} & {"like", "chance"}:
+            found["like"] = self._like(given, raw).double().exp()
+        if {*names} & {"choose", "chance"}:
+            found["choose"] = (self._choose[places] if places else self._choose).double().exp()
+        return [found["choose"] * found["like"] if n == "chance" else found[n] for n in names]
 
 
 def chunks(
     fit: Fit, queries: Observations, items: Tensor, draw: int | None = None
 ) -> Iterator[tuple[slice, Scores]]:
+    """`items` are sorted and distinct."""
     if len(items):
-        for span, raw in Catalogue(fit.posterior, items, fit.in_score).chunks(queries, draw):
+        every = len(items) == len(fit.encoding.items) and bool(items[0] >= 0)
+        catalogue = fit.catalogue if every else Catalogue(fit.posterior, items, fit.in_score)
+        for span, raw in catalogue.chunks(queries, draw):
             yield span, Scores(fit, queries.user[span], items, raw)
+
+
+def orderings(fit: Fit, users: Tensor, items: Tensor) -> Tensor:
+    """(items, users): what lists are ordered by, with no context. Chances are logs."""
+    queries, order = Observations.of(fit.posterior.design, users, users), order_of(fit, "auto")
+    return torch.cat([scores.ordering(order) for _, scores in chunks(fit, queries, items)], 1)
+
+
+def panel(fit: Fit, size: int) -> Tensor:
+    """At most so many users who have rows, evenly spaced."""
+    users = fit.posterior.rows.user.unique_consecutive()
+    size = min(size, len(users))
+    return users[torch.arange(size, device=fit.device) * len(users) // size]

@@ -14,6 +14,7 @@ from bpfis.fitting.fit import Fit, listed
 from bpfis.inference.scoring import top
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.serving import chances
+from bpfis.serving.headlines import headlines
 from bpfis.serving.predictions import Context, has_rows, in_context
 
 Items: TypeAlias = Iterable[Any] | pd.DataFrame | None
@@ -29,18 +30,16 @@ def recommend(
     context: Context = None,
     draw: int | None = None,
     rank_by: str = "auto",
+    reasons: bool = False,
 ) -> pd.DataFrame:
     """`draw` numbers the draw of the posterior to rank by; None ranks by the mean."""
-    if not isinstance(k, int | np.integer) or k < 1:
-        raise ValueError(f"k is {k!r}; it must be a whole number, 1 or more")
+    check_count("k", k)
     encoding, posterior = fit.encoding, fit.posterior
     user, order = encoding.user_codes(users), chances.order_of(fit, rank_by)
     names = ("score", *(chances.CHANCES if fit.choosing else ()))
     allowed, only = _item_lists(fit, candidates, users, required=True)
     barred, never = _item_lists(fit, exclude, users, required=False)
     items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
-    if barred is not None and never is None:
-        items = items[~torch.isin(items, barred)]
     place = torch.full((len(encoding.items),), -1, device=fit.device)
     place[items] = torch.arange(len(items), device=fit.device)
 
@@ -61,20 +60,29 @@ def recommend(
             part = torch.full_like(part, -torch.inf).index_put_(wanted, part[wanted])
         if never is not None:
             part[entries(never.take(positions))] = -torch.inf
+        elif barred is not None:
+            part[places(barred, barred)[0]] = -torch.inf
         if not include_seen:
             part[places(*posterior.rows.seen(queries.user[span]))] = -torch.inf
         column, row, rank = top(part, min(k, len(items)))
-        values = (scores.column(name, (row, column)) for name in names)
+        values = scores.columns(names, (row, column))
         found.append((column + span.start, items[row], rank, *values))
     position, item, ranks, score, *rest = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
     )
-    frame = pd.DataFrame({"user": users[position], "item": encoding.items[item], "rank": ranks})
-    frame["score"] = score
-    frame["known_user"] = has_rows(fit, "user", queries.user)[position]
+    table = {"user": users[position], "item": encoding.items[item], "rank": ranks, "score": score}
+    table["known_user"] = has_rows(fit, "user", queries.user)[position]
     if encoding.titles is not None:
-        frame["title"] = encoding.titles.to_numpy()[item]
-    return frame.assign(**dict(zip(names[1:], rest, strict=True)))
+        table["title"] = encoding.titles.to_numpy()[item]
+    table |= zip(names[1:], rest, strict=True)
+    if reasons:
+        table["reason"] = headlines(fit, fit.codes(user[position]), fit.codes(item), order)
+    return pd.DataFrame(table)
+
+
+def check_count(name: str, count: Any) -> None:
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise ValueError(f"{name} is {count!r}; it must be a whole number, 1 or more")
 
 
 def _item_lists(

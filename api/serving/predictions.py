@@ -25,8 +25,9 @@ Context = Mapping[str, Any] | None
 
 
 def in_context(fit: Fit, user: np.ndarray, item: np.ndarray, context: Context) -> Observations:
-    shape = (len(user), len(fit.encoding.features))
-    matrix = csr_array(shape, dtype=np.float32)
+    if not context and fit.tensorizer.ids is None:
+        return Observations.of(fit.posterior.design, fit.codes(user), fit.codes(item))
+    matrix = csr_array((len(user), len(fit.encoding.features)), dtype=np.float32)
     if context:
         matrix = fit.encoding.context_row(context)[np.zeros(len(user), int)]
     return fit.observations(Rows(user, item, None, matrix))
@@ -81,7 +82,13 @@ def predict(
 
 def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
     """Whether the model has seen rows of each user or item."""
-    return torch.isin(codes, getattr(fit.posterior.rows, role).unique()).cpu().numpy()
+    return (row_counts(fit, role)[codes] > 0).cpu().numpy()
+
+
+def row_counts(fit: Fit, role: str) -> Tensor:
+    """Of each user or item; and last a 0, for code −1."""
+    size, codes = len(getattr(fit.encoding, f"{role}s")), getattr(fit.posterior.rows, role)
+    return fit.once(("rows of", role), lambda: codes.bincount(minlength=size + 1))
 
 
 def scores(
@@ -97,7 +104,7 @@ def scores(
     item, place = fit.codes(fit.encoding.item_codes(items)).unique(return_inverse=True)
     result = np.empty((len(users), len(items)))
     for span, part in chances.chunks(fit, in_context(fit, user, user, context), item):
-        result[span] = part.column(name).index_select(0, place).T.cpu().numpy()
+        result[span] = part.columns([name])[0].index_select(0, place).T.cpu().numpy()
     return result
 
 

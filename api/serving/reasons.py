@@ -1,5 +1,7 @@
 """Why a user gets an item: the model's terms, with those of the user's history."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import torch
@@ -10,20 +12,28 @@ from bpfis.fitting.fit import Fit
 from bpfis.inference.addons.history import History
 from bpfis.model.sparse.design import Observations
 from bpfis.serving import chances
+from bpfis.serving.resemblance import resembling
 
-HISTORY_TERMS = 5
+HISTORY_TERMS = 5  # the fewest items to name
 
 
 @torch.no_grad()
-def reasons(fit: Fit, rows: Observations) -> pd.DataFrame:
-    """`explanation.explain`, completed so that it adds up to what `recommend` shows."""
-    frames = [explanation.explain(fit.selections(), rows)]
+def reasons(fit: Fit, rows: Observations, most: float = math.inf) -> pd.DataFrame:
+    """`explanation.explain`, completed so that it adds up to what `recommend` shows.
+
+    At most `most` of the user's items are named for a row.
+    """
+    frames = [explanation.explain(fit.selections("gibbs" if fit.whole else "guide"), rows)]
     if fit.tensorizer.levels:
         frames.append(_onto_scale(fit, rows, frames[0]))
-    if fit.in_score and len(rows):
-        frames += _in_score(fit, fit.in_score, rows)
+    if fit.likelihood.chooses and len(rows):
+        frames = _with_choices(fit, rows, frames[0], most)
     if fit.choosing and len(rows):
-        frames = [frames[0].assign(choose=0.0), *frames[1:], *_choosing(fit, fit.choosing, rows)]
+        frames = [
+            frames[0].assign(choose=0.0),
+            *frames[1:],
+            *_choosing(fit, fit.choosing, rows, most),
+        ]
     frame = pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
     frame = frame.fillna({"contribution": 0.0, "choose": 0.0})
     sizes = [-frame[name].abs() for name in ("choose", "contribution") if name in frame]
@@ -47,28 +57,40 @@ def _onto_scale(fit: Fit, rows: Observations, terms: pd.DataFrame) -> pd.DataFra
     return _frame("scale", "rating scale", contribution=bend)
 
 
-def _largest(terms: pd.DataFrame, column: str, others: str) -> list[pd.DataFrame]:
-    """The items that count most towards each row, and then the rest together."""
-    size = terms[column].abs().groupby(terms["row"])
-    small = size.rank(method="first", ascending=False) > HISTORY_TERMS
+def _largest(terms: pd.DataFrame, column: str, others: str, most: float) -> list[pd.DataFrame]:
+    """The items that count most towards each row, until the rest are less than the first."""
+    terms = terms.iloc[np.lexsort((-terms[column].abs(), terms["row"]))]
+    by_row, backwards = terms.groupby("row")[column], terms[::-1].groupby("row")[column]
+    unnamed = backwards.cumsum()[::-1].abs()  # this term, and all after it
+    enough = (unnamed < by_row.transform("first").abs()) & (by_row.cumcount() >= HISTORY_TERMS)
+    small = enough.groupby(terms["row"]).cummax() | (by_row.cumcount() >= most)
     rest = terms[small].groupby("row", as_index=False)[column].sum()
     return [terms[~small], rest.assign(term=others, kind="history")]
 
 
-def _in_score(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
-    past, frames = fit.posterior.rows, []
-    if history.dials.strength:
-        row, item, amount = history.terms(rows, past)
-        names = "chose " + fit.labels.titles[item.cpu().numpy()]
-        terms = _frame("history", names, row, contribution=amount)
-        frames += _largest(terms, "contribution", "other choices")
-    if history.dials.trend:
+def _with_choices(
+    fit: Fit, rows: Observations, terms: pd.DataFrame, most: float
+) -> list[pd.DataFrame]:
+    """`terms`, with what the history adds. The embeddings' part goes to the user's items too."""
+    past, history, joint = fit.posterior.rows, fit.history, terms["kind"] == "user × item"
+    own = torch.tensor(terms.loc[joint, "contribution"].to_numpy(), device=fit.device)
+    parts = [resembling(fit, rows.user, rows.item, own)]
+    terms.loc[joint, "contribution"] = own.index_fill(0, parts[0][0], 0).cpu().numpy()
+    parts += [history.terms(rows, past)] if history and history.dials.strength else []
+    row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
+    size = len(fit.encoding.items)
+    keys, place = (row * size + item).unique(return_inverse=True)
+    amount = amount.new_zeros(len(keys)).index_add_(0, place, amount)
+    names = "chose " + fit.labels.titles[(keys % size).cpu().numpy()]
+    named = _frame("history", names, keys // size, contribution=amount)
+    frames = [terms, *_largest(named, "contribution", "other choices", most)]
+    if history and history.dials.trend:
         trend = history.trend(past, rows.user, rows.item)
         frames.append(_frame("trend", "recent popularity", contribution=trend))
     return frames
 
 
-def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
+def _choosing(fit: Fit, history: History, rows: Observations, most: float) -> list[pd.DataFrame]:
     """The chance of being chosen, shared out in proportion to what gives the item its appeal."""
     past, choose = fit.posterior.rows, torch.empty(len(rows), device=fit.device)
     for part in torch.arange(len(rows), device=fit.device).split(1000):
@@ -85,4 +107,4 @@ def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFra
     names = "rated " + fit.labels.titles[item.cpu().numpy()]
     terms = _frame("history", names, row, choose=amount * unit[row])
     popular = _frame("popularity", "popularity", choose=share * unit)
-    return [*_largest(terms, "choose", "other ratings"), popular]
+    return [*_largest(terms, "choose", "other ratings", most), popular]

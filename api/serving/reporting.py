@@ -16,6 +16,7 @@ from bpfis.serving.selections import inclusion, pairs_or_none
 
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
+NAMED_ITEMS = 8  # of the user's, in one explanation
 FEEDBACK = {"ratings": "ratings", "clicks": "clicks", "choices": "implicit feedback"}
 Health = list[tuple[str, str]]
 
@@ -31,14 +32,15 @@ def sample_of_users(fit: Fit, chunks: int = CHUNKS) -> pd.Index:
 
 
 def report_data(fit: Fit, users: Any = None) -> ReportData:
+    fit.require_whole("report")
     encoding, held = fit.encoding, "those asked for"
     if users is None:
         users, held = sample_of_users(fit), "runs of users, evenly spaced in the order of their ids"
     known = fit.known(users)
     users, rates = encoding.users[known.tolist()], groups.rates(fit)
-    features, lists = inclusion(fit, users), recommend(fit, users)
+    features, lists = inclusion(fit, users), recommend(fit, users, reasons=True)
     codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
-    terms = reasons(fit, in_context(fit, *codes, None))
+    terms = reasons(fit, in_context(fit, *codes, None), NAMED_ITEMS)
     ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
     grouped = rates["group"].nunique() > 1
     return ReportData(

@@ -15,6 +15,7 @@ def inclusion(
     fit: Fit, users: Any, order: int = 1, features: Iterable[str] | None = None, **sampling: Any
 ) -> pd.DataFrame:
     """`sampling` are the arguments of `Fit.selections`."""
+    fit.require_whole("inclusion")
     orders = (1, *fit.posterior.system.orders)
     if order not in orders:
         raise ValueError(f"order is {order!r}, and this model goes up to {orders[-1]}")

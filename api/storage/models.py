@@ -30,6 +30,13 @@ SCALES = ("levels", "shares", "sittings")
 Arrays = dict[str, np.ndarray]
 
 
+def for_serving(fit: Fit) -> Fit:
+    """Of its rows, it keeps who had which item and when."""
+    rows, design = fit.posterior.rows, fit.posterior.design
+    bare = replace(Observations.of(design, rows.user, rows.item), time=rows.time)
+    return replace(fit, posterior=replace(fit.posterior, rows=bare), whole=False)
+
+
 def save(fit: Fit, path: archive.Path) -> None:
     posterior, tensorizer, rows = fit.posterior, fit.tensorizer, fit.posterior.rows
     states = {f"member{number}": state for number, state in enumerate(posterior.states())}
@@ -59,6 +66,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "gated_ids": tensorizer.ids,
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
+        "whole": fit.whole,
         "history": asdict(history.dials) if history else None,
         "curves": fit.curves.attrs,
     }
@@ -139,7 +147,8 @@ def _rebuilt(
         history = History(ease, Dials(**meta["history"]), **tensors("history"))
     curves = pd.DataFrame(under("curves", arrays))
     curves.attrs = meta["curves"]
-    return Fit(asked, settings, interaction, encoding, tensorizer, posterior, history, curves)
+    parts = encoding, tensorizer, posterior, history, curves
+    return Fit(asked, settings, interaction, *parts, meta.get("whole", True))
 
 
 def _check_rows(design: Design, rows: Observations) -> None:

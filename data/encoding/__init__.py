@@ -1,7 +1,7 @@
 """From the user's tables to codes and sparse matrices, and back to the user's ids."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ from bpfis.data.encoding.features import (
     titles_of,
 )
 from bpfis.data.encoding.fields import Field
-from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
+from bpfis.data.encoding.ids import Ids, read_ids
 from bpfis.data.encoding.interactions import (
     FEEDBACK,
     Columns,
@@ -191,18 +191,29 @@ class Encoding:
         return rows
 
     def add(
-        self, rows: pd.DataFrame | None, item_features: Tables = None, user_features: Tables = None
+        self,
+        rows: pd.DataFrame | None,
+        item_features: Tables = None,
+        user_features: Tables = None,
+        widens: Callable[[Field], bool] | None = None,
     ) -> tuple[Self, Rows]:
         """An encoding that also knows the users and items of these tables, and `rows` encoded.
 
         Old codes, the features and their scaling stay as they are. A known id's new feature row
-        replaces what it had from the fitted table with those columns.
+        replaces what it had from the fitted table with those columns. The fields that `widens`
+        accepts take on their new categories, which moves the codes of later features.
         """
         if rows is None:
             rows = pd.DataFrame(columns=list(self.roles.values()))
         read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
         item_tables = self._later_tables(item_features, "item", read, matrices)
         user_tables = self._later_tables(user_features, "user", read, matrices)
+        if widens is not None:
+            frames = [(table.frame, table.side) for table in (*item_tables, *user_tables)]
+            self = self._widened(
+                matrices.new_categories([*frames, (read.frame, "context")], widens)
+            )
+            matrices = Matrices(self.fields, matrices.left_out)
         item_ids = self.item_ids.extended([read.items, *(table.ids for table in item_tables)])
         user_ids = self.user_ids.extended([read.users, *(table.ids for table in user_tables)])
         grown = replace(
@@ -217,6 +228,30 @@ class Encoding:
         matrices.warn()
         time = self._time_column(read.frame)
         return grown, without_repeats(self._timed(encoded, read.frame), read, time)
+
+    def _widened(self, new: Mapping[Field, tuple[str, ...]]) -> Self:
+        if not new:
+            return self
+        fields = tuple(replace(f, values=f.values + new.get(f, ())) for f in self.fields)
+        features, columns = describe(fields), self.columns.copy()
+        wide = replace(self, fields=fields, features=features, columns=columns)
+        codes = wide.codes_of(self)
+        features.loc[codes, "name"] = self.features["name"].to_numpy()
+        for field, values in new.items():
+            line = (columns["column"] == field.column) & (columns["features"] == field.width)
+            columns.loc[line, "features"] += len(values)
+        moved: dict[str, Any] = {}
+        for name in _MATRICES:
+            old = getattr(self, name)
+            parts = old.data, codes[old.indices], old.indptr
+            moved[name] = csr_array(parts, (old.shape[0], len(features)))
+        return replace(wide, **moved)
+
+    def codes_of(self, earlier: "Encoding") -> np.ndarray:
+        """The present code of each feature of an encoding that this one grew from."""
+        pairs = list(zip(self.fields, earlier.fields, strict=True))
+        shifts = np.cumsum([0, *(now.width - then.width for now, then in pairs)])[:-1]
+        return np.arange(len(earlier.features)) + shifts.repeat([f.width for f in earlier.fields])
 
     def _time_column(self, frame: pd.DataFrame) -> Any:
         return None if self.time is None else match_column(frame, [self.time])
@@ -277,10 +312,10 @@ class Encoding:
 
     def user_codes(self, ids: Iterable[Any]) -> np.ndarray:
         """The code of each id, -1 for an unknown one."""
-        return self.user_ids.codes(_listed(ids, "user"))
+        return _codes(self.user_ids, ids, "user")
 
     def item_codes(self, ids: Iterable[Any]) -> np.ndarray:
-        return self.item_ids.codes(_listed(ids, "item"))
+        return _codes(self.item_ids, ids, "item")
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Everything, as a dict that JSON can hold and numeric arrays."""
@@ -345,12 +380,17 @@ class Encoding:
         return column
 
 
-def _listed(ids: Any, side: str) -> IdColumn:
+def _codes(known: Ids, ids: Any, side: str) -> np.ndarray:
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         ids = [ids]
     typed = isinstance(ids, np.ndarray | pd.Series | pd.Index)
+    if typed and len(ids) == 1:  # a service asks for one known user at a time
+        (one,) = ids.tolist()
+        if type(one) in (int, str) and str(one) in known.code_of:
+            return np.array([known.code_of[str(one)]])
     column = pd.Series(ids) if typed else pd.Series(list(ids), dtype=object)
-    return read_ids(prepared(column.reset_index(drop=True).to_frame(side), f"{side}s"), side)
+    frame = prepared(column.reset_index(drop=True).to_frame(side), f"{side}s")
+    return known.codes(read_ids(frame, side))
 
 
 def _stored(value: Field | RowRules) -> dict[str, Any]:

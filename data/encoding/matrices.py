@@ -1,7 +1,7 @@
 """Fields' entries as sparse matrices, with a row for each item, user or interaction."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import folded, match_column
 from bpfis.data.encoding.fields import MAX_FEATURES, Entries, Field, entries
-from bpfis.data.encoding.ids import Ids
+from bpfis.data.encoding.ids import Ids, natural_order
 from bpfis.data.encoding.shapes import FeatureTable
 from bpfis.data.errors import DataError, place, shown
 
@@ -18,12 +18,12 @@ from bpfis.data.errors import DataError, place, shown
 class Matrices:
     """Builds matrices over fixed fields, and gathers what it leaves out into one warning."""
 
-    def __init__(self, fields: Sequence[Field]) -> None:
+    def __init__(self, fields: Sequence[Field], left_out: Sequence[str] = ()) -> None:
         self.fields = fields
         starts = np.cumsum([0, *(field.width for field in fields)]).tolist()
         self.width: int = starts.pop()
         self.start_of = {(f.side, f.column): at for f, at in zip(fields, starts, strict=True)}
-        self.left_out: list[str] = []
+        self.left_out = list(left_out)
 
     def read(self, frame: pd.DataFrame, side: str) -> dict[Field, Entries]:
         """The entries of whichever fields of `side` a later table has."""
@@ -34,6 +34,17 @@ class Matrices:
             for field in self.fields
             if field.side == side and folded(field.column) in loose
         }
+
+    def new_categories(
+        self, frames: Sequence[tuple[pd.DataFrame, str]], wanted: Callable[[Field], bool]
+    ) -> dict[Field, tuple[str, ...]]:
+        """What later tables, each given with its side, hold that the `wanted` fields lack."""
+        new: dict[Field, set[str]] = {}
+        for frame, side in frames:
+            for field, found in self.read(frame, side).items():
+                if found.unknown and field.values and not field.numeric and wanted(field):
+                    new.setdefault(field, set()).update(found.unknown)
+        return {field: tuple(sorted(values, key=natural_order)) for field, values in new.items()}
 
     def context(
         self, frame: pd.DataFrame, found: Mapping[Field, Entries] | None = None

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import Sparse, find
+from bpfis.model.sparse.matrix import Sparse, find, take
 
 # The closed form costs the cube of the items, so only the most chosen take part; and a
 # candidate keeps only its largest weights.
@@ -28,6 +29,19 @@ class Ease:
     def into(self, items: Tensor) -> Sparse:
         """(items, popular)"""
         return self.weights.take(self.places(items))
+
+    def pull(self, chosen: Tensor, items: Tensor) -> Tensor:
+        """(items, users), from what each user's choices weigh: (popular, users)."""
+        if len(items) < len(self.items) // 2:
+            return self.into(items) @ chosen
+        if chosen.shape[1] == 1:  # it is quicker to go through the few items that they chose
+            mine = chosen[:, 0].nonzero()[:, 0]
+            out = self.weights.T.take(mine)
+            amounts = out.weights * chosen[mine, 0].index_select(0, out.rows)
+            pulled = torch.zeros_like(chosen[:, 0]).index_add_(0, out.columns, amounts)[:, None]
+        else:
+            pulled = self.weights @ chosen
+        return take(pad(pulled, (0, 0, 1, 0)), self.places(items) + 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,7 @@ class History:
 
     def pull(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """(items, users)"""
-        return self.ease.into(items) @ self.chosen(past, users)
+        return self.ease.pull(self.chosen(past, users), items)
 
     def terms(self, rows: Observations, past: Observations) -> tuple[Tensor, Tensor, Tensor]:
         """Each (row, item chosen in `past`, amount) of `strength × pull`."""

@@ -77,6 +77,14 @@ def fit_history(
             return search.history(dials)
     else:
         dials = replace(dials, **CAUTIOUS)
+    return refreshed(dials, rows, items)
+
+
+@torch.no_grad()
+def refreshed(dials: Dials, rows: Observations, items: int) -> History:
+    """The history of these rows, as of the latest, under dials that are already chosen."""
+    if dials.trend and rows.time is not None:
+        dials = replace(dials, now=float(rows.time.max()))
     ease = Cooccurrence.of(rows).solved(dials.penalty, dials.penalty_per_user)
     return History.of(ease, dials, rows, items)
 

@@ -82,8 +82,7 @@ class FullChains:
         stride = 1 << max(((done - self._warm_up) // self.share).bit_length() - 1, 0)
         chain.kept = {n: x for n, x in chain.kept.items() if n >= self._warm_up and not n % stride}
         if not done % stride:
-            sites, values = chain.target.system.sites, chain.now.values.items()
-            chain.kept[done] = {n: _coarse(x[:, 0]) if n in sites else x[:, 0] for n, x in values}
+            chain.kept[done] = kept_draw(chain.target, chain.now)
 
     def _watched(self, chain: _Chain) -> Values:
         """Samples of what the fit reports. Embeddings can turn, so only their products count."""
@@ -141,6 +140,12 @@ class FullChains:
             sweeps = sorted({int(name.partition("/")[0]) for name in under("kept", mine)})
             chain.kept = {done: under(f"kept/{done}", mine) for done in sweeps}
             chain.trace = list(mine["trace"])
+
+
+def kept_draw(target: Target, state: State) -> Values:
+    """The state of one chain, as a posterior holds it."""
+    sites = target.system.sites
+    return {n: _coarse(x[:, 0]) if n in sites else x[:, 0] for n, x in state.values.items()}
 
 
 def _coarse(draw: Tensor) -> Tensor:

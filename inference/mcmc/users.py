@@ -11,7 +11,7 @@ from bpfis.inference.mcmc.weights import Langevin
 from bpfis.inference.posterior import Posterior
 from bpfis.model.rng import bernoulli, generator_for
 from bpfis.model.sparse.alternatives import Proposal, choice_sets
-from bpfis.model.sparse.batch import CELLS, make_batch
+from bpfis.model.sparse.batch import PERSONAL, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.scoring import Values
 
@@ -76,8 +76,7 @@ class UserChains:
         self.rng = generator_for(users.device, posterior.seed, int(users[0]), len(draws))
         values = posterior.draws(keys, draws)
         if len(set(draws)) < len(draws):
-            spaces = ("users", "sittings", *CELLS.values())
-            own = {space: keys[space] for space in spaces if space in keys}
+            own = {space: keys[space] for space in PERSONAL if space in keys}
             starts = list(range(len(draws))) if len(posterior.hypers) == 1 else draws
             values |= replace(posterior, seed=posterior.seed + 1).draws(own, starts)
         self.kernels = of_users(self.target)

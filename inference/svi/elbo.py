@@ -10,6 +10,7 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import Normal, kl_divergence, register_kl
 
+from bpfis.model.process import own_pyro
 from bpfis.model.rng import normal
 from bpfis.model.terms.scoring import Values
 
@@ -66,8 +67,7 @@ def elbo(model: Callable[[], object], guide: Callable[[], object]) -> Estimate:
     Pyro's `TraceMeanField_ELBO` computes the same for a full batch, but evaluates densities that
     it then discards, and scales a KL as the guide's site says where we follow the model's.
     """
-    # The block hides these sites from any handlers of the caller's.
-    with poutine.block(), pyro.settings.context(**UNCHECKED):
+    with own_pyro(), pyro.settings.context(**UNCHECKED):
         guide_trace: Any = poutine.trace(guide).get_trace()
         draws, weights = {}, {}
         for name, site in guide_trace.iter_stochastic_nodes():

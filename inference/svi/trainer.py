@@ -28,6 +28,7 @@ WARM_UP = 0.3
 POINT_SPEED = 0.1
 # Log-odds have several units to travel.
 SELECTION_SPEED = 3.0
+RESUMED_SCALE_SPEED = 0.3
 STRETCH_RATE = 0.15
 VALIDATIONS, PATIENCE = 20, 6
 
@@ -41,6 +42,7 @@ class Plan:
     learn_priors: bool = True  # False keeps the priors and the noise as they are given
     alternate: bool = False  # selections in odd epochs and weights in even ones
     only_users: bool = False  # hold everything that users share
+    resumed: bool = False  # the guide is already fitted, to most of the rows
 
 
 Gradients = dict[str, tuple[Tensor, Place | None]]
@@ -148,7 +150,11 @@ class Trainer:
         warm_up = min(1.0, 0.1 + 0.9 * progress / WARM_UP) if plan.learn_priors else 1.0
         batch, places = self.blocks.get(block, rng)
         value, gradients, stretches = self.gradients(
-            batch, places, FINAL_TEMPERATURE**progress, plan.kl_weight * warm_up, rng
+            batch,
+            places,
+            FINAL_TEMPERATURE ** max(progress, plan.resumed),
+            plan.kl_weight * warm_up,
+            rng,
         )
         for name, gradient in stretches.items():
             self.stretches[name] = gradient + self.stretches.get(name, 0)
@@ -178,10 +184,16 @@ class Trainer:
         self.guide.hyper[name] = log_odds.sigmoid()
 
     def _units(self, name: str, place: Place) -> Tensor | float:
-        """A mean moves in units of its prior's scale, which differ tenfold between tables."""
+        """A mean moves in units of its prior's scale, which differ tenfold between tables.
+
+        In a resumed fit the unit is its own scale, so that what is well known stays put.
+        """
         guide, site = self.guide, self.guide.sites[name]
         if not site.width:
             return SELECTION_SPEED
+        if self.plan.resumed:
+            scale = place.of(guide.tables[name])[:, 1].exp()
+            return torch.stack([scale, torch.full_like(scale, RESUMED_SCALE_SPEED)], 1)
         keys = place.of(guide.keys[site.space])
         _, scale = guide.model.priors.of_weights(site, keys, guide.hyper)
         return torch.stack([scale, torch.ones_like(scale)], 1)
@@ -236,7 +248,8 @@ class Trainer:
             em.update_rates(guide, private, team)
         if epoch >= settled and guide.model.priors.groups > 1:
             rng = generator_for(guide.model.design.device, plan.seed, epoch)
-            em.update_groups(guide, team, rng, restart=epoch in (settled, 2 * settled))
+            restart = epoch in (settled, 2 * settled) and not plan.resumed
+            em.update_groups(guide, team, rng, restart)
 
     def _validate(self, epoch: int) -> float:
         due = (self.plan.epochs - 1 - epoch) % max(self.plan.epochs // VALIDATIONS, 1) == 0

@@ -26,6 +26,7 @@ from bpfis.model.sparse.matrix import Sparse, take
 SETS = {1: "features", 2: "pairs", 3: "triples"}
 CELLS = {1: "cells", 2: "pair_cells", 3: "triple_cells"}
 ORDER = {space: order for spaces in (SETS, CELLS) for order, space in spaces.items()}
+PERSONAL = ("users", "sittings", *CELLS.values())  # the spaces that belong to users
 Keys = dict[str, Tensor]
 
 

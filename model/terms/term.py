@@ -12,7 +12,7 @@ is all that is needed to derive
 
 from dataclasses import dataclass
 
-from bpfis.model.sparse.batch import CELLS, ORDER
+from bpfis.model.sparse.batch import ORDER, PERSONAL
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Site:
     @property
     def personal(self) -> bool:
         """Whether its rows belong to users."""
-        return self.space in ("users", "sittings", *CELLS.values())
+        return self.space in PERSONAL
 
 
 @dataclass(frozen=True)

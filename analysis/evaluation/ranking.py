@@ -1,0 +1,131 @@
+"""Ranking held-out items with any scorer, and describing its lists."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bpfis.analysis import metrics
+from bpfis.data.errors import DataError
+from bpfis.data.splits import Split
+
+Scorer = Callable[[Sequence[Any], Sequence[Any]], np.ndarray]
+"""User ids, item ids -> scores: (users, items). Higher is better."""
+
+NEGATIVES = 99
+CHUNK_CELLS = 4_000_000  # scores asked for in one call
+
+
+def rank_held_out(
+    scorer: Scorer,
+    split: Split,
+    catalogue: Iterable[Any],
+    *,
+    part: str = "test",
+    seed: int = 0,
+    max_users: int | None = None,
+) -> pd.DataFrame:
+    """Rank each held-out (user, item) pair of `part`, "test" or "validation".
+
+    Returns user, item, train_rows (the user's), and two ranks, in which ties and NaN lose:
+    `rank`, among the item and 99 negatives that depend on the seed and the split, not the scorer;
+    `full_rank`, its place in the user's list of the whole catalogue. That list leaves out what the
+    user is known to have (training items, and validation items when testing), and holds the
+    user's other held-out items. `max_users` ranks a random sample of the users.
+    """
+    if part not in ("test", "validation"):
+        raise ValueError(f"part must be 'test' or 'validation', not {part!r}")
+    if max_users is not None and max_users < 1:
+        raise ValueError(f"max_users must be 1 or more, not {max_users}")
+    held = getattr(split, part)[["user", "item"]].drop_duplicates().reset_index(drop=True)
+    if held.empty:
+        raise DataError(f"the {part} part has no rows to rank")
+    items = pd.Index(list(catalogue)).unique()
+    targets = items.get_indexer(held["item"])
+    if (targets < 0).any():
+        stray = held["item"][targets < 0].tolist()[0]
+        raise DataError(f"the held-out item {stray!r} is not in the catalogue")
+    owners, distinct = pd.factorize(held["user"], sort=True)
+    users = pd.Index(distinct.tolist())
+
+    known = pd.concat([split.train, split.validation]) if part == "test" else split.train
+    known_items = items.get_indexer(known["item"])
+    known_owners = np.where(known_items < 0, -1, users.get_indexer(known["user"]))
+    known_by_user = _grouped(known_items, known_owners, len(users))
+    rows_by_user = _grouped(np.arange(len(held)), owners, len(users))
+
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(users))[:max_users])
+    sampled, full = np.zeros((2, len(held)), dtype=np.int64)
+    item_ids, step = items.tolist(), max(1, CHUNK_CELLS // len(items))
+    for start in range(0, len(chosen), step):
+        chunk = chosen[start : start + step]
+        scores = np.asarray(scorer(users[chunk].tolist(), item_ids))
+        if scores.shape != (len(chunk), len(items)):
+            raise ValueError(
+                f"the scorer returned shape {scores.shape} "
+                f"for {len(chunk)} users and {len(items)} items"
+            )
+        for user, row in zip(chunk, scores, strict=True):
+            rows = rows_by_user[user]
+            # A stream per user keeps the negatives the same whichever other users are ranked.
+            random = np.random.default_rng([seed, user])
+            sampled[rows], full[rows] = _ranks(row, targets[rows], known_by_user[user], random)
+
+    trained = users.get_indexer(split.train["user"])
+    train_rows = np.bincount(trained[trained >= 0], minlength=len(users))[owners]
+    ranks = held.assign(train_rows=train_rows, rank=sampled, full_rank=full)
+    return ranks[full > 0].reset_index(drop=True)
+
+
+def _grouped(values: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
+    """The values of each owner from 0 to count - 1; those of owner -1 are left out."""
+    order = np.argsort(owners, kind="stable")
+    return np.split(values[order], np.searchsorted(owners[order], np.arange(count)))[1:]
+
+
+def _ranks(
+    scores: np.ndarray, targets: np.ndarray, known: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    negative = np.ones(len(scores), dtype=bool)
+    negative[known] = negative[targets] = False
+    own, rivals = scores[targets].astype(float), scores[negative]
+    drawn = random.choice(len(rivals), min(NEGATIVES, len(rivals)), replace=False)
+    # Held-out items share one list, so those that tie with each other take successive places.
+    ahead = np.argsort(np.argsort(-own, kind="stable"))
+    return (
+        metrics.pessimistic_ranks(own, rivals[drawn]),
+        metrics.pessimistic_ranks(own, rivals) + ahead,
+    )
+
+
+def list_metrics(
+    scorer: Scorer, split: Split, catalogue: Iterable[Any], cutoff: int
+) -> dict[str, float]:
+    """Of the test users' top N among the items that they do not have. Ties go to the first.
+
+    catalogue_coverage@N is the share of the catalogue that is in someone's list.
+    popularity_bias@N is the lists' mean popularity over that of the users' test items, where an
+    item's is 1 + its training users, and users count alike. Above 1, lists are more mainstream.
+    """
+    items, users = pd.Index(list(catalogue)).unique(), pd.Index(split.test["user"].unique())
+    known = pd.concat([split.train, split.validation])
+    item, owner = items.get_indexer(known["item"]), users.get_indexer(known["user"])
+    had = _grouped(item, np.where(item < 0, -1, owner), len(users))
+    counts = split.train[["user", "item"]].drop_duplicates()["item"].value_counts()
+    popularity = 1 + counts.reindex(items, fill_value=0).to_numpy()
+    lists, step = [], max(1, CHUNK_CELLS // len(items))
+    for start in range(0, len(users), step):
+        scores = np.asarray(scorer(users[start : start + step].tolist(), items.tolist()), float)
+        for row, seen in zip(scores, had[start:], strict=False):
+            order = np.argsort(-row, kind="stable")
+            lists.append(order[~np.isin(order, seen)][:cutoff])
+    test = split.test[["user", "item"]].drop_duplicates()
+    chosen = pd.Series(popularity[items.get_indexer(test["item"])]).groupby(
+        test["user"].to_numpy(), sort=False
+    )
+    listed = np.mean([popularity[one].mean() for one in lists if len(one)])
+    return {
+        f"catalogue_coverage@{cutoff}": len(np.unique(np.concatenate(lists))) / len(items),
+        f"popularity_bias@{cutoff}": float(listed / chosen.mean().mean()),
+    }

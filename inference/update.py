@@ -1,0 +1,120 @@
+"""A posterior for more rows, reached from the present one. Everything moves, shared weights too.
+
+`share` is the part of the rows that are new. The more there are, the longer it takes.
+"""
+
+import math
+from copy import deepcopy
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from bpfis.inference import fold_in
+from bpfis.inference.addons.cold_items import with_cold_items
+from bpfis.inference.errors import Diverged
+from bpfis.inference.mcmc.full import kept_draw
+from bpfis.inference.mcmc.kernels import of_everything
+from bpfis.inference.mcmc.sampler import Step, Target, sweep
+from bpfis.inference.posterior import Draws, Posterior, Variational
+from bpfis.inference.svi.blocks import Blocks
+from bpfis.inference.svi.guide import places_of
+from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.threads import side_by_side
+from bpfis.model.priors import slope_posterior
+from bpfis.model.rng import generator_for
+from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.terms.scoring import Values
+
+# Of SVI: over the users with new rows, and then over everyone. Rates are in posteriors' scales.
+USER_EPOCHS, USER_RATE = 10, 0.5
+EPOCHS, RATE = 2, 0.4
+# What the epochs or the sweeps grow by, when nearly all rows are new.
+MORE_EPOCHS, MORE_SWEEPS = 30, 20
+Some = TypeVar("Some", bound=Posterior)
+
+
+def by_svi(
+    old: Variational, rows: Observations, theirs: Observations, plan: Plan, size: int, share: float
+) -> Variational:
+    """`rows` are all that SVI trains on, and `theirs` those of the users with new ones."""
+    plan = replace(plan, seed=plan.seed + len(rows), learn_priors=False, resumed=True)
+    old = _with_everyone(old)
+    if len(theirs):
+        old = fold_in.by_svi(
+            old, theirs, replace(plan, epochs=USER_EPOCHS, learning_rate=USER_RATE)
+        )
+    # Training works in place, and readers may still hold the old posterior.
+    guide, system = old.guide, old.system
+    model = replace(old.model, system=replace(system, network=deepcopy(system.network)))
+    blocks = Blocks(model, rows, size, Team())
+    guide = replace(
+        guide,
+        model=model,
+        hyper={name: value.clone() for name, value in guide.hyper.items()},
+        keys=blocks.keys,
+        tables=guide.rows(blocks.keys),
+        pair_guide=deepcopy(guide.pair_guide),
+    )
+    epochs = EPOCHS + math.floor(MORE_EPOCHS * share)
+    for _ in Trainer(guide, blocks, replace(plan, epochs=epochs, learning_rate=RATE)).epochs():
+        pass
+    return Variational.of(with_cold_items(guide, old.rows.item), old.rows, old.seed)
+
+
+def by_gibbs(old: Draws, share: float) -> Draws:
+    """Every kept draw takes a sweep or a few under the new posterior.
+
+    For the same work, the draws stay as far apart as the whole fit made them, where running its
+    chains on would give a few that are nearly alike.
+    """
+    old, members = _with_everyone(old), len(old.hypers)
+    first = Target(old.model, make_batch(old.design, old.rows, old.system.orders))
+    keys, sweeps = first.batch.keys, 1 + math.floor(MORE_SWEEPS * share)
+    places, number = places_of(old.keys, keys), {old.member(n): n for n in range(members)}
+
+    @torch.no_grad()
+    def moved(member: int) -> Values:
+        target = first.twin()
+        rng = generator_for(old.design.device, old.seed, len(old.rows), 2**33 + member)
+        state, kernels = (
+            target.start(old.draws(keys, [number[member]], places)),
+            of_everything(target),
+        )
+        for _ in range(sweeps):
+            state, _ = sweep(kernels, state, Step(rng))
+        if not state.score.isfinite().all():
+            raise Diverged("the Gibbs sampler diverged on the new rows; fit again")
+        return kept_draw(target, state)
+
+    with side_by_side(members) as each:
+        states = list(each(moved, range(members)))
+    return Draws.of(old.model, keys, old.rows, old.seed, states, old.chains)
+
+
+@torch.no_grad()
+def reprofiled(old: Some, design: Design) -> Some:
+    """Under a design with other profiles of who rated what, each member's slopes on them."""
+    model, hypers = old.model.on(design), []
+    sites = [old.system.weights[name] for name in design.profiles]
+    for hyper, means in zip(
+        old.hypers, old.means({site.space: old.keys[site.space] for site in sites}), strict=True
+    ):
+        hypers.append(dict(hyper))
+        for site in sites:
+            name, keys = f"{site.name}/slope", old.keys[site.space]
+            evidence = model.priors.slope_evidence(site, keys, means[site.name], hyper)
+            blank = {name: evidence.new_zeros(len(evidence), site.width)}
+            axes, mean, _ = slope_posterior(site, evidence, hyper | blank)
+            hypers[-1][name] = axes @ mean
+    return replace(old, model=model).with_hypers(hypers)
+
+
+def _with_everyone(old: Some) -> Some:
+    """With a membership for each user, where there are groups."""
+    priors, users = old.model.priors, torch.arange(old.design.users, device=old.design.device)
+    if priors.groups == 1:
+        return old
+    return old.with_hypers([h | {"membership": priors.membership(users, h)} for h in old.hypers])
