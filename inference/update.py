@@ -29,8 +29,8 @@ from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.terms.scoring import Values
 
 # Of SVI: over the users with new rows, and then over everyone. Rates are in posteriors' scales.
-USER_EPOCHS, USER_RATE = 10, 0.5
-EPOCHS, RATE = 2, 0.4
+USER_EPOCHS, USER_RATE = 10, 0.35
+EPOCHS, RATE = 2, 0.2
 # What the epochs or the sweeps grow by, when nearly all rows are new.
 MORE_EPOCHS, MORE_SWEEPS = 30, 20
 Some = TypeVar("Some", bound=Posterior)

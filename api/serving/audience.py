@@ -22,7 +22,8 @@ def audience(fit: Fit, item: Any, k: int | None, context: Context) -> pd.DataFra
     rows, users = fit.posterior.rows, torch.arange(len(fit.encoding.users), device=fit.device)
     users = users[~torch.isin(users, rows.user[rows.item == code])]
     names = ["score", *(chances.CHANCES if fit.choosing else ())]
-    queries, parts = in_context(fit, *[users.cpu().numpy()] * 2, context), []
+    asked = users.cpu().numpy()
+    queries, parts = in_context(fit, asked, asked, context), []
     for _, scores in chances.chunks(fit, queries, code):
         parts.append(torch.cat(scores.columns(names)))
     nobody = torch.zeros(len(names), 0, dtype=torch.float64, device=fit.device)

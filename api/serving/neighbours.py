@@ -23,7 +23,7 @@ PANEL, PANEL_CELLS, DIMENSIONS = 1000, 1 << 25, 64
 # A direction's weight is this power of its size. Below 1, broad tastes drown fine ones less.
 WHITENING = 0.5
 # A neighbour with n rows has its similarity scaled by sqrt((n + 1) / (n + 1 + DOUBT)).
-DOUBT = 5.0
+DOUBT = 2.0
 SHARED, TASTES, TASTE_ITEMS = 5, 3, 5
 
 
@@ -48,9 +48,9 @@ def similar(fit: Fit, role: str, ids: Any, k: int) -> pd.DataFrame:
         cosine[cosine <= 0] = -torch.inf
         column, row, rank = top(cosine, min(k, len(cosine)))
         found.append((part[column], row, rank, cosine[row, column].double()))
-    own, other, rank, similarity = (torch.cat(x).cpu().numpy() for x in zip(*found, strict=True))
+    own, other, ranks, similarity = (torch.cat(x).cpu().numpy() for x in zip(*found, strict=True))
     names = getattr(encoding, f"{role}s")
-    table = {role: names[own], "neighbour": names[other], "rank": rank, "similarity": similarity}
+    table = {role: names[own], "neighbour": names[other], "rank": ranks, "similarity": similarity}
     if role == "item" and encoding.titles is not None:
         table["title"] = encoding.titles.to_numpy()[other]
     table["shared"] = _shared(fit, getattr(encoding, f"{role}_features"), own, other)

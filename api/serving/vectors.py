@@ -15,7 +15,7 @@ from bpfis.serving.lists import check_count
 
 PANEL, PANEL_CELLS, USERS_AT_ONCE = 2000, 1 << 26, 256
 # Scores are multiplied by this before the softmax. The higher, the more the top of a list counts.
-SHARPNESS = 0.5
+SHARPNESS = 0.25
 JUDGED, TOP, FETCHED = 500, 10, 50
 
 

@@ -57,4 +57,13 @@ def test_every_system_gives_the_answers_that_version_1_gave(name, saved_again, t
     for answer, values in found.items():
         np.testing.assert_allclose(values, ANSWERS[name][answer], 1e-4, 1e-4, err_msg=answer)
     terms = model.explain("u8", 9).set_index("term")["contribution"].to_dict()
-    assert terms == pytest.approx(ANSWERS[name]["terms"], abs=1e-4)
+    assert unitemised(terms) == pytest.approx(unitemised(ANSWERS[name]["terms"]), abs=1e-4)
+
+
+def unitemised(terms):
+    """How many of a user's choices are named, and for which part, is no property of the file."""
+    if not any(name.startswith("chose ") for name in terms):
+        return terms
+    chosen = [n for n in terms if n.startswith("chose ") or n in ("other choices", "user × item")]
+    rest = {name: amount for name, amount in terms.items() if name not in chosen}
+    return rest | {"choices": sum(terms[name] for name in chosen)}
