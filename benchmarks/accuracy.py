@@ -86,6 +86,7 @@ SYSTEMS = {
     "biases": System(peers.biases, [{}], ["ratings"]),
     "myfm": System(peers.myfm, peers.MYFM_GRID, ["ratings", "noise-ratings"]),
     "myfm-probit": System(peers.myfm_probit, peers.PROBIT_GRID, ["ratings"]),
+    "myfm-probit-dated": System(peers.myfm_probit, [{"features": True}], ["timed-ratings"]),
     "myfm-probit-timed": System(peers.myfm_probit, peers.PROBIT_TIMED_GRID, ["timed-ratings"]),
 }
 

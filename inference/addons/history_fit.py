@@ -22,11 +22,11 @@ ROWS_OF_A_USER, SHARE_ASIDE = 3, 0.03
 # Fewer held-out rows decide nothing, and leave the dials cautious.
 FEWEST, CAUTIOUS = 50, {"penalty": 200.0, "half_life": 20.0}
 # Where the search starts. Beside a model's own scores, the weights need less of a penalty.
-START = {"choices": Dials(8.0, 25.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
+START = {"choices": Dials(8.0, 100.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
 POWER = 0.25  # the least, so that weights always count
 HALF_LIVES = (20.0, 5.0, 2.0)
 POWERS = (0.5, 1.0)
-PENALTIES_PER_USER, MORE_PENALTY = (0.1, 1.0), 4.0
+PENALTIES_PER_USER, OTHER_PENALTY = (0.1, 1.0), {"choices": 25.0, "ratings": 800.0}
 TREND_SHARES, TRENDS = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0)
 SHARPNESS = torch.arange(0.5, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
@@ -130,7 +130,8 @@ class _Search:
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]
-        found = self.better(found, [*penalties, {"penalty": MORE_PENALTY * start.penalty}])
+        penalties.append({"penalty": OTHER_PENALTY["ratings" if self.rated else "choices"]})
+        found = self.better(found, penalties)
         if time is not None:
             found = _winner(found, self.trends(found.dials, time))
         return self.sharpened(found.dials) if self.rated else found.dials
