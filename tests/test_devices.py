@@ -65,6 +65,10 @@ def whole_path(planted, name, device):
         assert model.inclusion([0, 11], sweeps=1, source=source)["probability"].between(0, 1).all()
     assert np.isfinite(model.predict(rows.head(5))["mean"]).all()
     assert len(model.recommend([0, 11], 3)) == len(model.recommend([0, 11], 3, thompson=True)) == 6
+    model.update(rows.head(9), pd.DataFrame({"item": [0], "features": [["new"]]}))
+    assert len(model.recommend(0, 2, reasons=True)) == len(model.explain(0, 1).head(2)) == 2
+    assert len(model.similar_items(0)) and len(model.similar_users(0)) and len(model.vectors()[0])
+    assert len(model.audience(0, 1)) == 1
     return model, rows
 
 

@@ -17,3 +17,12 @@ def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
     assert len(names["claims"]) > 20 and names["claims"]["selected"].mean() > 0.8
     total = names["plays"].ratings.query("user == 0")["rating"].sum()
     assert float(names["draws"]["response"].sum(-1).mean()) == pytest.approx(total, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_week_runs_on_real_data(real_data):
+    names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "week.py"))
+    assert len(names["hits"]) >= 5 and sum(names["hits"]) > 0
+    assert names["best"]["known_user"].all()
+    assert names["best"]["reason"].str.startswith("because you chose").all()
+    assert names["neighbours"]["shared"].str.contains("Children|Adventure").sum() >= 3

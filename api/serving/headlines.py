@@ -51,7 +51,9 @@ def _headlines(fit: Fit, user: Tensor, item: Tensor, order: str) -> list[str]:
 
 def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[list[str]]:
     """The titles of the user's items that count most for each row."""
-    parts: list[tuple[Tensor, ...]] = [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
+    parts: list[tuple[Tensor, ...]] = (
+        [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
+    )
     if fit.likelihood.chooses and has_embeddings(fit):
         own = take(scope.values["user"], query) * take(scope.values["item"], rows.item)
         parts.append(resembling(fit, rows.user, rows.item, own[..., 1:].sum(-1).mean(-1)))

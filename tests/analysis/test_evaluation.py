@@ -7,7 +7,7 @@ from pytest import approx
 from scipy import stats
 
 from bpfis.analysis import evaluation
-from bpfis.analysis.baselines import popularity
+from bpfis.analysis.baselines import biases, popularity
 from bpfis.analysis.evaluation import as_table, evaluate, rank_held_out, ranking_metrics, summarize
 from bpfis.data.datasets import Dataset
 from bpfis.data.errors import DataError
@@ -59,7 +59,7 @@ def test_negatives_depend_on_the_seed_alone(monkeypatch):
     assert whole["rank"].mean() == approx(whole["full_rank"].mean() * 100 / 272, rel=0.08)
     assert not whole.equals(rank_held_out(scorer, split, range(300), seed=1))
 
-    monkeypatch.setattr(evaluation, "CHUNK_CELLS", 1000)
+    monkeypatch.setattr(evaluation.ranking, "CHUNK_CELLS", 1000)
     asked = []
 
     def watched(users, items):
@@ -154,7 +154,7 @@ def test_systems_never_see_held_out_tags():
         assert set(items["item"][items["tags"].map(len) > 0]) == set(train["item"])
         return popularity(train)
 
-    assert len(evaluate({"spy": spy}, data, protocol="cold-items", seeds=[0, 1])) == 5
+    assert len(evaluate({"spy": spy}, data, protocol="cold-items", seeds=[0, 1])) == 7
 
 
 def seen_by_a_system(data, **options):
@@ -204,3 +204,56 @@ def test_columns_can_be_named_as_for_a_fit():
 def test_evaluate_explains_bad_input(data, options, message):
     with pytest.raises(DataError, match=message):
         evaluate({"popularity": popularity}, data, **options)
+
+
+def means_of(summary):
+    return summary.set_index(["system", "metric"])["mean"]
+
+
+def test_any_cutoff_names_and_moves_the_metrics():
+    found = [means_of(evaluate({"p": popularity}, LIKED, seeds=[0], cutoff=n)) for n in (3, 300)]
+    assert found[0]["p", "full_hr@3"] < 0.5 and found[1]["p", "full_hr@300"] == 1
+    with pytest.raises(ValueError, match="cutoff is 0"):
+        evaluate({"p": popularity}, LIKED, cutoff=0)
+
+
+def test_coverage_and_popularity_bias_of_lists_worked_by_hand():
+    def rows(*pairs):
+        return pd.DataFrame([tuple(pair) for pair in pairs], columns=["user", "item"])
+
+    split = Split(rows("ax", "bx", "cx", "cy"), rows("by"), rows("az", "bw", "bz"))
+    order = {"x": 4, "y": 3, "z": 2, "w": 1, "v": 0}
+
+    def scorer(users, items):
+        return [[order[item] for item in items]] * len(users)
+
+    # a gets y, which has one training user, and b gets z. No test item has any.
+    found = evaluation.ranking.list_metrics(scorer, split, "vwxyz", 1)
+    assert found == {"catalogue_coverage@1": 2 / 5, "popularity_bias@1": 1.5}
+
+
+def test_ratings_are_judged_as_ratings_and_lists_by_what_was_liked():
+    places = np.argwhere(np.random.default_rng(1).random(TASTE.shape) < 0.3)
+    stars = np.ceil(5 * TASTE)
+    table = pd.DataFrame(places, columns=["user", "item"]).assign(Stars=stars[tuple(places.T)])
+
+    class HalfOff:
+        def predict(self, rows):
+            assert "rating" not in rows
+            mean = stars[rows["user"], rows["item"]] + 0.5
+            return pd.DataFrame({"mean": mean, "lower": mean - 1, "upper": np.minimum(mean, 4)})
+
+        def log_density(self, rows):
+            return -rows["rating"].to_numpy()
+
+    systems = {"half": lambda *_: HalfOff(), "biases": biases, "sour": lambda *_: lookup(-stars)}
+    options = {"protocol": "random", "seeds": [0]}
+    found = means_of(evaluate(systems, table, implicit=False, **options))
+    test = random_split(table, 0).test["Stars"]
+    assert found["half", "rmse"] == approx(0.5) and found["biases", "rmse"] == approx(1.41, abs=0.1)
+    assert found["half", "interval_coverage"] == approx((test <= 4).mean())
+    assert found["half", "log_density"] == approx(-test.mean())
+    assert found["sour", "hr@10"] == 0 and ("sour", "rmse") not in found
+    assert means_of(evaluate({"sour": systems["sour"]}, table, **options))["sour", "full_hr@10"] > 0
+    with pytest.raises(ValueError, match="'biases' returned no scorer"):
+        evaluate({"biases": lambda *_: HalfOff()}, table, **options)

@@ -156,6 +156,33 @@ def test_evaluate_takes_a_scorer_of_your_own(run, folder):
     assert hits["flat:system"] == 0 < hits["bp-fm"]  # ties count against a system
 
 
+def test_evaluate_takes_ratings_as_ratings_unless_told_not_to(run):
+    flags = ("evaluate", "ratings.csv", "--seeds", 0, "--cutoff", 5, "--protocol", "random", *QUICK)
+    rated = run(*flags, "--sweeps", 10).set_index(["system", "metric"])["mean"]
+    assert 0.7 < rated["bp-fm", "interval_coverage"] <= 1 and rated["bp-fm", "log_density"] < 0
+    assert rated["bp-fm", "rmse"] == pytest.approx(rated["biases", "rmse"], rel=0.3)
+    assert rated["popularity", "popularity_bias@5"] > 1
+    assert {"full_ndcg@5", "rmse"} & set(run(*flags, "--implicit")["metric"]) == {"full_ndcg@5"}
+
+
+def test_the_commands_of_a_day(run, folder):
+    (folder / "today.csv").write_text("user,item,rating\nnew,1,2\nnew,=late,3\n007,=late,1\n")
+    (folder / "late.csv").write_text("item,features\n=late,f1|fresh\n")
+    run("update", "model", "today.csv", "--items", "late.csv", "--out", "newer")
+    assert "exists" in run("update", "model", "today.csv", "--out", "newer", fails=True)
+    assert "give a file" in run("update", "model", "--out", "other", fails=True)
+    assert "would be lost" in run(
+        "export", "newer", "--serving", "newer", "--overwrite", fails=True
+    )
+    run("export", "newer", "--serving", "bare", "--vectors", "index", "--dimensions", 4)
+    assert pd.read_csv(folder / "index" / "items.csv").shape == (41, 5)
+    assert run("recommend", "bare", "--user", "new", "--reasons")["reason"].str.len().all()
+    assert set(run("similar", "bare", "--item", "=late")["item"]) == {"'=late"}
+    assert set(run("similar", "bare", "--user", "007", "7", "-k", 2)["user"]) == {"007", "7"}
+    assert not {"new", "007"} & set(run("audience", "bare", "--item", "=late", "-k", 50)["user"])
+    assert "saved for serving" in run("inclusion", "bare", fails=True)
+
+
 def test_flags_cover_the_settings_the_data_sets_and_the_protocols():
     assert set(Settings().as_json()) <= set(vars(flags.parser().parse_args(["run"])))
     assert flags.DATASETS == datasets.NAMES

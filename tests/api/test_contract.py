@@ -164,3 +164,37 @@ def test_folding_in_helps_the_newcomer_and_nobody_else(system):
 def test_a_seed_repeats_exactly(system):
     first, second = system.fit(1), system.fit(1)
     np.testing.assert_array_equal(first.scores([1, 2]), second.scores([1, 2]))
+
+
+def test_an_update_takes_new_users_items_and_categories_and_spares_the_old_model(system, tmp_path):
+    before, test = system.model, system.world.test
+    rows = system.world.newcomer
+    rows = pd.concat([rows, test.head(6).assign(item=500)])
+    items = pd.DataFrame({"item": [500], "tags": [["war", "ants"]]})
+    scores = before.scores([1, 2])
+    if "preset" in system.settings:
+        with pytest.warns(UserWarning, match="no feature for: tags='ants'"):
+            after = copy(before).update(rows, items)
+    else:
+        after = copy(before).update(rows, items)
+        assert "ants" in set(after.explain(1, 500)["term"])
+    assert system.loss(after, rows[:-6]) < system.loss(before, rows[:-6])
+    assert system.loss(after, test) < 1.25 * system.loss(before, test)
+    np.testing.assert_array_equal(before.scores([1, 2]), scores)
+    after.save(tmp_path / "model")
+    loaded = bpfis.load(tmp_path / "model", interaction=system.interaction(), slab=Heavy())
+    np.testing.assert_allclose(loaded.scores([1, 24]), after.scores([1, 24]), atol=1e-5)
+    assert loaded.inclusion(24)["probability"].between(0, 1).all()
+
+
+def test_it_serves_without_its_responses(system, tmp_path):
+    system.model.save(tmp_path / "model", serving=True)
+    bare = bpfis.load(tmp_path / "model", interaction=system.interaction(), slab=Heavy())
+    test = system.world.test.head(9)
+    pd.testing.assert_frame_equal(bare.predict(test), system.model.predict(test))
+    assert bare.explain(3, 0)["contribution"].sum() == pytest.approx(bare.scores(3, 0), abs=1e-3)
+    assert bare.recommend([3, "stranger"], 2, reasons=True)["reason"].str.len().min() > 10
+    assert len(bare.audience(0, 3)) == 3
+    personal = system.settings.get("model") != "linear" or system.feedback != "clicks"
+    assert len(bare.similar_items(0, 3)) == len(bare.similar_users(1, 3)) == 3 * personal
+    assert bare.vectors()[0].attrs["top_10_in_10"] > 0.9

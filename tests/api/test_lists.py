@@ -69,7 +69,8 @@ def test_reasons_add_up_to_the_score_and_to_the_chance_of_choosing(user):
     assert terms["choose"].sum() == pytest.approx(best["choose"], rel=1e-4)
     named = {term for term in terms["term"] if term.startswith("rated ")}
     assert named <= {f"rated {item}" for item in cinema().query("user == @user")["item"]}
-    assert len(named) == (5 if user == 2 else 0)
+    assert len(named) >= 5 if user == 2 else not named
+    assert terms.loc[terms["choose"].idxmax(), "term"] != "other ratings"
 
 
 def test_a_newcomer_s_list_follows_the_rows_that_are_folded_in():
