@@ -52,13 +52,7 @@ class History:
 
     @classmethod
     def of(cls, ease: Ease, dials: Dials, rows: Observations, items: int) -> "History":
-        counts = rows.item.bincount(minlength=items + 1).float()
-        rise = torch.zeros_like(counts)
-        if dials.trend and rows.time is not None:
-            kept = _faded(rows.time, dials)
-            recent = torch.zeros_like(counts).index_add_(0, rows.item, kept) / kept.mean()
-            rise = ((recent + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
-        return cls(ease, dials, (counts + 0.5) / (len(rows.user.unique()) + 1), rise)
+        return cls(ease, dials, *popularity(dials, rows, items))
 
     def chosen(self, past: Observations, users: Tensor) -> Tensor:
         """(popular, users): what each of their choices weighs. `past` is sorted by user."""
@@ -149,6 +143,17 @@ class History:
             found[extra] = logsigmoid(found[extra])
             parts.append(found)
         return torch.cat(parts, 1)
+
+
+def popularity(dials: Dials, rows: Observations, items: int) -> tuple[Tensor, Tensor]:
+    """`share` and `rise`."""
+    counts = rows.item.bincount(minlength=items + 1).float()
+    rise = torch.zeros_like(counts)
+    if dials.trend and rows.time is not None:
+        kept = _faded(rows.time, dials)
+        recent = torch.zeros_like(counts).index_add_(0, rows.item, kept) / kept.mean()
+        rise = ((recent + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
+    return (counts + 0.5) / (len(rows.user.unique()) + 1), rise
 
 
 def later_rows(user: Tensor, time: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.addons.ease import Cooccurrence
-from bpfis.inference.addons.history import Dials, History, later_rows
+from bpfis.inference.addons.history import Dials, History, later_rows, popularity
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.rng import generator_for
@@ -27,7 +27,7 @@ POWER = 0.25  # the least, so that weights always count
 HALF_LIVES = (20.0, 5.0, 2.0)
 POWERS = (0.5, 1.0)
 PENALTIES_PER_USER, OTHER_PENALTY = (0.1, 1.0), {"choices": 25.0, "ratings": 800.0}
-TREND_SHARES, TRENDS = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0)
+TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0), 0.1
 SHARPNESS = torch.arange(0.5, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
 GAIN, CLEAR = 0.003, 1.0
@@ -72,13 +72,47 @@ def fit_history(
         most, among = SIZES[slow and rows.response is None]
         held = held.take(_spread(len(held), most).to(held.user))
         search = _Search(posterior, past, held, among)
-        dials = search.best(dials)
         if len(past) == len(rows):
-            return search.history(dials)
+            return search.history(search.best(dials))
+        dials = search.best(dials, _trend(rows, items))
     else:
         dials = replace(dials, **CAUTIOUS)
     ease = Cooccurrence.of(rows).solved(dials.penalty, dials.penalty_per_user)
     return History.of(ease, dials, rows, items)
+
+
+def _trend(rows: Observations, items: int) -> dict[str, float]:
+    """The trend under which earlier rows' popularity best ranks the latest tenth of all rows.
+
+    Users' own latest rows cannot show it: most of them are long past.
+    """
+    if rows.time is None:
+        return {}
+    late = rows.time > rows.time.sort().values[int((1 - LATEST) * (len(rows) - 1))]
+    before, after = (rows.take(part.nonzero()[:, 0]) for part in (~late, late))
+    if len(after) < FEWEST:
+        return {}
+    assert before.time is not None
+    owner, now = after.user.unique(return_inverse=True)[1], float(before.time.max())
+
+    def trial(size: float, life: float) -> _Trial:
+        dials = Dials(0.0, 0.0, trend=size, trend_half_life=life, now=now)
+        share, rise = popularity(dials, before, items)
+        scores = share.log() + size * rise
+        rank = len(scores) - torch.searchsorted(scores.sort().values, scores[after.item])
+        return _Trial(dials, owner.bincount(1 / torch.log2(rank + 1.0)) / owner.bincount())
+
+    tried = (trial(size, life) for life in _lives(before.time) for size in TRENDS)
+    best = _winner(trial(0.0, 1.0), tried).dials
+    now = float(rows.time.max())
+    return {"trend": best.trend, "trend_half_life": best.trend_half_life, "now": now}
+
+
+def _lives(time: Tensor) -> list[float]:
+    """Half-lives that reach back over the latest few hundredths, tenth or third of the rows."""
+    times = time.sort().values
+    starts = (times[int((1 - share) * (len(times) - 1))] for share in TREND_SHARES)
+    return sorted({float(times[-1] - start) for start in starts} - {0.0})
 
 
 class _Trial(NamedTuple):
@@ -123,7 +157,8 @@ class _Search:
         ease = self.solved(dials.penalty, dials.penalty_per_user)
         return History.of(ease, dials, self.past, self.posterior.design.items)
 
-    def best(self, start: Dials) -> Dials:
+    def best(self, start: Dials, trend: dict[str, float] | None = None) -> Dials:
+        """`trend` holds its dials, where they are not to be chosen on these rows."""
         found, time = self.climbed(start), self.past.time
         if time is not None:
             found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
@@ -132,9 +167,10 @@ class _Search:
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]
         penalties.append({"penalty": OTHER_PENALTY["ratings" if self.rated else "choices"]})
         found = self.better(found, penalties)
-        if time is not None:
+        if time is not None and trend is None:
             found = _winner(found, self.trends(found.dials, time))
-        return self.sharpened(found.dials) if self.rated else found.dials
+        dials = replace(found.dials, **trend or {})
+        return self.sharpened(dials) if self.rated else dials
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
         """Each change is tried at its own best strength."""
@@ -166,12 +202,9 @@ class _Search:
         return found
 
     def trends(self, dials: Dials, time: Tensor) -> Iterable[_Trial]:
-        """Half-lives reach back over the latest few hundredths, tenth or third of the rows."""
-        scores, times = self.scores(dials), time.sort().values
-        now = float(times[-1])
-        lives = {now - float(times[int((1 - share) * (len(times) - 1))]) for share in TREND_SHARES}
-        for life in sorted(lives - {0.0}):
-            unit = replace(dials, trend=1.0, trend_half_life=life, now=now)
+        scores = self.scores(dials)
+        for life in _lives(time):
+            unit = replace(dials, trend=1.0, trend_half_life=life, now=float(time.max()))
             trend = self.history(unit).trend(self.past, self.held.user, self.items[:, None])
             for size in TRENDS:
                 yield _Trial(replace(unit, trend=size), self.gains(scores.add(trend, alpha=size)))
