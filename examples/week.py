@@ -40,7 +40,7 @@ user = today["user"].iloc[0]
 film = titles.index[titles == "Toy Story (1995)"][0]
 best = model.recommend(user, k=5, reasons=True)
 neighbours = model.similar_items(film, k=5)
-with pd.option_context("display.width", 200, "display.max_colwidth", 110):
+with pd.option_context("display.width", 200, "display.max_colwidth", 120, "display.max_columns", 9):
     print(f"\nFor user {user}", best[["title", "reason"]], sep="\n")
     print(f"\nWhy {best['title'][0]}", model.explain(user, best["item"][0]).head(6), sep="\n")
     print(f"\nLike {titles[film]}", neighbours[["title", "similarity", "shared"]], sep="\n")

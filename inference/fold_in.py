@@ -64,11 +64,14 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
 
 
 def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variational:
-    """For the models that the sampler does not cover. `rows` are all the rows of some users."""
+    """For the models that the sampler does not cover. `rows` are all the rows of some users.
+
+    Or else they are all those of some items, where the plan moves only items.
+    """
     guide = posterior.guide
     blocks = Blocks(guide.model, rows, 1 << 14, Team(), posterior.rows.item)
     local = replace(guide, keys=blocks.keys, tables=guide.rows(blocks.keys))
-    for _ in Trainer(local, blocks, replace(plan, only_users=True)).epochs():
+    trainer = Trainer(local, blocks, replace(plan, only=plan.only or "users"))
+    for _ in trainer.epochs():
         pass
-    own = {n: local.tables[n] for n, site in guide.sites.items() if site.space in blocks.private}
-    return posterior.with_rows(blocks.keys, own)
+    return posterior.with_rows(blocks.keys, {n: local.tables[n] for n in trainer.moving_sites()})

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
@@ -28,8 +29,8 @@ from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.terms.scoring import Values
 
-# Of SVI: over the users with new rows, and then over everyone. Rates are in posteriors' scales.
-USER_EPOCHS, USER_RATE = 10, 0.35
+# Of SVI: over some users' or items' own rows, and then over all. Rates are in posteriors' scales.
+OWN_EPOCHS, OWN_RATE = 10, 0.35
 EPOCHS, RATE = 2, 0.2
 # What the epochs or the sweeps grow by, when nearly all rows are new.
 MORE_EPOCHS, MORE_SWEEPS = 30, 20
@@ -37,15 +38,23 @@ Some = TypeVar("Some", bound=Posterior)
 
 
 def by_svi(
-    old: Variational, rows: Observations, theirs: Observations, plan: Plan, size: int, share: float
+    old: Variational,
+    rows: Observations,
+    users: Tensor,
+    items: Tensor,
+    plan: Plan,
+    size: int,
+    share: float,
 ) -> Variational:
-    """`rows` are all that SVI trains on, and `theirs` those of the users with new ones."""
+    """`rows` are all that SVI trains on. `users` and `items` have far to go, and go first."""
     plan = replace(plan, seed=plan.seed + len(rows), learn_priors=False, resumed=True)
-    old = _with_everyone(old)
-    if len(theirs):
-        old = fold_in.by_svi(
-            old, theirs, replace(plan, epochs=USER_EPOCHS, learning_rate=USER_RATE)
-        )
+    old, own = _with_everyone(old), replace(plan, epochs=OWN_EPOCHS, learning_rate=OWN_RATE)
+    if len(users):
+        old = fold_in.by_svi(old, rows.of_users(users), own)
+    # Under the softmax every user's rows bear on an item, so it waits for everyone's epochs.
+    if len(items) and rows.response is not None and "items" in old.system.spaces:
+        theirs = rows.take(torch.isin(rows.item, items).nonzero()[:, 0])
+        old = fold_in.by_svi(old, theirs, replace(own, only="items"))
     # Training works in place, and readers may still hold the old posterior.
     guide, system = old.guide, old.system
     model = replace(old.model, system=replace(system, network=deepcopy(system.network)))

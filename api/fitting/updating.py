@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 import torch
+from torch.nn.functional import pad
 
 from bpfis.data.columns import folded
 from bpfis.data.encoding import Tables
@@ -16,12 +17,14 @@ from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.posterior import Draws, Variational
 from bpfis.serving.predictions import row_counts
 
+GROWN = 1.5  # a user or an item whose rows grow by more than this factor is nearly new
+
 
 def updated(
     fit: Fit, rows: pd.DataFrame | None, item_features: Tables, user_features: Tables
 ) -> Fit:
     fit.require_whole("update")
-    settings, before = fit.settings, row_counts(fit, "user")
+    settings, before = fit.settings, {role: row_counts(fit, role) for role in ("user", "item")}
 
     def widens(field: Field) -> bool:
         """The preset has no place for a feature without a gate, and a new segment has no rates."""
@@ -30,24 +33,24 @@ def updated(
 
     fit, users = folding.with_data(fit, rows, item_features, user_features, widens)
     posterior, tensorizer = fit.posterior, fit.tensorizer
-    lengths, index = posterior.rows.index_of(users)
-    earlier = before[users.clamp(max=len(before) - 1)]
-    share = float((lengths - earlier).sum()) / len(posterior.rows)
+    counts = {role: row_counts(fit, role) for role in before}
+    before = {role: pad(old, (0, len(counts[role]) - len(old))) for role, old in before.items()}
+    share = 1 - int(before["user"].sum()) / len(posterior.rows)
     if isinstance(posterior, Draws):
         # One sweep moves a user who has a few more rows, but not one who is new.
-        posterior = folding.with_users(fit, users[lengths >= 2 * earlier])
+        posterior = folding.with_users(
+            fit, (counts["user"] > GROWN * before["user"]).nonzero()[:, 0]
+        )
     if tensorizer.profiles:
         tensorizer = replace(tensorizer, profiles=Profiles.fit(posterior.rows, posterior.design))
         design = tensorizer.with_rows(posterior.design, posterior.rows)
         posterior = update.reprofiled(posterior, design)
     if isinstance(posterior, Variational):
         assert settings.batch_size is not None
-        every, theirs = (
-            assembly.training_rows(settings, part, posterior.design.items)
-            for part in (posterior.rows, posterior.rows.take(index))
-        )
+        every = assembly.training_rows(settings, posterior.rows, posterior.design.items)
+        items = (counts["item"] > GROWN * before["item"]).nonzero()[:, 0]
         plan = assembly.plan_for(settings)
-        posterior = update.by_svi(posterior, every, theirs, plan, settings.batch_size, share)
+        posterior = update.by_svi(posterior, every, users, items, plan, settings.batch_size, share)
     else:
         assert isinstance(posterior, Draws)
         with torch.no_grad():

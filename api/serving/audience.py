@@ -34,13 +34,21 @@ def audience(fit: Fit, item: Any, k: int | None, context: Context) -> pd.DataFra
         totals = (
             _totals(fit, context) if context else fit.once("totals", lambda: _totals(fit, None))
         )
-        order, columns["choose"] = "choose", (columns["score"] - totals[users]).exp().clamp(max=1)
+        order, columns["choose"] = (
+            "choose",
+            (_sharpness(fit) * columns["score"] - totals[users]).exp().clamp(max=1),
+        )
     best = columns[order].argsort(descending=True, stable=True)[:k]
     ids = {"user": fit.encoding.users[users[best].cpu().numpy()]}
     ids["item"] = fit.encoding.items[code.expand(len(best)).cpu().numpy()]
     frame = pd.DataFrame(ids | {"rank": range(1, len(best) + 1)})
     frame = frame.assign(**{name: column[best].cpu().numpy() for name, column in columns.items()})
     return frame.assign(known_user=has_rows(fit, "user", users[best]))
+
+
+def _sharpness(fit: Fit) -> float:
+    """The history's weights were chosen for their ranking, which leaves scores too sure."""
+    return fit.history.dials.sharpness if fit.history else 1.0
 
 
 def _totals(fit: Fit, context: Context) -> Tensor:
@@ -50,5 +58,5 @@ def _totals(fit: Fit, context: Context) -> Tensor:
     for span, scores in fit.catalogue.chunks(queries):
         query, seen = fit.posterior.rows.seen(queries.user[span])
         scores[seen, query] = -torch.inf
-        parts.append(scores.logsumexp(0))
+        parts.append((_sharpness(fit) * scores).logsumexp(0))
     return torch.cat(parts)

@@ -14,6 +14,7 @@ from bpfis.serving.predictions import row_counts
 from bpfis.serving.resemblance import has_embeddings, resembling
 
 ROWS_AT_ONCE = 2048
+RISING = 0.7  # the trend about doubles the item's chance
 NAMED, LEAST_SHARE = 2, 0.5  # a second item is named if it counts for this share of the first
 
 
@@ -39,13 +40,18 @@ def _headlines(fit: Fit, user: Tensor, item: Tensor, order: str) -> list[str]:
     verb = "chose" if chooses else "rated"
     by_rating = fit.encoding.feedback == "ratings" and order in ("score", "like")
     usual = "well rated by others" if by_rating else "popular with others"
-    lines = []
-    for items, taste, rows in zip(
-        named, tastes, row_counts(fit, "item")[item].tolist(), strict=True
-    ):
+    lines, counts = [], row_counts(fit, "item")[item].tolist()
+    rising = [False] * len(user)
+    if fit.history and fit.history.dials.trend and (chooses or order in ("choose", "chance")):
+        rising = (fit.history.trend(fit.posterior.rows, user, item) > RISING).tolist()
+    for items, taste, rows, rises in zip(named, tastes, counts, rising, strict=True):
         parts = [f"{verb} {' and '.join(items)}"] * bool(items) + [f"favour {taste}"] * bool(taste)
-        impersonal = usual if rows else "new, and judged by its features"
-        lines.append(f"because you {', and '.join(parts)}" if parts else impersonal)
+        if parts:
+            lines.append(f"because you {', and '.join(parts)}" + "; and it is on the rise" * rises)
+        else:
+            lines.append(
+                "on the rise" if rises else usual if rows else "new, and judged by its features"
+            )
     return lines
 
 

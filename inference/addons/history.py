@@ -4,8 +4,8 @@ With `pull` the sum of item-to-item weights over the user's history, an implicit
 
     strength × pull + trend × presence × rise
 
-to its score. A model of ratings has no score for choosing, so there the next choice is a softmax
-over the user's unseen items, of
+to its score, and the next choice is a softmax of `sharpness × score` over the user's unseen items.
+A model of ratings has no score for choosing, so there it is one of
 
     sharpness × (log(share + strength × max(pull, 0)) + trend × presence × rise)
 

@@ -28,7 +28,7 @@ HALF_LIVES = (20.0, 5.0, 2.0)
 POWERS = (0.5, 1.0)
 PENALTIES_PER_USER, OTHER_PENALTY = (0.1, 1.0), {"choices": 25.0, "ratings": 800.0}
 TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0), 0.1
-SHARPNESS = torch.arange(0.5, 2.01, 0.125).tolist()
+SHARPNESS = torch.arange(0.25, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
 GAIN, CLEAR = 0.003, 1.0
 
@@ -178,7 +178,7 @@ class _Search:
         if time is not None and trend is None:
             found = _winner(found, self.trends(found.dials, time))
         dials = replace(found.dials, **trend or {})
-        return self.sharpened(dials) if self.rated else dials
+        return self.sharpened(dials)
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
         """Each change is tried at its own best strength."""
@@ -228,7 +228,9 @@ class _Search:
         return torch.bincount(self.owner, self.worth / torch.log2(rank + 1.0))
 
     def sharpened(self, dials: Dials) -> Dials:
-        """The sharpness under which the held-out rows are likeliest, among all items."""
+        """The sharpness under which the held-out rows are likeliest; for ratings, among all."""
+        if not self.rated:
+            return replace(dials, sharpness=_likeliest(self.scores(dials), self.own, self.worth))
         history, size = self.history(dials), self.posterior.design.items
         every, device = torch.arange(size, device=self.items.device), self.items.device
         some = _spread(len(self.held), max(4_000_000 // size, FEWEST)).to(device)
@@ -236,9 +238,13 @@ class _Search:
         logits = history.appeal(self.past, held.user, every)
         own, (query, seen) = logits.gather(0, held.item[None]), self.past.seen(held.user)
         logits[seen, query] = -torch.inf
-        logits = logits.scatter_(0, held.item[None], own).sub_(own)
-        best = min(SHARPNESS, key=lambda sharpness: (sharpness * logits).logsumexp(0) @ worth)
-        return replace(dials, sharpness=best)
+        logits.scatter_(0, held.item[None], own)
+        return replace(dials, sharpness=_likeliest(logits, held.item[None], worth))
+
+
+def _likeliest(logits: Tensor, own: Tensor, worth: Tensor) -> float:
+    logits = logits - logits.gather(0, own)
+    return min(SHARPNESS, key=lambda sharpness: float((sharpness * logits).logsumexp(0) @ worth))
 
 
 def _winner(holder: _Trial, trials: Iterable[_Trial]) -> _Trial:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Plan:
     seed: int = 0
     learn_priors: bool = True  # False keeps the priors and the noise as they are given
     alternate: bool = False  # selections in odd epochs and weights in even ones
-    only_users: bool = False  # hold everything that users share
+    only: Literal["users", "items"] | None = None  # hold everything that is not theirs
     resumed: bool = False  # the guide is already fitted, to most of the rows
 
 
@@ -67,7 +68,7 @@ class Trainer:
 
     def points(self) -> Values:
         """The parameters that have no distribution in the guide."""
-        if self.plan.only_users:
+        if self.plan.only:
             return {}
         guide, system = self.guide, self.guide.model.system
         names = [name for name in system.points if name == "offset" or self.plan.learn_priors]
@@ -91,7 +92,7 @@ class Trainer:
         """A block's part of the ELBO; the tempered one's gradients; and those for `stretch`."""
         guide, part = self.guide, 1 / self.blocks.total
         rows = {n: places[site.space].of(guide.tables[n]) for n, site in guide.sites.items()}
-        leaves = {name: rows[name] for name in self._moving_sites()} | self.points()
+        leaves = {name: rows[name] for name in self.moving_sites()} | self.points()
         for leaf in leaves.values():
             leaf.requires_grad_()
         shares = {space: place.share for space, place in places.items()} | {"shared": part}
@@ -119,9 +120,9 @@ class Trainer:
         }
         return estimate.tempered().detach(), gradients, stretches
 
-    def _moving_sites(self) -> list[str]:
-        sites = self.guide.sites.items()
-        return [n for n, s in sites if not self.plan.only_users or s.space in self.blocks.private]
+    def moving_sites(self) -> list[str]:
+        spaces = self.blocks.private if self.plan.only == "users" else {self.plan.only}
+        return [n for n, s in self.guide.sites.items() if not self.plan.only or s.space in spaces]
 
     def shared(self, gradients: Gradients) -> Gradients:
         """Add up the workers' gradients of what they share. Users' own never leave a worker."""
@@ -230,7 +231,7 @@ class Trainer:
     def _update_priors(self, epoch: int) -> None:
         plan, guide, private, team = self.plan, self.guide, self.blocks.private, self.team
         noted, self.stretches = self.stretches, {}
-        if plan.only_users:
+        if plan.only:
             return
         # Not at first: the likelihood would shrink weights that are still random to nothing.
         if plan.learn_priors and epoch >= WARM_UP / 3 * plan.epochs:

@@ -246,7 +246,7 @@ def test_ratings_are_judged_as_ratings_and_lists_by_what_was_liked():
         def log_density(self, rows):
             return -rows["rating"].to_numpy()
 
-    systems = {"half": lambda *_: HalfOff(), "biases": biases, "sour": lambda *_: lookup(-stars)}
+    systems = {"half": lambda *_: HalfOff(), "biases": biases, "sour": lambda *_: lookup(-TASTE)}
     options = {"protocol": "random", "seeds": [0]}
     found = means_of(evaluate(systems, table, implicit=False, **options))
     test = random_split(table, 0).test["Stars"]
@@ -254,6 +254,6 @@ def test_ratings_are_judged_as_ratings_and_lists_by_what_was_liked():
     assert found["half", "interval_coverage"] == approx((test <= 4).mean())
     assert found["half", "log_density"] == approx(-test.mean())
     assert found["sour", "hr@10"] == 0 and ("sour", "rmse") not in found
-    assert means_of(evaluate({"sour": systems["sour"]}, table, **options))["sour", "full_hr@10"] > 0
+    assert means_of(evaluate({"sour": systems["sour"]}, table, **options))["sour", "hr@10"] > 0
     with pytest.raises(ValueError, match="'biases' returned no scorer"):
         evaluate({"biases": lambda *_: HalfOff()}, table, **options)

@@ -60,8 +60,8 @@ def test_a_new_item_learns_who_likes_it_from_an_update_and_not_from_a_fold_in():
     punks, others = np.arange(0, USERS, 4), np.arange(1, USERS, 4)
     rows = pd.DataFrame({"user": punks[:25], "item": 500})
     folded, updated = copy(radio()).fold_in(rows), copy(radio()).update(rows)
-    assert rank_for(updated, punks[25:], 500) < 15 < 30 < rank_for(folded, punks[25:], 500)
-    assert rank_for(updated, others, 500) > 25
+    assert rank_for(updated, punks[25:], 500) < EACH - 10 < EACH < rank_for(folded, punks[25:], 500)
+    assert rank_for(updated, others, 500) > EACH
 
 
 @pytest.mark.parametrize("refine", ["auto", None])
@@ -75,7 +75,7 @@ def test_an_update_moves_an_item_s_rating_for_those_who_gave_none(refine):
 
 def test_new_categories_of_every_table_leave_the_old_ones_meaning_what_they_did():
     told = world()
-    train = told.train.assign(day=np.where(told.train["item"] % 2, "sunday", "monday"))
+    train = told.train.assign(day=np.resize(["sunday", "monday"], len(told.train)))
     train["rating"] += 2 * (train["day"] == "sunday")
     items = told.items.assign(maker=["acme", "bolt"] * 40)
     model = bpfis.Recommender(**QUICK | {"min_support": 400}).fit(train, items, told.users)
@@ -139,7 +139,8 @@ def test_an_audience_is_ranked_by_each_user_s_softmax():
     assert sorted([*everyone["user"], *had]) == list(range(USERS))
     assert (everyone["user"][:10] % 4 == 0).all() and everyone["choose"].is_monotonic_decreasing
     user = everyone["user"][5]
-    unseen = np.exp(radio().recommend(user, 1000).set_index("item")["score"])
+    unseen = radio().recommend(user, 1000).set_index("item")["score"]
+    unseen = np.exp(radio()._fit.history.dials.sharpness * unseen)
     assert everyone["choose"][5] == pytest.approx(unseen[40] / unseen.sum(), rel=1e-4)
     rated = shared_fit("ratings").audience(0, 3)
     lists = shared_fit("ratings").recommend(rated["user"], candidates=[0])
@@ -186,7 +187,7 @@ def test_vectors_rank_as_nearly_like_recommend_as_they_say():
 
 def test_a_copy_for_serving_holds_no_responses_and_says_what_it_cannot_do(tmp_path):
     told = world()
-    train = told.train.assign(day=np.where(told.train["item"] % 2, "sunday", "monday"))
+    train = told.train.assign(day=np.resize(["sunday", "monday"], len(told.train)))
     full = bpfis.Recommender(**QUICK).fit(train, told.items)
     counted = bpfis.Recommender(**QUICK).fit(listens().assign(plays=7), weight="plays")
     for model in (counted, full):

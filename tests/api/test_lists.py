@@ -206,3 +206,13 @@ def test_the_command_line_weighs_events_and_orders_lists(tmp_path, capsys):
     lists = pd.read_csv(io.StringIO(run("recommend", path, "--user", 0, "--rank-by", "score")))
     assert lists["item"].tolist() == critic().recommend(0, rank_by="score")["item"].tolist()
     assert "p_5" in run("predict", path, table, "--probabilities")
+
+
+def test_a_newcomer_hears_of_what_has_risen_with_no_validation_rows():
+    """Items 0 to 9 were the hits for most of the time, and 10 to 19 are now."""
+    random, user = np.random.default_rng(0), np.arange(300).repeat(8)
+    hit = 10 * (user >= 220) + random.integers(10, size=len(user))
+    item = np.where(random.random(len(user)) < 0.7, hit, random.integers(20, 80, len(user)))
+    rows = pd.DataFrame({"user": user, "item": item, "timestamp": 1e9 + np.arange(len(user)) * 600})
+    best = bpfis.Recommender(k=4, progress=False).fit(rows).recommend("new", 5, reasons=True)
+    assert best["item"].between(10, 19).all() and set(best["reason"]) == {"on the rise"}
