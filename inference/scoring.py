@@ -87,6 +87,12 @@ class Catalogue:
         self, queries: Observations, draw: int | None = None
     ) -> Iterator[tuple[slice, Tensor]]:
         """Yield spans of `queries` with their (items, queries) scores: the mean, or one draw."""
+        return ((span, scores) for span, scores, _ in self.scoped(queries, draw))
+
+    def scoped(
+        self, queries: Observations, draw: int | None = None
+    ) -> Iterator[tuple[slice, Tensor, Scope | None]]:
+        """`chunks`, with the scope that gave the scores, if one did."""
         posterior, design = self.posterior, self.posterior.design
         # A gated feature outside the item can pair with the item's, which a grid does not list.
         by_rows = queries.gated.entries or design.user_gated.entries
@@ -98,12 +104,20 @@ class Catalogue:
             height *= 4 + posterior.system.k // 2
         size = max(CHUNK // max(height, 1), 1)
         for start in range(0, len(queries), size):
-            part = queries.between(start, start + size)
-            scores = self._by_rows(part, draw) if by_rows else self._by_grid(part, draw)
+            part, scope = (
+                queries.between(start, start + size) if len(queries) > 1 else queries,
+                None,
+            )
+            if by_rows or draw is not None or posterior.system.network is not None:
+                scores = self._by_rows(part, draw) if by_rows else self._by_grid(part, draw)
+            else:
+                with torch.no_grad():
+                    scope = self.scope(part, posterior.system.orders)
+                    scores = grid_scores(posterior.system.terms, scope)
             scores = scores.view(len(self.items), len(part))
             if self.history:
                 scores += self.history.grid_scores(posterior.rows, part.user, self.items)
-            yield slice(start, start + len(part)), scores
+            yield slice(start, start + len(part)), scores, scope
 
     def _places(self, queries: int) -> tuple[Tensor, Tensor]:
         query = torch.arange(queries, device=self.items.device).repeat(len(self.items))
@@ -120,9 +134,6 @@ class Catalogue:
     def _by_grid(self, queries: Observations, draw: int | None) -> Tensor:
         posterior = self.posterior
         system = posterior.system
-        if draw is None and system.network is None:
-            with torch.no_grad():
-                return grid_scores(system.terms, self.scope(queries, system.orders))
         grid = GridQueries(posterior.design, queries, system.orders).against(self._items)
         values = posterior.means(grid.keys) if draw is None else [posterior.draw(grid.keys, draw)]
         if system.network is None:

@@ -1,6 +1,7 @@
 """What lists are ordered by: the score, or the chance that a user chooses an item and likes it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.design import Observations
+from bpfis.model.terms.scoring import Scope
 
 CHANCES = ("choose", "like", "chance")
 
@@ -47,11 +49,15 @@ def _parameters(fit: Fit, user: Tensor) -> dict[str, Tensor]:
     return found | {"mood": fit.posterior.mood(user[:1])}
 
 
+@dataclass(eq=False)
 class Scores:
     """Some queries against some items. Tables are (items, queries), and chances are logs."""
 
-    def __init__(self, fit: Fit, user: Tensor, items: Tensor, raw: Tensor) -> None:
-        self.fit, self.user, self.items, self.raw = fit, user, items, raw
+    fit: Fit
+    user: Tensor
+    items: Tensor
+    raw: Tensor
+    scope: Scope | None  # of the fit's whole catalogue, where that gave the scores
 
     @cached_property
     def _choose(self) -> Tensor:
@@ -104,8 +110,8 @@ def chunks(
     if len(items):
         every = len(items) == len(fit.encoding.items) and bool(items[0] >= 0)
         catalogue = fit.catalogue if every else Catalogue(fit.posterior, items, fit.in_score)
-        for span, raw in catalogue.chunks(queries, draw):
-            yield span, Scores(fit, queries.user[span], items, raw)
+        for span, raw, scope in catalogue.scoped(queries, draw):
+            yield span, Scores(fit, queries.user[span], items, raw, scope if every else None)
 
 
 def orderings(fit: Fit, users: Tensor, items: Tensor) -> Tensor:

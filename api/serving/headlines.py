@@ -10,6 +10,7 @@ from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.grid import grid_amounts
 from bpfis.model.terms.scoring import Scope
+from bpfis.serving.chances import Scores
 from bpfis.serving.predictions import row_counts
 from bpfis.serving.resemblance import has_embeddings, resembling
 
@@ -19,24 +20,28 @@ NAMED, LEAST_SHARE = 2, 0.5  # a second item is named if it counts for this shar
 
 
 @torch.no_grad()
-def headlines(fit: Fit, user: Tensor, item: Tensor, order: str) -> list[str]:
-    """`order` is the column that the list is ranked by."""
-    found: list[str] = []
-    for start in range(0, len(user), ROWS_AT_ONCE):
+def headlines(scores: Scores, row: Tensor, query: Tensor, order: str) -> list[str]:
+    """For some (item, query) places of `scores`. `order` is the column that ranked them."""
+    fit, found, scope = scores.fit, list[str](), scores.scope
+    if scope is None and not fit.settings.preset:  # whose ids are features, and which has no grid
+        users = Observations.of(fit.posterior.design, scores.user, scores.user)
+        scope = fit.catalogue.scope(users, range(0))
+    for start in range(0, len(row), ROWS_AT_ONCE):
         part = slice(start, start + ROWS_AT_ONCE)
-        found += _headlines(fit, user[part], item[part], order)
+        user, item = scores.user[query[part]], scores.items[row[part]]
+        found += _headlines(fit, scope, query[part], user, item, order)
     return found
 
 
-def _headlines(fit: Fit, user: Tensor, item: Tensor, order: str) -> list[str]:
-    design, (users, query) = fit.posterior.design, user.unique(return_inverse=True)
+def _headlines(
+    fit: Fit, scope: Scope | None, query: Tensor, user: Tensor, item: Tensor, order: str
+) -> list[str]:
     named: list[list[str]] = [[] for _ in range(len(user))]
     tastes, chooses = [""] * len(user), fit.likelihood.chooses
-    if not fit.settings.preset:  # whose ids are features, and which has no grid
-        scope = fit.catalogue.scope(Observations.of(design, users, users), range(0))
+    if scope is not None:
         tastes = tastes if order == "choose" else _tastes(fit, scope, query, item)
         if chooses or order in ("choose", "chance"):
-            named = _named(fit, scope, query, Observations.of(design, user, item))
+            named = _named(fit, scope, query, Observations.of(fit.posterior.design, user, item))
     verb = "chose" if chooses else "rated"
     by_rating = fit.encoding.feedback == "ratings" and order in ("score", "like")
     usual = "well rated by others" if by_rating else "popular with others"
@@ -61,7 +66,9 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
         [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
     )
     if fit.likelihood.chooses and has_embeddings(fit):
-        own = take(scope.values["user"], query) * take(scope.values["item"], rows.item)
+        own = take(scope.batch.sums["users"] @ scope.values["user"], query) * take(
+            scope.values["item"], rows.item
+        )
         parts.append(resembling(fit, rows.user, rows.item, own[..., 1:].sum(-1).mean(-1)))
     amounts = [Counter[int]() for _ in range(len(rows))]
     for part in parts:

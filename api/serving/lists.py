@@ -52,6 +52,7 @@ def recommend(
 
     queries, nothing = in_context(fit, user, user, context), items[:0]
     found = [(nothing, nothing, nothing, *[nothing.double()] * len(names))]
+    because: list[str] = []
     for span, scores in chances.chunks(fit, queries, items, draw):
         part = scores.ordering(order)
         positions = torch.arange(span.start, span.stop, device=fit.device)
@@ -67,6 +68,7 @@ def recommend(
         column, row, rank = top(part, min(k, len(items)))
         values = scores.columns(names, (row, column))
         found.append((column + span.start, items[row], rank, *values))
+        because += headlines(scores, row, column, order) if reasons else []
     position, item, ranks, score, *rest = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
     )
@@ -76,7 +78,7 @@ def recommend(
         table["title"] = encoding.titles.to_numpy()[item]
     table |= zip(names[1:], rest, strict=True)
     if reasons:
-        table["reason"] = headlines(fit, fit.codes(user[position]), fit.codes(item), order)
+        table["reason"] = because
     return pd.DataFrame(table)
 
 
