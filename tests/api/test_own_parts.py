@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import nbinom
 from worlds import Counts, Heavy, world
 
 import bpfis
@@ -32,7 +33,12 @@ def test_predictions_are_of_the_response(counted):
     biases = tuned_biases(train, test).predict(test)
     assert (predicted["mean"] - plays).std() < 0.95 * (biases - plays).std()
     assert (predicted[["lower", "upper"]] % 1 == 0).all(axis=None)
-    assert 0.88 < plays.between(predicted["lower"], predicted["upper"]).mean() < 0.97
+    # Whole-numbered ends hold more than 90%, so the true distribution's intervals are the judge.
+    war = world().items["tags"].map(lambda tags: "war" in tags)[split.test["item"]].to_numpy()
+    mean = np.exp(1.5 + 1.2 * war * (split.test["user"] % 2))
+    best = plays.between(*nbinom.interval(0.9, 3, 3 / (3 + mean))).mean()
+    covered = plays.between(predicted["lower"], predicted["upper"]).mean()
+    assert covered == pytest.approx(best, abs=0.03) and covered < 0.99
     # A Poisson would give about 1.7 here, so the dispersion was learned.
     assert ((predicted["mean"] - plays) / predicted["sd"]).std() == pytest.approx(1, abs=0.15)
     assert model.curves.attrs["metric"] == "log loss"
