@@ -67,3 +67,14 @@ def unitemised(terms):
     chosen = [n for n in terms if n.startswith("chose ") or n in ("other choices", "user × item")]
     rest = {name: amount for name, amount in terms.items() if name not in chosen}
     return rest | {"choices": sum(terms[name] for name in chosen)}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_file_of_version_1_can_be_updated_and_stays_its_own_kind_of_model(name):
+    parts = {"interaction": PerPair()} if name == "own-module" else {}
+    model = bpfis.load(FIXTURES / f"v1-{name}.bpfis", **parts)
+    settings, before = model.settings, model.scores("u0")
+    response = model.columns.query("kind == 'response'")["column"]
+    model.update(PAIRS.assign(**dict.fromkeys(response, 1)))
+    assert model.settings == settings and model.recommend("stranger", 1)["known_user"].all()
+    assert 0 < np.abs(model.scores("u0") - before).max() < 3 * np.ptp(before)
