@@ -10,6 +10,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -240,6 +241,11 @@ def groups(seed: int) -> Figures:
                 planted.sites["group"].flatten().numpy(),
             )
             found["Rand, 50 rows"] = metrics.adjusted_rand_index(group[1::2], truth[1::2])
+            known = with_true_weights(replace(planted, ratings=ratings[~held]), model)
+            best = known.membership(torch.arange(2 * JUDGED)).argmax(1)[1::2]
+            found["with true weights"] = metrics.adjusted_rand_index(
+                best, truth[1 : 2 * JUDGED : 2]
+            )
             found["Rand, 10 rows"] = metrics.adjusted_rand_index(group[::2], truth[::2])
         figures[f"{count or 'no'} groups"] = found
     return figures

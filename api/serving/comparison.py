@@ -110,7 +110,7 @@ def accuracy(
     if encoding.feedback == "clicks":
         score = row_scores(fit.posterior, fit.observations(held_out)).cpu().numpy()
         return {"auc": metrics.auc(score, held_out.response)}
-    mean = predictions.predictive(fit, fit.observations(held_out), 0.9)["mean"]
+    mean = predictions.means(fit, fit.observations(held_out))
     return {"rmse": metrics.rmse(mean, held_out.response)}
 
 

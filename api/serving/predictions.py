@@ -14,6 +14,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue, row_scores, score_draws
 from bpfis.model.likelihoods.likelihood import Uncertain
+from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Observations
 from bpfis.serving import chances
@@ -33,10 +34,16 @@ def in_context(fit: Fit, user: np.ndarray, item: np.ndarray, context: Context) -
     return fit.observations(Rows(user, item, None, matrix))
 
 
-def _uncertain(fit: Fit, rows: Observations) -> tuple[Tensor, Tensor, Uncertain]:
+def _uncertain(
+    fit: Fit, rows: Observations, draws: bool = True
+) -> tuple[Tensor, Tensor, Uncertain]:
     """The mean and the standard deviation of each score, and the likelihood's parameters."""
     mean = row_scores(fit.posterior, rows, fit.in_score).double()
-    sd = score_draws(fit.posterior, rows, DRAWS).double().std(1) if len(rows) else mean
+    sd = (
+        score_draws(fit.posterior, rows, DRAWS).double().std(1)
+        if len(rows) and draws
+        else 1 + 0 * mean
+    )
     given = fit.posterior.parameters(rows.user)
     given = {name: given[name] for name in fit.likelihood.points}
     if fit.posterior.design.sittings:
@@ -63,6 +70,14 @@ def predictive(
     mean = mean.clip(units.levels[0], units.levels[-1]) if units.levels else mean  # for rounding
     ends = {name: fit.labels.responses(columns[name]) for name in ("lower", "upper")}
     return columns | {"mean": mean, "sd": columns["sd"] * units.spread} | ends
+
+
+def means(fit: Fit, rows: Observations) -> np.ndarray:
+    """`predictive`'s mean. That of Normal or ordinal ratings needs no draws."""
+    if not isinstance(fit.likelihood, Normal):
+        return predictive(fit, rows, 0.9)["mean"]
+    mean = fit.likelihood.summary(*_uncertain(fit, rows, draws=False), 0.9)["mean"]
+    return mean.cpu().numpy() * fit.tensorizer.spread + fit.tensorizer.centre
 
 
 def predict(

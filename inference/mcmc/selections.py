@@ -63,6 +63,9 @@ class Groups:
     A group drawn given the gates hardly ever changes, because weakly informed gates copy the
     group that they were drawn under. So a group and all its gates are first proposed together,
     from the evidence that warm-up found, and accepted by the ratio of the exact likelihood to it.
+
+    Under the personal slab a gate that is off has a random weight, so that proposal seldom passes.
+    There warm-up also finds a start: it draws groups as if each gate's evidence were independent.
     """
 
     target: Target
@@ -71,12 +74,21 @@ class Groups:
         batch, priors, accepted = self.target.batch, self.target.priors, None
         rate = take(state.values["gate/rate"], batch.keys["cells"] % batch.features)
         log_prior = priors.group_prior(batch.keys["users"], state.values).log()
+        if "gate/evidence" in state.notes and step.warm_up and self.target.system.pooled_sites:
+            return self._start(state, step, rate, log_prior), None
         if "gate/evidence" in state.notes:
             state, accepted = self._jump(state, step, rate, log_prior)
         gates = state.values["gate"][..., None]
         logits = log_prior + batch.cell_user.T @ torch.where(gates > 0, rate, 1 - rate).log()
         group = one_hot(categorical(logits, step.rng), priors.groups).float()
         return state.moved({}, group=group, membership=logits.softmax(-1)), accepted
+
+    def _start(self, state: State, step: Step, rate: Tensor, log_prior: Tensor) -> State:
+        latest = state.notes["gate/evidence"].clamp(-8, 8)
+        guess = state.notes.get("guess", latest).lerp(latest, 0.3)
+        logits = log_prior + self.target.batch.cell_user.T @ group_evidence(guess[..., None], rate)
+        group = one_hot(categorical(logits, step.rng), rate.shape[-1]).float()
+        return state.moved({}, group=group, membership=logits.softmax(-1), guess=guess)
 
     def _jump(
         self, state: State, step: Step, rate: Tensor, log_prior: Tensor

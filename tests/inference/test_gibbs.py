@@ -9,9 +9,11 @@ from pyro import poutine
 from torch.distributions import Bernoulli, Normal
 from torch.testing import assert_close
 
+import bpfis
 from bpfis.inference import summary
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.literal import literal_model
+from bpfis.planted import feature_names
 
 USERS = torch.arange(3)
 # Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
@@ -164,3 +166,15 @@ def test_the_rate_of_the_coins_is_found(pi2):
     density = summary.coin_rate(unknown.known(), torch.arange(80))
     assert float(density.sum()) == pytest.approx(1, abs=1e-4)
     assert float(density @ summary.RATE_GRID) == pytest.approx(pi2, abs=0.07)
+
+
+def test_users_under_the_personal_slab_leave_the_group_that_they_start_in():
+    """Sharp rates and many features lock a group to its gates. The shared weights are known."""
+    story = {"groups": 2, "rate_strength": 0.3, "slab": "personal", "heredity": "strong"}
+    planted = bpfis.plant(users=40, rows=60, items=200, features=24, per_item=3, **story)
+    names = feature_names(24)
+    x = torch.tensor([[n in row for n in names] for row in planted.items["features"]]).float()
+    user, item, rating = (torch.tensor(planted.ratings[c].to_numpy()) for c in planted.ratings)
+    posterior = known_posterior(planted.story, planted.sites, user, x, item, rating)
+    found = summary.by_gibbs(posterior, torch.arange(40), 12, 0.0).membership
+    assert found.gather(1, planted.sites["group"].view(40, 1)).mean() > 0.85
