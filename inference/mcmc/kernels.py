@@ -32,7 +32,7 @@ def of_users(target: Target, learns: bool = False) -> Kernels:
     kernels |= _weights(target, personal=True)
     kernels |= {site.name: Noise(target, site.name) for site in system.likelihood.personal.values()}
     if target.priors.groups > 1:
-        kernels["group"] = Groups(target)
+        kernels["group"] = Groups(target, learns)
     own = {site.space: site for site in system.weights.values()}
     for order in (1, *system.orders):
         if site := own.get(CELLS[order]):

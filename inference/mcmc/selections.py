@@ -66,15 +66,18 @@ class Groups:
 
     Under the personal slab a gate that is off has a random weight, so that proposal seldom passes.
     There warm-up also finds a start: it draws groups as if each gate's evidence were independent.
+    Chains that `learn` the rates keep the start that SVI gave them, which does better.
     """
 
     target: Target
+    learn: bool = False
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
         batch, priors, accepted = self.target.batch, self.target.priors, None
         rate = take(state.values["gate/rate"], batch.keys["cells"] % batch.features)
         log_prior = priors.group_prior(batch.keys["users"], state.values).log()
-        if "gate/evidence" in state.notes and step.warm_up and self.target.system.pooled_sites:
+        starts = step.warm_up and not self.learn and self.target.system.pooled_sites
+        if "gate/evidence" in state.notes and starts:
             return self._start(state, step, rate, log_prior), None
         if "gate/evidence" in state.notes:
             state, accepted = self._jump(state, step, rate, log_prior)

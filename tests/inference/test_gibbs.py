@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from oracles.known import known_posterior
 from problems import RULES, plant, set_place
 from pyro import poutine
 from torch.distributions import Bernoulli, Normal
