@@ -6,6 +6,7 @@ Advice puts a Python argument in backticks, as in `unrated=[0]`. The command lin
 from __future__ import annotations
 
 import warnings
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # `bpfis --help` does not wait for pandas
@@ -43,3 +44,8 @@ def refuse(frame: pd.DataFrame, column: Any, bad: Any, cause: str, advice: str =
 
 def warn(frame: pd.DataFrame, doubt: str) -> None:
     warnings.warn(f"{source_of(frame)}: {doubt}", UserWarning, stacklevel=2)
+
+
+def check_count(name: str, count: Any) -> None:
+    if not isinstance(count, Integral) or count < 1:
+        raise ValueError(f"{name} is {count!r}; it must be a whole number, 1 or more")

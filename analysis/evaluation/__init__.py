@@ -20,7 +20,7 @@ from bpfis.analysis.evaluation.ranking import Scorer, list_metrics, rank_held_ou
 from bpfis.analysis.metrics import least_liked
 from bpfis.data.datasets import Dataset
 from bpfis.data.encoding.interactions import Columns
-from bpfis.data.errors import DataError
+from bpfis.data.errors import DataError, check_count
 from bpfis.data.splits import IN_TIME, PROTOCOLS
 
 __all__ = [
@@ -64,8 +64,7 @@ def evaluate(
         raise DataError(f"no protocol is named {protocol!r}; choose from {', '.join(PROTOCOLS)}")
     if not systems or not len(seeds):
         raise ValueError("evaluate needs at least one system and one seed")
-    if not isinstance(cutoff, int | np.integer) or cutoff < 1:
-        raise ValueError(f"cutoff is {cutoff!r}; it must be a whole number, 1 or more")
+    check_count("cutoff", cutoff)
     asked = Columns.of(**columns)
     if isinstance(data, Dataset):
         rows = (data.implicit() if implicit else data).interactions

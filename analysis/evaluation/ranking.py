@@ -50,9 +50,7 @@ def rank_held_out(
     users = pd.Index(distinct.tolist())
 
     known = pd.concat([split.train, split.validation]) if part == "test" else split.train
-    known_items = items.get_indexer(known["item"])
-    known_owners = np.where(known_items < 0, -1, users.get_indexer(known["user"]))
-    known_by_user = _grouped(known_items, known_owners, len(users))
+    known_by_user = _items_of(users, known, items)
     rows_by_user = _grouped(np.arange(len(held)), owners, len(users))
 
     chosen = np.sort(np.random.default_rng(seed).permutation(len(users))[:max_users])
@@ -76,6 +74,12 @@ def rank_held_out(
     train_rows = np.bincount(trained[trained >= 0], minlength=len(users))[owners]
     ranks = held.assign(train_rows=train_rows, rank=sampled, full_rank=full)
     return ranks[full > 0].reset_index(drop=True)
+
+
+def _items_of(users: pd.Index, rows: pd.DataFrame, items: pd.Index) -> list[np.ndarray]:
+    """For each user, the places in `items` of those that they have in `rows`."""
+    item = items.get_indexer(rows["item"])
+    return _grouped(item, np.where(item < 0, -1, users.get_indexer(rows["user"])), len(users))
 
 
 def _grouped(values: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
@@ -109,9 +113,7 @@ def list_metrics(
     item's is 1 + its training users, and users count alike. Above 1, lists are more mainstream.
     """
     items, users = pd.Index(list(catalogue)).unique(), pd.Index(split.test["user"].unique())
-    known = pd.concat([split.train, split.validation])
-    item, owner = items.get_indexer(known["item"]), users.get_indexer(known["user"])
-    had = _grouped(item, np.where(item < 0, -1, owner), len(users))
+    had = _items_of(users, pd.concat([split.train, split.validation]), items)
     counts = split.train[["user", "item"]].drop_duplicates()["item"].value_counts()
     popularity = 1 + counts.reindex(items, fill_value=0).to_numpy()
     lists, step = [], max(1, CHUNK_CELLS // len(items))

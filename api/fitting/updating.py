@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pandas as pd
-import torch
 from torch.nn.functional import pad
 
 from bpfis.data.columns import folded
@@ -53,8 +52,7 @@ def updated(
         posterior = update.by_svi(posterior, every, users, items, plan, settings.batch_size, share)
     else:
         assert isinstance(posterior, Draws)
-        with torch.no_grad():
-            posterior = update.by_gibbs(posterior, share)
+        posterior = update.by_gibbs(posterior, share)
     history = fit.history and refreshed(fit.history.dials, posterior.rows, posterior.design.items)
     curves = fit.curves.copy()
     curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1

@@ -6,10 +6,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.errors import DataError
+from bpfis.data.errors import DataError, check_count
 from bpfis.fitting.fit import Fit
 from bpfis.serving import chances
-from bpfis.serving.lists import check_count
 from bpfis.serving.predictions import Context, has_rows, in_context
 
 

@@ -12,6 +12,7 @@ from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import spaced
 from bpfis.model.terms.scoring import Scope
 
 CHANCES = ("choose", "like", "chance")
@@ -34,7 +35,7 @@ def least_liked(fit: Fit) -> float:
 
 def shown(fit: Fit, user: Tensor, score: Tensor) -> Tensor:
     """The model's scores, as users see them but for the units. `user` indexes the last axis."""
-    return fit.likelihood.shown(score, _parameters(fit, user)) if fit.tensorizer.levels else score
+    return fit.likelihood.shown(score, _parameters(fit, user))
 
 
 def _parameters(fit: Fit, user: Tensor) -> dict[str, Tensor]:
@@ -94,7 +95,7 @@ class Scores:
                 n: x[places[1]] if places and len(x) > 1 else x for n, x in self._given.items()
             }
         if "score" in names:
-            score = fit.likelihood.shown(raw, given) if units.levels else raw
+            score = fit.likelihood.shown(raw, given)
             found["score"] = score.double() * units.spread + units.centre
         if {*names} & {"like", "chance"}:
             found["like"] = self._like(given, raw).double().exp()
@@ -122,6 +123,4 @@ def orderings(fit: Fit, users: Tensor, items: Tensor) -> Tensor:
 
 def panel(fit: Fit, size: int) -> Tensor:
     """At most so many users who have rows, evenly spaced."""
-    users = fit.posterior.rows.user.unique_consecutive()
-    size = min(size, len(users))
-    return users[torch.arange(size, device=fit.device) * len(users) // size]
+    return spaced(fit.posterior.rows.user.unique_consecutive(), size)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bpfis.data.cells import key_of
-from bpfis.data.errors import DataError
+from bpfis.data.errors import DataError, check_count
 from bpfis.fitting.fit import Fit, listed
 from bpfis.inference.scoring import top
 from bpfis.model.sparse.matrix import Sparse
@@ -80,11 +80,6 @@ def recommend(
     if reasons:
         table["reason"] = because
     return pd.DataFrame(table)
-
-
-def check_count(name: str, count: Any) -> None:
-    if not isinstance(count, int | np.integer) or count < 1:
-        raise ValueError(f"{name} is {count!r}; it must be a whole number, 1 or more")
 
 
 def _item_lists(

@@ -13,10 +13,10 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from bpfis.data.errors import check_count
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import CHUNK, top
 from bpfis.serving import chances
-from bpfis.serving.lists import check_count
 from bpfis.serving.predictions import row_counts
 
 PANEL, PANEL_CELLS, DIMENSIONS = 1000, 1 << 25, 64

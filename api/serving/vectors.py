@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from bpfis.data.errors import check_count
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import top
 from bpfis.serving import chances
-from bpfis.serving.lists import check_count
 
 PANEL, PANEL_CELLS, USERS_AT_ONCE = 2000, 1 << 26, 256
 # Scores are multiplied by this before the softmax. The higher, the more the top of a list counts.

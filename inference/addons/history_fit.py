@@ -14,6 +14,7 @@ from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.rng import generator_for
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import spaced
 
 # How many held-out rows are ranked, and among how many popular items; and for a network.
 SIZES = {False: (2000, 3000), True: (200, 500)}
@@ -43,17 +44,13 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
     order = order[rows.user[order].argsort(stable=True)]
     counts = rows.user.unique_consecutive(return_counts=True)[1]
     held = order[(counts.cumsum(0) - counts)[counts >= ROWS_OF_A_USER]]
-    held = held[_spread(len(held), min(SIZES[False][0], int(SHARE_ASIDE * len(rows)))).to(held)]
+    held = spaced(held, min(SIZES[False][0], int(SHARE_ASIDE * len(rows))))
     left = rows.item.bincount().index_add(0, rows.item[held], -torch.ones_like(held))
     held = held[left[rows.item[held]] > 0]  # no item loses its last row
     if len(held) < FEWEST:
         return rows, rows.between(0, 0)
     kept = torch.ones_like(rows.user).index_fill_(0, held, 0).nonzero()[:, 0]
     return rows.take(kept), rows.take(held)
-
-
-def _spread(count: int, most: int) -> Tensor:
-    return torch.arange(min(count, most)) * count // max(min(count, most), 1)
 
 
 @torch.no_grad()
@@ -70,7 +67,7 @@ def fit_history(
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if len(held) >= FEWEST:
         most, among = SIZES[slow and rows.response is None]
-        held = held.take(_spread(len(held), most).to(held.user))
+        held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
         search = _Search(posterior, past, held, among)
         if len(past) == len(rows):
             return search.history(search.best(dials))
@@ -233,7 +230,7 @@ class _Search:
             return replace(dials, sharpness=_likeliest(self.scores(dials), self.own, self.worth))
         history, size = self.history(dials), self.posterior.design.items
         every, device = torch.arange(size, device=self.items.device), self.items.device
-        some = _spread(len(self.held), max(4_000_000 // size, FEWEST)).to(device)
+        some = spaced(torch.arange(len(self.held), device=device), max(4_000_000 // size, FEWEST))
         held, worth = self.held.take(some), self.worth[some]
         logits = history.appeal(self.past, held.user, every)
         own, (query, seen) = logits.gather(0, held.item[None]), self.past.seen(held.user)

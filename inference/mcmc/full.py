@@ -18,6 +18,7 @@ from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.threads import side_by_side
 from bpfis.model.rng import generator_for
 from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.matrix import spaced
 from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Values
 
@@ -54,7 +55,7 @@ class FullChains:
             self.chains.append(_Chain(target, of_everything(target), target.start(values)))
         rows = first.batch.entries("cells").T.lengths
         best = rows.argsort(descending=True, stable=True)[: max(len(rows) // 5, WATCHED)]
-        self._cells = _spread(best, WATCHED)
+        self._cells = spaced(best, WATCHED)
         self.verdict: dict[str, Any] = {}
 
     def _rng(self, chain: int, number: int) -> torch.Generator:
@@ -99,7 +100,7 @@ class FullChains:
             named["gate/rate"] = "rates"
         named |= {"personal_weight/scale": "scales"}
         found |= {label: values[name] for name, label in named.items() if name in values}
-        return {label: _spread(value.flatten(), WATCHED) for label, value in found.items()}
+        return {label: spaced(value.flatten(), WATCHED) for label, value in found.items()}
 
     def _finished(self) -> bool:
         if self.done not in self.checks:
@@ -119,7 +120,7 @@ class FullChains:
     def posterior(self) -> Draws:
         start, target = self.start, self.chains[0].target
         kept = [list(chain.kept.values()) for chain in self.chains]
-        places = _spread(torch.arange(len(kept[0])), self.share).tolist()
+        places = spaced(torch.arange(len(kept[0])), self.share).tolist()
         states = [of_chain[place] for of_chain in kept for place in places]
         return Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
 
@@ -151,9 +152,3 @@ def kept_draw(target: Target, state: State) -> Values:
 def _coarse(draw: Tensor) -> Tensor:
     """Rounded to 8 significant bits, which is finer than its own noise, and saves smaller."""
     return ((draw.half().view(torch.int16) + 4) & -8).view(torch.half)
-
-
-def _spread(values: Tensor, most: int) -> Tensor:
-    """At most so many of `values`, evenly spaced."""
-    count = min(len(values), most)
-    return values[torch.arange(count, device=values.device) * len(values) // max(count, 1)]

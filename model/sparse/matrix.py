@@ -34,6 +34,12 @@ def like(column: Tensor, table: Tensor) -> Tensor:
     return column.reshape(*column.shape, *[1] * (table.ndim - column.ndim))
 
 
+def spaced(values: Tensor, most: int) -> Tensor:
+    """At most so many of `values`, evenly spaced."""
+    count = min(len(values), most)
+    return values[torch.arange(count, device=values.device) * len(values) // max(count, 1)]
+
+
 def spans(first: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Concatenate `range(first[i], first[i] + lengths[i])`; return each element's i, and it."""
     source = torch.repeat_interleave(lengths.long())
