@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import mul
+from operator import add, mul
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -52,14 +52,25 @@ class Heredity:
 
         It is linear in each argument, so independent probabilities give the probability.
         """
-        none, some, every = self.levels(coin)
-        all_on = reduce(mul, parents)
-        if self.none == self.some == "off":
-            return all_on if self.all == "on" else all_on * every
-        any_on = reduce(lambda first, second: first + second - first * second, parents)
-        if self.none == "off" and self.all == "on":
-            return all_on + some * (any_on - all_on)
-        return none + (some - none) * any_on + (every - some) * all_on
+        forced, heeded = self.split(parents)
+        return forced + heeded * coin
+
+    def split(self, parents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The chance that its parents turn a set on, and that they leave it to its coin."""
+        cases = {"all": reduce(mul, parents)}
+        if self.none != "off" or self.some != "off":
+            any_on = reduce(lambda a, b: (a + b).addcmul_(a, b, value=-1), parents)
+            cases["some"] = any_on - cases["all"]
+            if self.none != "off":
+                cases["none"] = 1 - any_on
+        nothing = cases["all"].new_zeros(()).expand_as(cases["all"])
+        forced, heeded = (
+            reduce(
+                add, [x for case, x in cases.items() if getattr(self, case) == rule] or [nothing]
+            )
+            for rule in ("on", "coin")
+        )
+        return forced, heeded
 
 
 STRONG = Heredity(none="off", some="off", all="on")

@@ -194,11 +194,18 @@ def slope_posterior(site: Site, evidence: Tensor, hyper: Values) -> tuple[Tensor
     Returns the axes (profile, profile) along which they are independent, and on those axes their
     mean and variance, (profile, ..., width) each.
     """
-    size, slope = len(evidence), hyper[f"{site.name}/slope"]
-    gram, axes = torch.linalg.eigh(evidence[:, :size])
+    gram, axes = torch.linalg.eigh(evidence[:, : len(evidence)])
+    return axes, *slopes_on_axes(site, gram, axes.T @ evidence[:, len(evidence) :], hyper)
+
+
+def slopes_on_axes(
+    site: Site, gram: Tensor, products: Tensor, hyper: Values
+) -> tuple[Tensor, Tensor]:
+    """`slope_posterior`, from evidence that is already on those axes."""
+    slope = hyper[f"{site.name}/slope"]
     noise, prior = (hyper[f"{site.name}/{part}"] ** -2 for part in ("scale", "slope_scale"))
     variance = 1 / (like(gram.clamp_min(0), slope) * noise + prior)
-    return axes, (axes.T @ evidence[:, size:]).view_as(slope) * noise * variance, variance
+    return products.reshape(slope.shape) * noise * variance, variance
 
 
 def slope_precision(squares: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bpfis.model.compiled import compiled, serves
 from bpfis.model.process import TURN
 
 
@@ -84,8 +85,24 @@ def keyed_uniform(seed: int, site: str, keys: Tensor, draws: Tensor, width: int)
     """
     salt = _mix(keys.new_full((), (zlib.crc32(site.encode()) << 30) + seed % 2**30))
     columns = torch.arange(width, device=keys.device)
-    bits = _mix(_mix(keys ^ salt)[:, None, None] + _mix(draws[:, None] * 65537 + columns))
-    return ((bits >> 20 & 2**23 - 1) + 0.5) / 2**23
+    of_keys, of_draws = _mix(keys ^ salt), _mix(draws[:, None] * 65537 + columns)
+    if serves(keys.device):
+        out = torch.empty(len(keys), of_draws.numel())
+        _uniforms(*(x.flatten().numpy().view(np.uint64) for x in (of_keys, of_draws)), out.numpy())
+        return out.view(len(keys), *of_draws.shape)
+    return ((_mix(of_keys[:, None, None] + of_draws) >> 20 & 2**23 - 1) + 0.5) / 2**23
+
+
+@compiled
+def _uniforms(of_keys: np.ndarray, of_draws: np.ndarray, out: np.ndarray) -> None:
+    """The twin of the last line above."""
+    for key in range(len(of_keys)):
+        for n in range(len(of_draws)):
+            bits = of_keys[key] + of_draws[n] + np.uint64(0x9E3779B97F4A7C15)
+            bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+            bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+            bits = (bits ^ bits >> np.uint64(31)) >> np.uint64(20) & np.uint64(2**23 - 1)
+            out[key, n] = (np.float32(np.int32(bits)) + np.float32(0.5)) * np.float32(2**-23)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -25,4 +25,4 @@ def real_data():
 def kernels(request, monkeypatch):
     """The CPU's compiled kernels, and then their twins, which a GPU runs."""
     if request.param == "tensor":
-        monkeypatch.setattr("bpfis.inference.mcmc.sampler.Target.compiled", False)
+        monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())

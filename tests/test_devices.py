@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
-from bpfis.inference.mcmc.sampler import Target
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
@@ -125,7 +124,7 @@ class Placement(TorchFunctionMode):
 
 @pytest.mark.parametrize("name", FITS)
 def test_every_tensor_is_made_on_the_datas_device(name, planted, monkeypatch):
-    monkeypatch.setattr(Target, "compiled", False)  # as on a GPU
+    monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
     with Placement() as placement:
         whole_path(planted, name, "cpu")
     assert not sorted(placement.strays)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import eigh
 from torch.nn.functional import logsigmoid
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
@@ -14,8 +15,8 @@ from bpfis.model.priors import (
     RATE_POOL_STRENGTH,
     logit,
     normal_gamma,
-    slope_posterior,
     slope_precision,
+    slopes_on_axes,
 )
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
@@ -45,12 +46,12 @@ class Noise:
         target, batch, old = self.target, self.target.batch, state.values[self.name]
         if step.tempering:
             return state, None
-        residual = target.response(state) - state.score
-        squares = residual.square() * target.given(state, step)["precision"]
+        response, precision = target.working(state, step)
+        squares = (response - state.score).square_().mul_(precision)
         if site := target.system.weights.get(self.name):
             users = batch.entries("users").T
             squares, rows = (users @ squares)[..., None], users.lengths[:, None, None]
-            loc, scale = target.priors.of_weights(site, batch.keys["users"], state.values)
+            loc, scale = target.prior(state, site)
         else:
             squares, rows = squares.sum(0, keepdim=True), torch.full_like(old, len(batch))
             loc, scale = (
@@ -103,17 +104,29 @@ class Scales:
                 shape, rate = self.target.priors.pool_posterior(site, state.values[f"{name}/scale"])
                 drawn[f"{name}/pool"] = gamma(shape, step.rng) / rate
                 continue
-            table, keys = state.values[name], self.target.batch.keys[site.space]
-            table = table - self.target.priors.of_profiles(site, keys, state.values)
-            moments = torch.stack([torch.ones_like(table), table, table.square()], 1)
-            fields = len(state.values[f"{name}/loc"])
-            sums = self.target.priors.field_sums(site, keys, moments, fields)
-            (count, total, squares), slab = sums.unbind(1), self.target.system.slab
-            kind = (name in slab.centred, name in slab.faint)
-            centre, strength, shape, rate = normal_gamma(count, total, squares, *kind)
+            kind = (name in self.target.system.slab.centred, name in self.target.system.slab.faint)
+            centre, strength, shape, rate = normal_gamma(*self._moments(state, site), *kind)
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()
         return state.moved(drawn), None
+
+    def _moments(self, state: State, site: Site) -> tuple[Tensor, Tensor, Tensor]:
+        """Each field's count, sum and sum of squares of weights, less their profiles' part."""
+        target, table, loc = self.target, state.values[site.name], state.values[f"{site.name}/loc"]
+        if site.name in target.priors.design.profiles:
+            table = table - target.of_profiles(state, site)
+        if len(loc) == 1:
+            sums = (x.sum(0, keepdim=True) for x in (table, table.square()))
+            return torch.full_like(loc, len(table)), next(sums), next(sums)
+
+        def members() -> Sparse:
+            field = target.priors.fields(site, target.batch.keys[site.space])
+            assert field is not None
+            return Sparse.pick(field, len(loc)).T
+
+        fields = target.once(("members", site.name), members)
+        count = fields.lengths[:, None, None].to(loc).expand_as(loc)
+        return count, fields @ table, fields @ table.square()
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +137,10 @@ class ProfileSlopes:
     site: Site
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        site, values, keys = self.site, state.values, self.target.batch.keys[self.site.space]
-        evidence = self.target.priors.slope_evidence(site, keys, values[site.name], values)
-        axes, mean, variance = slope_posterior(site, evidence, values)
+        site, values, profiles = self.site, state.values, self.target.profiles(self.site)
+        gram, axes = self.target.once(("axes", site.name), lambda: eigh(profiles.T @ profiles))
+        products = (values[site.name] - values[f"{site.name}/loc"]).flatten(1).T @ profiles
+        mean, variance = slopes_on_axes(site, gram, (products @ axes).T, values)
         slope = torch.tensordot(axes, mean + variance.sqrt() * normal(mean, step.rng), 1)
         shape, rate = slope_precision(slope.square())
         scale = (rate / gamma(shape, step.rng)).sqrt()

@@ -1,5 +1,6 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
+from bpfis.inference.mcmc.compiled.choices import ChosenSpikeAndSlab, CompiledLangevin
 from bpfis.inference.mcmc.compiled.personal import CompiledSpikeAndSlab
 from bpfis.inference.mcmc.compiled.weights import CompiledRegression
 from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, ProfileSlopes, RatePools, Scales
@@ -13,6 +14,7 @@ from bpfis.inference.mcmc.sittings import SittingShift
 from bpfis.inference.mcmc.slopes import entries_of
 from bpfis.inference.mcmc.weights import Langevin, Offset, Regression
 from bpfis.model.likelihoods.ordinal import Ordinal
+from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.terms.scoring import SELECTIONS
 from bpfis.model.terms.term import Site
@@ -36,7 +38,7 @@ def of_users(target: Target, learns: bool = False) -> Kernels:
     own = {site.space: site for site in system.weights.values()}
     for order in (1, *system.orders):
         if site := own.get(CELLS[order]):
-            kind = CompiledSpikeAndSlab if target.compiled else SpikeAndSlab
+            kind = _spike_and_slab(target)
             kernels[site.name] = kind(target, site, learns and site.pooled and order == 1)
         elif SELECTIONS[order] in system.selections:
             kernels[SELECTIONS[order]] = Selections(target, order)
@@ -70,6 +72,16 @@ def of_everything(target: Target) -> Kernels:
     return kernels
 
 
+def _compiles_choices(target: Target) -> bool:
+    return target.compiled and type(target.likelihood) is Softmax
+
+
+def _spike_and_slab(target: Target) -> type[SpikeAndSlab]:
+    if target.compiled and target.likelihood.conjugate:
+        return CompiledSpikeAndSlab
+    return ChosenSpikeAndSlab if _compiles_choices(target) else SpikeAndSlab
+
+
 def _weights(target: Target, personal: bool) -> Kernels:
     """All but cells' own. Tables that meet the rows in the same places are drawn together."""
     together: dict[str, dict[Site, None]] = {}
@@ -79,11 +91,13 @@ def _weights(target: Target, personal: bool) -> Kernels:
     kernels: Kernels = {}
     for entries, sites in together.items():
         twins = {site.name: CompiledRegression(target, site, entries) for site in sites}
-        if target.compiled and all(twin.covers() for twin in twins.values()):
+        conjugate = target.likelihood.conjugate
+        if target.compiled and conjugate and all(twin.covers() for twin in twins.values()):
             if target.batch.entries(entries).entries or entries == "users":
                 kernels |= {f"{entries}/{name}": twin for name, twin in twins.items()}
-        elif not target.likelihood.conjugate:
-            kernels |= {site.name: Langevin(target, site) for site in sites}
+        elif not conjugate:
+            kind = CompiledLangevin if _compiles_choices(target) else Langevin
+            kernels |= {site.name: kind(target, site) for site in sites}
         elif target.schedule(entries).colours:
             # Most items have too few rows to repay a solve.
             by_coordinate = entries == "items" or sum(site.width for site in sites) == 1

@@ -5,12 +5,36 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.model.likelihoods.likelihood import response_of
-from bpfis.model.likelihoods.ordinal import WIDTH_SCALE, Ordinal, normal_cdf
+from bpfis.model.likelihoods.ordinal import (
+    WIDTH_SCALE,
+    Ordinal,
+    edges_of,
+    ends,
+    nearest,
+    normal_cdf,
+    places_in,
+)
 from bpfis.model.rng import normal, uniform
+
+
+def _standard(
+    target: Target, likelihood: Ordinal, state: State, edges: Tensor, root: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's two edges in standard units, and the lower one's place among `edges`.
+
+    `root` is the root of each row's precision.
+    """
+
+    def places() -> Tensor:
+        response = response_of(target.batch, state.score)
+        return places_in(edges, nearest(response.new_tensor(likelihood.levels), response)).int()
+
+    place = target.once(("levels", edges.shape), places)
+    low, high = (ends(edges.flatten()[n:], place).sub_(state.score).mul_(root) for n in (0, 1))
+    return low, high, place
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +48,17 @@ class Latent:
     likelihood: Ordinal
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        response = response_of(self.target.batch, state.score)
-        parameters = self.target.parameters(state, step)
-        latent = self.likelihood.latent(response, state.score, parameters, step.rng)
-        return state.moved({}, latent=latent), None
+        target, score = self.target, state.score
+        edges = edges_of(self.likelihood.cuts(target.parameters(state, step)))
+        edges, root = edges.expand(1, score.shape[1], -1), target.working(state, step)[1].sqrt()
+        low, high, _ = _standard(target, self.likelihood, state, edges, root)
+        # It is drawn mirrored into the lower tail, where floats are fine.
+        middle, low, high = low + high, low.minimum(-high), high.minimum(-low)
+        above = normal_cdf(high)
+        drawn = normal_cdf(low).lerp_(above, uniform(score, step.rng).clamp_min_(1e-7))
+        drawn = torch.special.ndtri(drawn).clamp_(max=6).clamp_(low, high)
+        drawn = torch.where(above > 1e-30, drawn, high)
+        return state.moved({}, latent=score.addcdiv(drawn, root.copysign_(middle), value=-1)), None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,46 +74,35 @@ class Widths:
     likelihood: Ordinal
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
-        names = self.likelihood.widths
+        names, root = self.likelihood.widths, self.target.working(state, step)[1].sqrt()
         old = torch.cat([state.values[name] for name in names])  # (widths, chains)
         rows = old.new_tensor(self.likelihood.shares[1:-1])[:, None] * len(state.score)
         stride = 0.03 ** uniform(old[0], step.rng) / (rows + WIDTH_SCALE**-2)
-        before, gradient = self._density(state, step, old)
+        before, gradient = self._density(state, root, old)
         noise = normal(old, step.rng)
         new = old + stride * gradient + (2 * stride).sqrt() * noise
-        after, gradient = self._density(state, step, new)
+        after, gradient = self._density(state, root, new)
         back = (old - new - stride * gradient).square() / (2 * stride)
         ratio = after - before + (noise.square() - back).sum(0) / 2
         accepted = uniform(old[0], step.rng).log() < ratio
         drawn = dict(zip(names, torch.where(accepted, new, old).split(1), strict=True))
         return state.moved(drawn), accepted.float()
 
-    def _density(self, state: State, step: Step, widths: Tensor) -> tuple[Tensor, Tensor]:
+    def _density(self, state: State, root: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
         """Each chain's log-density, and its gradient."""
-        likelihood, target = self.likelihood, self.target
+        likelihood = self.likelihood
         with torch.enable_grad():
             widths = widths.detach().requires_grad_()
-            cuts = likelihood.cuts(dict(zip(likelihood.widths, widths, strict=True))).T
-        level = target.once("levels", self._levels)
-        precision = (-target.parameters(state, step)["log_noise"]).exp()
-        edges = pad(cuts.detach(), (0, 0, 1, 1), value=1e6)
-        edges[0] = -1e6
-        low, high = (
-            ((edges.gather(0, n.expand_as(state.score)) - state.score) * precision).clamp(-12, 12)
-            for n in (level, level + 1)
-        )
-        mass = (normal_cdf(high.minimum(-low)) - normal_cdf(low.minimum(-high))).clamp_min(1e-30)
-        slopes, unit = torch.zeros_like(edges), precision / mass / math.sqrt(2 * math.pi)
-        for n, edge, sign in ((level, low, -1), (level + 1, high, 1)):
-            slopes.scatter_add_(0, n.expand_as(mass), (-edge.square() / 2).exp() * unit * sign)
-        (gradient,) = torch.autograd.grad(cuts, widths, slopes[1:-1])
+            cuts = likelihood.cuts_of(widths.T[None])
+        edges = edges_of(cuts.detach())
+        low, high, place = _standard(self.target, likelihood, state, edges, root)
+        low, high = low.clamp_(-12, 12), high.clamp_(-12, 12)
+        mass = normal_cdf(high.minimum(-low)).sub_(normal_cdf(low.minimum(-high))).clamp_min_(1e-30)
+        slopes, unit = torch.zeros_like(edges), (root / mass).mul_(1 / math.sqrt(2 * math.pi))
+        for n, edge in enumerate((low, high)):
+            height = edge.square_().mul_(-0.5).exp_().mul_(unit).flatten()
+            slopes.view(-1)[n:].index_add_(0, place.flatten(), height, alpha=2 * n - 1)
+        (gradient,) = torch.autograd.grad(cuts, widths, slopes[..., 1:-1])
         prior = widths.detach() / WIDTH_SCALE
-        density = mass.log().sum(0, dtype=torch.float64) - prior.square().sum(0) / 2
+        density = mass.log_().sum(0, dtype=torch.float64) - prior.square().sum(0) / 2
         return density, gradient - prior / WIDTH_SCALE
-
-    def _levels(self) -> Tensor:
-        """(rows, 1 or chains)"""
-        response = self.target.batch.response
-        assert response is not None
-        levels = response.new_tensor(self.likelihood.levels)
-        return torch.bucketize(response, (levels[1:] + levels[:-1]) / 2).view(len(response), -1)

@@ -79,7 +79,8 @@ class SpikeAndSlab:
     Given a Normal working response the draw is exact. Otherwise the quadratic is an approximation,
     which proposes the weight and serves as its pseudo-prior while it is off (Carlin and Chib), so
     the chain is still exact. Only its first step takes every proposal, since it could not leave a
-    start far out in a tail. It notes `SITE/on`, a draw of the weight given that it is on.
+    start far out in a tail. It notes `SITE/on`, a draw of the weight given that it is on,
+    and `SITE/centre`, its conditional mean.
 
     With `learns`, each feature's population effect, rate and scale are drawn just before its cells.
     """
@@ -91,9 +92,9 @@ class SpikeAndSlab:
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
         target, site, rng = self.target, self.site, step.rng
         name, schedule = SELECTIONS[ORDER[site.space]], target.schedule(site.space)
-        tossed = name in target.system.selections
+        tossed = self.tossed
         corrects = not target.likelihood.conjugate and f"{site.name}/on" in state.notes
-        cells = (take(part, schedule.order) for part in self._cells(state, tossed))
+        cells = (take(part, schedule.order) for part in self.cells(state))
         weight, loc, scale, active, heeds, odds = cells
         without = state.moved({site.name: torch.zeros_like(state.values[site.name])})
         slope = selection_slope(target, without, ORDER[site.space]) if tossed else None
@@ -109,6 +110,7 @@ class SpikeAndSlab:
         forced, on, score = active * (1 - heeds), active.clone(), state.score.clone()
         standard, needed = normal(weight, rng), logistic(weight, rng)
         evidence, accepted, learned = torch.zeros_like(on), torch.ones_like(on), Values()
+        centre = torch.zeros_like(on)
         for colour in schedule.colours:
             keys, entries = colour.keys, colour.entries
             known = {part: value[entries] for part, value in given.items()}
@@ -129,6 +131,7 @@ class SpikeAndSlab:
                 scale[keys], odds[keys], drawn = feature_priors(*arguments)
                 learned |= drawn
             mean, precision, gain = fit.posterior(loc[keys], scale[keys])
+            centre[keys] = mean
             new = mean.addcmul_(standard[keys], precision.rsqrt_())
             if corrects:
                 old_error = rows.gain(off, before) - fit.at(weight[keys])
@@ -143,26 +146,35 @@ class SpikeAndSlab:
 
         kept = torch.where(active > 0, weight, loc + scale * normal(loc, rng))
         drawn = learned | {site.name: take(kept, schedule.rank)[..., None]}
-        notes = {f"{site.name}/on": take(weight, schedule.rank)[..., None]}
+        notes = {
+            f"{site.name}/{part}": take(x, schedule.rank)[..., None]
+            for part, x in (("on", weight), ("centre", centre))
+        }
         if tossed:
             drawn[name] = take(on, schedule.rank)
             notes[f"{name}/evidence"] = take(evidence, schedule.rank)
         rate = None if target.likelihood.conjugate or not len(on) else accepted.mean(0)
         return state.moved(drawn, score, **notes), rate
 
-    def _cells(self, state: State, tossed: bool) -> tuple[Tensor, ...]:
+    @property
+    def tossed(self) -> bool:
+        """Whether the cells have gates or coins of their own."""
+        return SELECTIONS[ORDER[self.site.space]] in self.target.system.selections
+
+    def cells(self, state: State) -> tuple[Tensor, ...]:
         """Each cell's weight, with its prior's mean and scale, and the state of its selection.
 
         That is whether it is on, whether its own gate or coin decides so, and their prior log-odds.
         """
         target, site, order = self.target, self.site, ORDER[self.site.space]
-        prior = target.priors.of_weights(site, target.batch.keys[site.space], state.values)
+        prior = target.prior(state, site)
         weight, loc, scale = (part[..., 0] for part in (state.values[site.name], *prior))
-        ones, scope = torch.ones_like(weight), target.scope(state)
+        ones, zeros = (weight.new_full(weight.shape[1:], x).expand_as(weight) for x in (1, 0))
+        scope = target.scope(state)
         active = scope.selection(order) if target.system.selects else ones
-        if not tossed:
-            return weight, loc, scale, active, 0 * ones, 0 * ones
-        odds = ones * logit(target.rates(state, SELECTIONS[order]))
+        if not self.tossed:
+            return weight, loc, scale, active, zeros, zeros
+        odds = logit(target.rates(state, SELECTIONS[order])).expand_as(weight)
         return weight, loc, scale, active, ones if order == 1 else heeded(scope, order), odds
 
 

@@ -168,15 +168,14 @@ class ColumnScales:
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, name, values = self.target, self.site.name, state.values
-        column, count = target.priors.pools(self.site)
-        of_cells = column[target.batch.keys["cells"] % target.batch.features]
+        column = target.priors.pools(self.site)[0]
+        of_cells, parts = target.once("columns", self._columns)
         weight, old = values[name][..., 0], values[f"{name}/pool"][..., 0].sqrt()
         active = weight * values["gate"] if target.system.selects else weight
         response, of_rows = target.working(state, step)
         residual, stretch = response - state.score, torch.ones_like(old)
-        for number in range(count):
-            slope = target.batch.entries("cells") @ (active * (of_cells == number)[:, None])
-            slope, root = slope / old[number], old[number]
+        for number, (entries, root) in enumerate(zip(parts, old, strict=True)):
+            slope = entries @ (active / root)
             precision = (of_rows * slope**2).sum(0) + 2 * POOL_RATE
             change = ((of_rows * slope * residual).sum(0) - 2 * POOL_RATE * root) / precision
             change = change + normal(change, step.rng) * precision.rsqrt()
@@ -189,3 +188,12 @@ class ColumnScales:
             f"{name}/pool": values[f"{name}/pool"] * stretch**2,
         }
         return state.moved(drawn, response - residual), None
+
+    def _columns(self) -> tuple[Tensor, list[Sparse]]:
+        """Each cell's column; and for each column, a (rows, cells) matrix of its entries."""
+        batch, (column, count) = self.target.batch, self.target.priors.pools(self.site)
+        of_cells, entries = column[batch.keys["cells"] % batch.features], batch.entries("cells")
+        if count == 1:
+            return of_cells, [entries]
+        of_entries = take(of_cells, entries.columns)
+        return of_cells, [entries.where(of_entries == number) for number in range(count)]

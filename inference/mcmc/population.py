@@ -37,7 +37,8 @@ class Population:
         old, loc, scale = (torch.cat(part).double() for part in zip(*parts, strict=True))
         bias, bias_loc, bias_scale = self._with_prior(target.system.weights["item"], state)
 
-        precision = gram / bias_scale[0, :, None, None] ** 2 + torch.diag_embed(scale.T**-2)
+        precision = gram * bias_scale[0, :, None, None] ** -2
+        precision.diagonal(dim1=1, dim2=2).add_(scale.T**-2)
         gradient = design.T @ ((bias - bias_loc) / bias_scale**2) + (loc - old) / scale**2
         lower = torch.linalg.cholesky_ex(precision).L
         white = torch.linalg.solve_triangular(lower, gradient.T[..., None], upper=False)
@@ -53,8 +54,7 @@ class Population:
 
     def _with_prior(self, site: Site, state: State) -> tuple[Tensor, ...]:
         """A table's scalar weights, and their prior's mean and scale."""
-        keys = self.target.batch.keys[site.space]
-        prior = self.target.priors.of_weights(site, keys, state.values)
+        prior = self.target.prior(state, site)
         return tuple(part[..., 0] for part in (state.values[site.name], *prior))
 
     def _design(self) -> tuple[list[Tensor], Sparse, Tensor]:

@@ -5,16 +5,22 @@ Every tensor of a state has chains in dimension 1, and no kernel changes one in 
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpfis.inference.mcmc.schedule import Schedule, colours
+from bpfis.model import compiled
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.likelihood import response_of
+from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.batch import Batch
+from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.scoring import Scope, Values
+from bpfis.model.terms.term import Site
 
 # How much is added to the log of the noise when warm-up begins.
 FIRST_TEMPERING = 1.0
@@ -36,11 +42,24 @@ class Step(NamedTuple):
     rng: torch.Generator
     warm_up: bool = False  # proposals may adapt
     tempering: float = 0.0  # added to the log of the noise
+    number: int | None = None  # of the sweep in a long chain, where some kernels take turns
 
 
 # It returns each chain's share of accepted proposals, or None for an exact draw.
 Kernel = Callable[[State, Step], tuple[State, Tensor | None]]
 Kernels = dict[str, Kernel]
+
+
+@dataclass(frozen=True, eq=False)
+class Alternate:
+    """A costly kernel that a long chain needs only in even sweeps, or in odd ones."""
+
+    kernel: Kernel
+    parity: int
+
+    def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
+        rests = step.number is not None and step.number % 2 != self.parity
+        return (state, None) if rests else self.kernel(state, step)
 
 
 class Target:
@@ -62,7 +81,7 @@ class Target:
     @property
     def compiled(self) -> bool:
         """Whether the compiled kernels can serve."""
-        return self.likelihood.conjugate and self.priors.design.device.type == "cpu"
+        return compiled.serves(self.priors.design.device)
 
     def start(self, values: Values) -> State:
         return State(values, self.system.score(self.batch, values), {})
@@ -73,6 +92,32 @@ class Target:
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
         """Something that depends on the batch alone."""
         return Scope(self.batch, {}, None, self._fixed).cached(key, (), compute)
+
+    def prior(self, state: State, site: Site) -> tuple[Tensor, Tensor]:
+        """The mean and the scale of each row of a table: (keys, chains, width)."""
+        name, keys, values = site.name, self.batch.keys[site.space], state.values
+        parts = (f"{name}/loc", f"{name}/scale")
+        field = self.once(("fields", name), lambda: self.priors.fields(site, keys))
+        if field is not None:
+            loc, scale = (
+                self.scope(state).cached(part, [part], partial(take, values[part], field))
+                for part in parts
+            )
+            return loc, scale
+        loc, scale = (values[part].expand(len(keys), -1, -1) for part in parts)
+        if name not in self.priors.design.profiles:
+            return loc, scale
+        return values[parts[0]] + self.of_profiles(state, site), scale
+
+    def profiles(self, site: Site) -> Tensor:
+        every, keys = self.priors.design.profiles[site.name], self.batch.keys[site.space]
+        return self.once(("profiles", site.name), lambda: take(every, keys))
+
+    def of_profiles(self, state: State, site: Site) -> Tensor:
+        """The part of each row's prior mean that follows from who rated what."""
+        name = f"{site.name}/slope"
+        compute = partial(torch.tensordot, self.profiles(site), state.values[name], 1)
+        return self.scope(state).cached(name, [name], compute)
 
     def schedule(self, entries: str) -> Schedule:
         def compute() -> Schedule:
@@ -86,10 +131,13 @@ class Target:
 
     def parameters(self, state: State, step: Step) -> Values:
         """The likelihood's, for each row."""
-        values = state.values
-        if step.tempering and "log_noise" in values:
-            values = values | {"log_noise": values["log_noise"] + step.tempering}
-        return self.likelihood.parameters(self.batch, values)
+        likelihood = self.likelihood
+        reads = [*likelihood.points, *(site.name for site in likelihood.personal.values())]
+        compute = partial(likelihood.parameters, self.batch, state.values)
+        found = self.scope(state).cached("parameters", reads, compute)
+        if step.tempering and "log_noise" in found:
+            return found | {"log_noise": found["log_noise"] + step.tempering}
+        return found
 
     def response(self, state: State) -> Tensor:
         """The rows' own; or under an ordinal likelihood, this sweep's latent values."""
@@ -105,7 +153,12 @@ class Target:
     def working(self, state: State, step: Step) -> tuple[Tensor, Tensor]:
         """A response that is Normal around the score, and its precision: (rows, chains) each."""
         response, parameters = self.response(state), self.parameters(state, step)
-        response, precision = self.likelihood.working(response, state.score, parameters, step.rng)
+        compute = partial(self.likelihood.working, response, state.score, parameters, step.rng)
+        if isinstance(self.likelihood, Normal):  # whose precision follows from the noise alone
+            scope = Scope(self.batch, parameters, None, self._memo)
+            precision = scope.cached("precision", ["log_noise"], lambda: compute()[1])
+        else:
+            response, precision = compute()
         return response.expand_as(state.score), precision.expand_as(state.score)
 
     def gain_by_user(self, state: State, step: Step, score: Tensor) -> Tensor:

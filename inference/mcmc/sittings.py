@@ -6,7 +6,7 @@ import torch
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.model.rng import normal
-from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.sparse.sittings import USER, WIDTHS
 
 
@@ -21,22 +21,22 @@ class SittingShift:
     target: Target
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        target, keys, sites = self.target, self.target.batch.keys, self.target.system.weights
-        user, sitting = state.values["user"].clone(), state.values["sitting"][..., 0]
-        of_users = target.priors.of_weights(sites["user"], keys["users"], state.values)
-        of_sittings = target.priors.of_weights(sites["sitting"], keys["sittings"], state.values)
-        loc, scale, spread = (part[..., 0] for part in (*of_users, of_sittings[1]))
-        owner = target.once("sittings' users", self._owners)
-        for width in range(len(state.values["sitting/scale"])):
-            mine = (keys["sittings"] % WIDTHS == width)[:, None]
-            precision = scale**-2 + owner.T @ (mine / spread**2)
-            gradient = (loc - user[..., 0]) / scale**2 + owner.T @ (mine * sitting / spread**2)
-            shift = gradient / precision + normal(precision, step.rng) * precision.rsqrt()
-            user[..., 0] += shift
-            sitting = sitting - mine * (owner @ shift)
-        return state.moved({"user": user, "sitting": sitting[..., None]}), None
+        target, sittings = self.target, state.values["sitting"][..., 0]
+        user, spreads = state.values["user"].clone(), state.values["sitting/scale"][..., 0]
+        loc, scale = (x[..., 0] for x in target.prior(state, target.system.weights["user"]))
+        group = target.once("sittings' users and widths", self._groups)
+        counts = group.T.lengths.view(WIDTHS, -1, 1)
+        sums, shifts = (group.T @ sittings).unflatten(0, (WIDTHS, -1)), []
+        for count, total, spread in zip(counts, sums, spreads, strict=False):
+            precision = scale**-2 + count / spread**2
+            gradient = (loc - user[..., 0]) / scale**2 + total / spread**2
+            shifts.append(gradient / precision + normal(precision, step.rng) * precision.rsqrt())
+            user[..., 0] += shifts[-1]
+        sittings = sittings - take(torch.cat(shifts), group.columns)
+        return state.moved({"user": user, "sitting": sittings[..., None]}), None
 
-    def _owners(self) -> Sparse:
-        keys = self.target.batch.keys
-        user = torch.searchsorted(keys["users"], keys["sittings"] // USER)
-        return Sparse.pick(user, len(keys["users"]))
+    def _groups(self) -> Sparse:
+        """(sittings, widths × users)"""
+        keys, users = self.target.batch.keys["sittings"], self.target.batch.keys["users"]
+        group = keys % WIDTHS * len(users) + torch.searchsorted(users, keys // USER)
+        return Sparse.pick(group, WIDTHS * len(users))

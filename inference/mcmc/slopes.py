@@ -84,9 +84,7 @@ def _through(target: Target, scope: Scope, lookup: Lookup, partners: Sum) -> Slo
 
 def heeded(scope: Scope, order: int) -> Tensor:
     """(cells, chains): 1 where a set follows its coin, and 0 where its features decide."""
-    assert scope.heredity is not None
-    parents = scope.parents(order)
-    return scope.heredity.select(parents, 1.0) - scope.heredity.select(parents, 0.0)
+    return scope.split(order)[1]
 
 
 def jumps(system: System, scope: Scope, order: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.term import Site
 
-ACCEPTANCE = 0.6
+ACCEPTANCE, CLIMBS = 0.6, 5
 
 
 def _tiles(target: Target, entries: str, colour: Colour) -> Tiles:
@@ -23,8 +23,7 @@ def _tiles(target: Target, entries: str, colour: Colour) -> Tiles:
 
 def _prior(target: Target, state: State, sites: Sequence[Site]) -> tuple[Tensor, Tensor]:
     """The mean and the precision of each row of tables that stand side by side."""
-    keys = target.batch.keys[sites[0].space]
-    parts = (target.priors.of_weights(site, keys, state.values) for site in sites)
+    parts = (target.prior(state, site) for site in sites)
     loc, scale = (torch.cat(part, -1) for part in zip(*parts, strict=True))
     return loc, scale**-2
 
@@ -130,10 +129,10 @@ class Langevin:
         state = self._keep(accepted, state, new).moved({}, curvature=lower, stride=stride, **centre)
         return state, accepted.float().mean(0)
 
-    def climb(self, state: State, step: Step, steps: int = 5) -> State:
+    def climb(self, state: State, step: Step) -> State:
         """Damped Newton steps to the mode, then a draw around it: a start for a new user."""
         slopes, length = self._slopes(state), torch.ones_like(state.values[self.site.name][..., :1])
-        for _ in range(steps):
+        for _ in range(CLIMBS):
             lower = self._curvature(state, step, slopes)
             newton = unwhiten(lower, whiten(lower, self._gradient(state, step, slopes)))
             new = self._moved(state, slopes, length * newton)

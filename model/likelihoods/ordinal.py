@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 
 from bpfis.model.likelihoods.likelihood import Uncertain
 from bpfis.model.likelihoods.normal import Normal, with_noise
-from bpfis.model.rng import uniform
 from bpfis.model.terms.scoring import Values
 
 WIDTH_SCALE = 0.5  # of the prior on the log of a level's width, around where it starts
@@ -55,27 +54,22 @@ class Ordinal(Normal):
 
     def cuts(self, parameters: Values) -> Tensor:
         """(..., levels − 1)"""
-        start, low, high = self._start
         if not self.widths:
-            return parameters["log_noise"].new_tensor(start)
-        gaps = zip(self.widths, pairwise(start), strict=True)
-        widths = [parameters[name].exp() * (above - below) for name, (below, above) in gaps]
-        cuts = pad(torch.stack(widths, -1).cumsum(-1), (1, 0))
+            return parameters["log_noise"].new_tensor(self._start[0])
+        return self.cuts_of(torch.stack([parameters[name] for name in self.widths], -1))
+
+    def cuts_of(self, widths: Tensor) -> Tensor:
+        """`cuts`, from the logs of the widths: (..., levels − 2)."""
+        start, low, high = self._start
+        gaps = widths.new_tensor([above - below for below, above in pairwise(start)])
+        # A product, since a GPU has no deterministic running sum.
+        cuts = (widths.exp() * gaps) @ widths.new_ones(len(gaps), len(start)).triu_(1)
         cuts = cuts - cuts[..., low, None]
         return start[low] + cuts * (start[high] - start[low]) / cuts[..., high, None]
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> "Levels":
         levels, noise = score.new_tensor(self.levels), parameters["log_noise"].exp()
         return Levels(levels, self.cuts(parameters), score, noise)
-
-    def latent(self, response: Tensor, score: Tensor, parameters: Values, rng: Any) -> Tensor:
-        """A draw of each row's latent value, which lies between its level's cuts."""
-        levels = self.distribution(score, **parameters)
-        low, high, sign = levels.bounds(response)
-        below, above = normal_cdf(low), normal_cdf(high)
-        drawn = torch.special.ndtri(below.lerp(above, uniform(score, rng).clamp_min(1e-7)))
-        drawn = torch.where(above > 1e-30, drawn.clamp(low, high.clamp(max=6)), high)
-        return score + levels.noise * sign * drawn
 
     def log_unit(self, spread: float) -> float:
         return 0.0
@@ -154,24 +148,37 @@ class Levels(dist.TorchDistribution):
         latent = self.centre + self.noise * self.centre.new_empty(shape).normal_()
         return self.levels[(latent[..., None] > self.cuts).sum(-1)]
 
-    def bounds(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A level's cuts in standard units, mirrored into the lower tail, where floats are fine.
-
-        The third part is −1 where they were mirrored.
-        """
-        level = torch.bucketize(value.contiguous(), (self.levels[1:] + self.levels[:-1]) / 2)
-        shape = torch.broadcast_shapes(self.batch_shape, value.shape)
-        edges = pad(pad(self.cuts, (1, 0), value=-1e6), (0, 1), value=1e6).expand(*shape, -1)
-        level = level.expand(shape)[..., None]
+    def bounds(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A level's cuts in standard units, mirrored into the lower tail, where floats are fine."""
+        edges, level = edges_of(self.cuts), nearest(self.levels, value)
+        place = places_in(edges, level)
         low, high = (
-            ((edges.gather(-1, n)[..., 0] - self.centre) / self.noise).clamp(-FAR, FAR)
-            for n in (level, level + 1)
+            ((ends(edges, place + n) - self.centre) / self.noise).clamp(-FAR, FAR) for n in (0, 1)
         )
-        return low.minimum(-high), high.minimum(-low), 1 - 2 * (low > -high)
+        return low.minimum(-high), high.minimum(-low)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        low, high = map(torch.special.log_ndtr, self.bounds(value)[:2])
+        low, high = map(torch.special.log_ndtr, self.bounds(value))
         return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
+
+
+def nearest(levels: Tensor, value: Tensor) -> Tensor:
+    return torch.bucketize(value.contiguous(), (levels[1:] + levels[:-1]) / 2)
+
+
+def edges_of(cuts: Tensor) -> Tensor:
+    """(..., levels + 1): level n lies between edges n and n + 1."""
+    return pad(pad(cuts, (1, 0), value=-1e6), (0, 1), value=1e6)
+
+
+def places_in(edges: Tensor, level: Tensor) -> Tensor:
+    """Where each level's lower edge is, once the edges are flattened."""
+    firsts = torch.arange(0, edges.numel(), edges.shape[-1], device=edges.device)
+    return level + firsts.view(edges.shape[:-1])
+
+
+def ends(edges: Tensor, place: Tensor) -> Tensor:
+    return edges.flatten().index_select(0, place.flatten()).view(place.shape)
 
 
 def _spread(parameters: Values) -> Tensor:
@@ -181,4 +188,4 @@ def _spread(parameters: Values) -> Tensor:
 
 def normal_cdf(x: Tensor) -> Tensor:
     """The standard Normal's. Unlike `ndtr`, it keeps its precision far into the lower tail."""
-    return torch.special.erfc(x * -math.sqrt(0.5)) / 2
+    return torch.special.erfc(x * -math.sqrt(0.5)).mul_(0.5)

@@ -141,6 +141,12 @@ class Sparse:
         values = None if self.values is None else self.values.index_select(0, entry)
         return Sparse(starts_of(lengths), self.columns.index_select(0, entry), values, self.width)
 
+    def where(self, kept: Tensor) -> "Sparse":
+        """Only the entries that a mask marks."""
+        starts = starts_of(kept).index_select(0, self.starts)
+        values = None if self.values is None else self.values[kept]
+        return Sparse(starts, self.columns[kept], values, self.width)
+
     def joined(self, other: "Sparse") -> "Sparse":
         """Each row's entries, followed by those of the same row of `other`."""
         if not other.entries or not self.entries:

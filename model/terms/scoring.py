@@ -59,14 +59,20 @@ class Scope:
         """The gates of each cell's features."""
         return [take(self.selection(1), member) for member in self.batch.parents(order)]
 
+    def split(self, order: int) -> tuple[Tensor, Tensor]:
+        """(cells, ...) each: a set's selection is the first, plus the second times its coin."""
+        rule = self.heredity
+        assert rule is not None
+        return self.cached(("split", order), ["gate"], lambda: rule.split(self.parents(order)))
+
     def selection(self, order: int) -> Tensor:
         """(cells, ...): whether each is on. A pair follows its features and its coin."""
 
         def compute() -> Tensor:
-            assert self.heredity is not None
             if order == 1:
                 return self.batch.own(self.values["gate"], 1)
-            return self.heredity.select(self.parents(order), self.coin(order))
+            forced, heeded = self.split(order)
+            return forced.addcmul(heeded, self.coin(order))
 
         return self.cached(("selection", order), ("gate", SELECTIONS[order]), compute)
 

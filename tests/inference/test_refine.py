@@ -229,7 +229,7 @@ def test_sweeps_keep_the_joint_distribution(case, kernels):
 @pytest.mark.parametrize("mistake", ["spread", "shape"])
 def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     if mistake == "spread":
-        monkeypatch.setattr(Target, "compiled", False)
+        monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())
         normal = weights.normal
         monkeypatch.setattr(weights, "normal", lambda *arguments: 1.05 * normal(*arguments))
     else:

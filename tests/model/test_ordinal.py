@@ -1,16 +1,24 @@
 """The ordered probit, against SciPy's Normal."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import seeded
+from problems import rich_design, seeded, system_of
 from scipy import stats
 
+from bpfis.inference.mcmc.ordinal import Latent
+from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.model.generative import Model
 from bpfis.model.likelihoods.ordinal import Ordinal
+from bpfis.model.priors import Priors
+from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.design import Observations
 
-STARS = Ordinal(levels=(-2.0, -1.0, 0.0, 0.5, 2.0), shares=(0.05, 0.15, 0.3, 0.4, 0.1))
+STARS = Ordinal(False, levels=(-2.0, -1.0, 0.0, 0.5, 2.0), shares=(0.05, 0.15, 0.3, 0.4, 0.1))
 LEVELS = torch.tensor(STARS.levels, dtype=torch.float64)
 widths = st.lists(st.floats(-1, 1), min_size=3, max_size=3)
 
@@ -45,6 +53,11 @@ def test_a_far_level_has_a_finite_log_probability():
 @pytest.mark.parametrize(("score", "level"), [(0.3, 2), (-4.0, 4), (3.0, 1)])
 def test_latent_values_follow_the_truncated_normal(score, level):
     edges = np.array([-np.inf, *STARS.cuts(parameters())[0], np.inf])[level : level + 2]
-    scores = torch.full((4000,), score, dtype=torch.float64)
-    drawn = STARS.latent(LEVELS[level].expand(4000), scores, parameters(), seeded(0))
+    design, nobody = rich_design(1, 1, seeded(0)), torch.zeros(4000, dtype=torch.long)
+    rows = Observations.of(design, nobody, nobody, LEVELS[level].float().expand(4000))
+    model = Model(replace(system_of(k=1), likelihood=STARS), Priors(design, torch.ones(1) / 2, 0.5))
+    target = Target(model, make_batch(design, rows, range(0)))
+    values = {name: value.float()[None] for name, value in parameters().items()}
+    state = State(values, torch.full((4000, 1), score), {})
+    drawn = Latent(target, STARS)(state, Step(seeded(0)))[0].notes["latent"][:, 0]
     assert stats.kstest(drawn, stats.truncnorm(*(edges - score), loc=score).cdf).pvalue > 0.001

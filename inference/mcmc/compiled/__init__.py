@@ -2,27 +2,20 @@
 
 The tensor kernels visit keys a colour at a time, which suits a GPU. These visit one key after
 another while its rows are in the cache. The same tests judge both.
+
+Numba's cache watches only a loop's own file, so after changing a loop that others call, delete
+this folder's `__pycache__`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from bpfis.model.sparse.matrix import Sparse
 
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It runs outside Python's lock, so chains can run in threads."""
-    flags = {"reassoc", "contract", "nsz", "arcp"}  # fast arithmetic that still passes NaN on
-    options: dict[str, Any] = {"nogil": True, "fastmath": flags, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # there is no folder to keep the compiled code in
-        return numba.njit(**options)(function)
+ONE = np.ones(1, np.float32)
 
 
 class Runs(NamedTuple):
@@ -30,21 +23,29 @@ class Runs(NamedTuple):
 
     starts: np.ndarray
     place: np.ndarray
-    x: np.ndarray
+    x: np.ndarray  # entry e has x[e & mask]
+    mask: np.uint32
 
 
 def runs_of(matrix: Sparse) -> Runs:
-    starts, place = (indices(part) for part in (matrix.starts, matrix.columns))
-    return Runs(starts, place, matrix.weights.contiguous().numpy())
+    starts, place = indices(matrix.starts), indices(matrix.columns)
+    if matrix.values is None:
+        return Runs(starts, place, ONE, np.uint32(0))
+    return Runs(starts, place, matrix.values.contiguous().numpy(), np.uint32(2**32 - 1))
 
 
 def indices(codes: Tensor) -> np.ndarray:
-    return codes.numpy().astype(np.uint32, order="C")
+    return codes.int().contiguous().numpy().view(np.uint32)
 
 
 def by_chain(table: Tensor) -> np.ndarray:
     """(keys, chains, ...) -> (chains, keys, ...), for reading only."""
     return np.ascontiguousarray(table.numpy().swapaxes(0, 1), np.float32)
+
+
+def one_or_each(table: Tensor) -> np.ndarray:
+    """`by_chain`, with one key standing for all where they are known to be alike."""
+    return by_chain(table[:1] if table.stride(0) == 0 else table)
 
 
 def copy_by_chain(table: Tensor) -> np.ndarray:

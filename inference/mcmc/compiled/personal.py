@@ -2,151 +2,89 @@
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import (
-    Runs,
-    by_chain,
-    by_key,
-    compiled,
-    copy_by_chain,
-    indices,
-    runs_of,
+from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, runs_of
+from bpfis.inference.mcmc.compiled.cells import (
+    Cells,
+    Links,
+    drawn,
+    laid_out,
+    of_cell,
+    put_others,
+    settle,
 )
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.personal_priors import STRIDES, WALK
 from bpfis.inference.mcmc.sampler import State, Step
-from bpfis.inference.mcmc.slopes import jumps
+from bpfis.model.compiled import compiled
 from bpfis.model.priors import POOL_STRENGTH, logit
-from bpfis.model.rng import logistic, normal, uniform
-from bpfis.model.sparse.batch import ORDER
+from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import Sparse
-from bpfis.model.terms.parts import effects
-from bpfis.model.terms.scoring import SELECTIONS, Values
-
-
-class Cells(NamedTuple):
-    """Each is (chains, cells). The loop writes the first six."""
-
-    weight: np.ndarray
-    scale: np.ndarray
-    active: np.ndarray
-    odds: np.ndarray
-    on: np.ndarray
-    evidence: np.ndarray
-    loc: np.ndarray
-    heeds: np.ndarray
-    direct: np.ndarray  # what else a unit of the cell adds when it is on
-    standard: np.ndarray
-    needed: np.ndarray
-
-
-class Sets(NamedTuple):
-    """The cells of pairs and triples, which a gate also switches."""
-
-    of_gate: Runs  # (gates, sets)
-    rows: Runs  # (sets, rows)
-    parents: np.ndarray  # (sets, 3); a pair repeats one
+from bpfis.model.terms.scoring import Values
 
 
 class Features(NamedTuple):
-    """Each is (chains, features, ...)."""
+    """Those that are learned. All but the first are (chains, features, ...)."""
 
+    cells: Runs  # (features, cells); a feature's cells share no row
     population: np.ndarray  # the effect, its prior's mean and scale, and a Normal draw
     point: np.ndarray  # the log of the scale, and the log-odds of the rate
     prior: np.ndarray  # the pools of both, times their strength; and the strength
     walk: np.ndarray  # for each step: a stride in both, and the log of a uniform draw
 
 
+_NONE = np.zeros((0, 0, 0), np.float32)
+_NO_FEATURES = Features(
+    runs_of(Sparse.empty(0, 0, torch.device("cpu"))), _NONE, _NONE, _NONE, _NONE[None]
+)
+
+
 @dataclass(frozen=True, eq=False)
 class CompiledSpikeAndSlab(SpikeAndSlab):
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
-        target, site, rng = self.target, self.site, step.rng
-        order, system = ORDER[site.space], target.system
-        name, matrix = SELECTIONS[order], target.batch.entries(site.space)
-        tossed = name in system.selections
-        weight, loc, scale, active, heeds, odds = self._cells(state, tossed)
-        zeros, scope = torch.zeros_like(weight), target.scope(state)
-        direct, of_sets = zeros, [(zeros[:0], zeros[:0])]
-        if tossed and order == 1:
-            without = target.scope(state.moved({site.name: zeros[..., None]}))
-            direct = effects(system.terms, without, 1)[0]
-            of_sets += [jumps(system, scope, higher) for higher in system.orders]
-        alone, together = (by_chain(torch.cat(part)) for part in zip(*of_sets, strict=True))
-        cells = Cells(
-            *map(copy_by_chain, (weight, scale, active, odds, zeros, zeros)),
-            *map(by_chain, (loc, heeds, direct, normal(zeros, rng), logistic(zeros, rng))),
-        )
-        rows = target.once(("runs", site.space), lambda: runs_of(matrix.T))
-        groups = target.once(("groups", site.space, self.learns), self._groups)
-        sets = target.once(("sets", site.space), lambda: self._sets(tossed and order == 1))
-        features = self._features(state.values, step)
+        target, (cells, links) = self.target, laid_out(self, state, step.rng)
+        rows = runs_of(target.batch.entries(self.site.space).T)
+        features = self._features(state, step) if self.learns else _NO_FEATURES
         response, precision = target.working(state, step)
-        residual = copy_by_chain(response - state.score)
+        residual = by_chain(response - state.score)
+        others = np.zeros(len(response) if links.direct.size else 0, np.float32)
+        fit = np.empty((np.diff(features.cells.starts).max(initial=1), 4))
         shifts = self.learns and "population" in state.values
-        flags = (shifts, self.learns, self._learns_rate, system.selects)
-        given = (groups, rows, sets, alone, together, cells, features, by_chain(precision))
-        _sweep(*given, residual, *flags)
-
-        weight, scale, active = map(by_key, cells[:3])
-        kept = torch.where(active > 0, weight, loc + scale * normal(loc, rng))
-        drawn = self._learned(state.values, features) | {site.name: kept[..., None]}
-        notes = {f"{site.name}/on": weight[..., None]}
-        if tossed:
-            drawn[name], notes[f"{name}/evidence"] = by_key(cells.on), by_key(cells.evidence)
-        return state.moved(drawn, response - by_key(residual), **notes), None
+        flags = (self.learns, shifts, self._learns_rate, target.system.selects)
+        _sweep(rows, cells, links, features, by_chain(precision), residual, others, fit, flags)
+        values, notes = drawn(self, cells)
+        values |= self._learned(state.values, features) if self.learns else {}
+        return state.moved(values, response - by_key(residual), **notes), None
 
     @property
     def _learns_rate(self) -> bool:
         return self.learns and self.target.priors.pools_rates and self.target.system.selects
 
-    def _groups(self) -> Runs:
-        """Cells that share no row: a feature's, where it learns, and otherwise each one alone."""
-        cells, features = self.target.batch.cells[ORDER[self.site.space]], self.target.batch.keys
-        if self.learns:
-            return runs_of(Sparse.pick(cells.set_of, len(features["features"])).T)
-        return runs_of(Sparse.pick(torch.arange(len(cells.set_of)), len(cells.set_of)))
-
-    def _sets(self, linked: bool) -> Sets:
-        batch, nothing = self.target.batch, torch.zeros(0, dtype=torch.long)
-        higher = [batch.cells[order] for order in self.target.system.orders if linked]
-        parents = torch.cat([nothing.view(3, 0), *(c.parents[[0, 1, -1]] for c in higher)], 1)
-        each = torch.arange(parents.shape[1])
-        third = parents[2] != parents[1]
-        gate = torch.cat([parents[0], parents[1], parents[2][third]])
-        shape = len(batch.keys[self.site.space]), len(each)
-        of_gate = Sparse.from_entries(gate, torch.cat([each, each, each[third]]), None, shape)
-        parts = [Sparse.empty(0, len(batch), nothing.device), *(c.entries.T for c in higher)]
-        return Sets(runs_of(of_gate), runs_of(reduce(Sparse.above, parts)), indices(parents.T))
-
-    def _features(self, values: Values, step: Step) -> Features:
-        target, name = self.target, self.site.name
-        features = target.batch.keys["features"][: None if self.learns else 0]
+    def _features(self, state: State, step: Step) -> Features:
+        target, name, values = self.target, self.site.name, state.values
+        features, set_of = target.batch.keys["features"], target.batch.cells[1].set_of
         zero = values["offset"].new_zeros(len(features), values["offset"].shape[1], 1)
-        population, point, prior = [zero] * 3, [zero] * 2, [zero, zero, zero + 1]
-        if self.learns:
-            column = target.priors.design.gated_field[features]
-            point[0] = values[f"{name}/scale"][features].log()
-            prior[0] = values[f"{name}/pool"][column]
+        column, population = target.priors.design.gated_field[features], [zero] * 3
+        point = [values[f"{name}/scale"][features].log(), zero]
+        prior = [values[f"{name}/pool"][column], zero, zero + 1]
         if self._learns_rate:
             point[1], prior[1] = logit(values["gate/rate"][features]), values["gate/pool"][column]
-        if self.learns and (site := target.system.weights.get("population")):
-            population = [values["population"], *target.priors.of_weights(site, features, values)]
+        if site := target.system.weights.get("population"):
+            population = [values["population"], *target.prior(state, site)]
         each = zero[..., None].expand(-1, -1, WALK, 1)
         strides = normal(each, step.rng).exp() * zero.new_tensor(STRIDES)
         walk = [strides * normal(strides, step.rng), uniform(each, step.rng).log()]
         prior = [POOL_STRENGTH * part for part in prior]
         parts = ([*population, normal(zero, step.rng)], point, prior, walk)
-        return Features(*(by_chain(torch.cat(part, -1)) for part in parts))
+        cells = target.once("features' cells", lambda: runs_of(Sparse.pick(set_of, len(zero)).T))
+        return Features(cells, *(by_chain(torch.cat(part, -1)) for part in parts))
 
     def _learned(self, values: Values, features: Features) -> Values:
-        if not self.learns:
-            return {}
         point, keys = by_key(features.point), self.target.batch.keys["features"]
         drawn = {f"{self.site.name}/scale": point[..., :1].exp()}
         if self._learns_rate:
@@ -159,89 +97,84 @@ class CompiledSpikeAndSlab(SpikeAndSlab):
 
 @compiled
 def _sweep(
-    groups: Runs,
     rows: Runs,
-    sets: Sets,
-    alone: np.ndarray,
-    together: np.ndarray,
     cells: Cells,
+    links: Links,
     features: Features,
-    precision: np.ndarray,
-    residual: np.ndarray,
-    shifts: bool,
-    learns: bool,
-    learns_rate: bool,
-    selects: bool,
+    precisions: np.ndarray,
+    residuals: np.ndarray,
+    others: np.ndarray,
+    fit: np.ndarray,
+    flags: tuple[bool, bool, bool, bool],
 ) -> None:
-    # What else its cell's being on adds to each row.
-    others = np.zeros(residual.shape[1], np.float32)
-    # For each cell of a group, with the cell off: the gain c + b a − h a² / 2 of being on with
-    # weight a, and the weighted sum of `others`.
-    fit = np.empty((len(groups.place) if learns else 1, 4))
-    for c in range(len(residual)):
-        for group in range(len(groups.starts) - 1):
-            first, last = np.int64(groups.starts[group]), np.int64(groups.starts[group + 1])
-            for n in range(last - first):
-                cell = groups.place[first + n]
+    """Cells are drawn in groups: a feature's, where it learns, and otherwise each one alone.
+
+    `fit` holds, for each cell of a group, the gain c + b a − h a² / 2 of being on with weight a,
+    and then the weighted sum of `others`.
+    """
+    (learns, shifts, learns_rate, selects), zero, groups = flags, np.float32(0), features.cells
+    linked = len(others) > 0
+    for c in range(len(residuals)):
+        precision, residual, active = precisions[c], residuals[c], cells.active[c]
+        for group in range(len(groups.starts) - 1 if learns else len(active)):
+            first = np.int64(groups.starts[group]) if learns else group
+            count = np.int64(groups.starts[group + 1]) - first if learns else 1
+            for n in range(count):
+                cell = groups.place[first + n] if learns else np.uint32(group)
+                was, weight = active[cell], cells.weight[c, cell]
+                if linked:
+                    put_others(links, rows, active, c, cell, others)
+                gain = b = h = q = zero
                 for e in range(rows.starts[cell], rows.starts[cell + 1]):
-                    others[rows.place[e]] = cells.direct[c, cell] * rows.x[e]
-                for link in range(sets.of_gate.starts[cell], sets.of_gate.starts[cell + 1]):
-                    linked = sets.of_gate.place[link]
-                    none, every = alone[c, linked], together[c, linked]
-                    for member in range(3):
-                        parent = sets.parents[linked, member]
-                        if parent != cell:
-                            none *= np.float32(1) - cells.active[c, parent]
-                            every *= cells.active[c, parent]
-                    for e in range(sets.rows.starts[linked], sets.rows.starts[linked + 1]):
-                        others[sets.rows.place[e]] += (none + every) * sets.rows.x[e]
-                gain = b = h = q = 0.0
-                for e in range(rows.starts[cell], rows.starts[cell + 1]):
-                    row, x = rows.place[e], rows.x[e]
-                    residual[c, row] += cells.active[c, cell] * (
-                        others[row] + x * cells.weight[c, cell]
-                    )
-                    weighted = precision[c, row] * x
-                    gain += precision[c, row] * others[row] * (residual[c, row] - others[row] / 2)
-                    b += weighted * (residual[c, row] - others[row])
-                    h += weighted * x
-                    q += weighted * others[row]
+                    row, x = rows.place[e], rows.x[e & rows.mask]
+                    other, weighted = others[row] if linked else zero, precision[row] * x
+                    off = residual[row] + was * (other + x * weight)
+                    gain += precision[row] * other * (off - np.float32(0.5) * other)
+                    b, h, q = b + weighted * (off - other), h + weighted * x, q + weighted * other
                 fit[n, 0], fit[n, 1], fit[n, 2], fit[n, 3] = gain, b, h, q
-            shift = 0.0
-            if shifts:
-                shift = _shift(
-                    fit, groups.place[first:last], cells, c, features.population[c, group]
-                )
+            shift = scale = odds = zero
             if learns:
-                flags = (learns_rate, selects)
-                _walk(fit, groups.place[first:last], cells, c, features, group, flags)
-            for n in range(last - first):
-                cell = groups.place[first + n]
-                loc, prior = cells.loc[c, cell], 1 / np.float64(cells.scale[c, cell]) ** 2
-                sharp = fit[n, 2] + prior
-                mean = (fit[n, 1] + prior * loc) / sharp
-                new = np.float32(mean + cells.standard[c, cell] / math.sqrt(sharp))
-                if cells.heeds[c, cell]:
-                    gain = sharp * mean**2 - prior * loc**2 - math.log(sharp / prior)
-                    cells.evidence[c, cell] = fit[n, 0] + gain / 2
-                on = cells.evidence[c, cell] + cells.odds[c, cell] > cells.needed[c, cell]
-                cells.weight[c, cell], cells.on[c, cell] = new, on
-                if cells.heeds[c, cell]:
-                    cells.active[c, cell] = on
+                members, point = groups.place[first : first + count], features.point[c, group]
+                if shifts:
+                    shared = features.population[c, group]
+                    shift = np.float32(_shift(fit, members, active, math.exp(point[0]), shared))
+                _walk(fit, members, cells.odds, c, features, group, learns_rate, selects)
+                scale, odds = np.exp(point[0]), point[1]
+            for n in range(count):
+                cell = groups.place[first + n] if learns else np.uint32(group)
+                was, weight, loc = active[cell], cells.weight[c, cell], of_cell(cells.loc, c, cell)
+                scale = scale if learns else of_cell(cells.scale, c, cell)
+                odds = odds if learns_rate else of_cell(cells.odds, c, cell)
+                b, h, standard = (
+                    np.float32(fit[n, 1]),
+                    np.float32(fit[n, 2]),
+                    cells.when_on[c, cell],
+                )
+                spread, rest = np.float32(1) + h * scale * scale, b - h * loc
+                variance = scale * scale / spread
+                cells.centre[c, cell] = mean = loc + rest * variance
+                gain = loc * (b + rest) + rest * rest * variance - np.log(spread)
+                gain = np.float32(fit[n, 0]) + np.float32(0.5) * gain
+                new = mean + standard * np.sqrt(variance)
+                now = settle(cells, c, cell, new, gain, odds, loc + scale * standard)
+                change = now * new - was * weight + shift
                 for e in range(rows.starts[cell], rows.starts[cell + 1]):
-                    row, x = rows.place[e], rows.x[e]
-                    residual[c, row] -= x * shift + cells.active[c, cell] * (others[row] + x * new)
+                    row = rows.place[e]
+                    other = others[row] if linked else zero
+                    residual[row] -= rows.x[e & rows.mask] * change + (now - was) * other
 
 
 @compiled
-def _shift(fit: np.ndarray, members: np.ndarray, cells: Cells, c: int, shared: np.ndarray) -> float:
+def _shift(
+    fit: np.ndarray, members: np.ndarray, active: np.ndarray, scale: float, shared: np.ndarray
+) -> float:
     """`personal_priors.population_shift`, for one feature. It brings `fit` up to date."""
     curvature = 1 / np.float64(shared[2]) ** 2
     gradient = curvature * (shared[1] - shared[0])
     for n in range(len(members)):
-        active = cells.active[c, members[n]]
-        absorbed = 1 + active * fit[n, 2] * cells.scale[c, members[n]] ** 2
-        gradient += (fit[n, 1] + (1 - active) * fit[n, 3]) / absorbed
+        on = active[members[n]]
+        absorbed = 1 + on * fit[n, 2] * scale**2
+        gradient += (fit[n, 1] + (1 - on) * fit[n, 3]) / absorbed
         curvature += fit[n, 2] / absorbed
     shift = gradient / curvature + shared[3] / math.sqrt(curvature)
     shared[0] += shift
@@ -255,37 +188,37 @@ def _shift(fit: np.ndarray, members: np.ndarray, cells: Cells, c: int, shared: n
 def _walk(
     fit: np.ndarray,
     members: np.ndarray,
-    cells: Cells,
+    given_odds: np.ndarray,
     c: int,
     features: Features,
     f: int,
-    flags: tuple[bool, bool],
+    learns_rate: bool,
+    selects: bool,
 ) -> None:
-    """`personal_priors.feature_priors`, for one feature."""
-    (learns_rate, selects), point, prior = flags, features.point[c, f], features.prior[c, f]
-    height = -np.inf
+    """`personal_priors.feature_priors`, for one feature. Cells multiply, which saves their logs."""
+    point, prior, height = features.point[c, f], features.prior[c, f], -np.inf
     for step in range(-1, features.walk.shape[2]):
         log_scale, odds = np.float64(point[0]), np.float64(point[1])
         if step >= 0:
             log_scale += features.walk[c, f, step, 0]
             odds += features.walk[c, f, step, 1]
-        variance, log_off = math.exp(2 * log_scale), -_softplus(odds)
-        density = -prior[2] * log_scale - prior[0] / variance / 2
+        variance, log_off = (
+            math.exp(2 * log_scale),
+            -odds if odds > 30 else -math.log1p(math.exp(odds)),
+        )
+        density, product = -prior[2] * log_scale - prior[0] / variance / 2, 1.0
         if learns_rate:
             density += prior[1] * odds + (prior[2] + len(members)) * log_off
         for n in range(len(members)):
-            spread = 1 + fit[n, 2] * variance
-            gain = fit[n, 0] + (fit[n, 1] ** 2 * variance / spread - math.log(spread)) / 2
-            own = odds if learns_rate else cells.odds[c, members[n]]
-            density += _softplus(gain + own) if selects else gain
+            kept = 1 / (1 + fit[n, 2] * variance)
+            gain = fit[n, 0] + fit[n, 1] ** 2 * variance * kept / 2
+            gain += odds if learns_rate else of_cell(given_odds, c, members[n])
+            if selects and gain < 50:
+                product *= 1 + math.sqrt(kept) * np.exp(np.float32(gain))
+            else:
+                density, product = density + gain, product * math.sqrt(kept)
+            if not 1e-200 < product < 1e200:
+                density, product = density + math.log(product), 1.0
+        density += math.log(product)
         if step < 0 or features.walk[c, f, step, 2] < density - height:
             point[0], point[1], height = log_scale, odds, density
-    for cell in members:
-        cells.scale[c, cell] = math.exp(point[0])
-        if learns_rate:
-            cells.odds[c, cell] = point[1]
-
-
-@compiled
-def _softplus(x: float) -> float:
-    return x if x > 30 else math.log(1 + math.exp(x))

@@ -1,8 +1,6 @@
 """The twin of `weights.Regression`, for one site."""
 
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -13,35 +11,71 @@ from bpfis.inference.mcmc.compiled import (
     Runs,
     by_chain,
     by_key,
-    compiled,
     copy_by_chain,
     indices,
+    one_or_each,
     runs_of,
 )
+from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
+from bpfis.inference.mcmc.compiled.lanes import padded
+from bpfis.inference.mcmc.compiled.partners import Partners, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import uses
+from bpfis.model.compiled import compiled
 from bpfis.model.rng import normal
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.term import Lookup, Site
 
+# A vector with fewer entries than this does not repay a solve, and is drawn a number at a time.
+SOLVED = 32
+
 
 class Table(NamedTuple):
-    """Each is (chains, keys, width)."""
+    """Each is (chains, keys, width), but the prior may have one key for all."""
 
     value: np.ndarray
-    centre: np.ndarray  # the conditional mean
     loc: np.ndarray
-    precision: np.ndarray
-    standard: np.ndarray  # Normal draws
+    scale: np.ndarray
+    drawn: np.ndarray  # Normal draws, which are replaced by the conditional means
 
 
-class Slopes(NamedTuple):
-    """An entry's slope is its strength, times 1 for a scalar and its row's partner for a vector."""
+class Rows(NamedTuple):
+    """An entry's strength is its value times its cell's selection."""
 
     runs: Runs  # (keys, rows)
-    strength: np.ndarray  # (chains or 1, entries)
-    partner: np.ndarray  # (chains, rows, k)
-    alike: np.ndarray  # (rows,) equal for rows that are known to have the same partner
+    cell: np.ndarray  # (entries,), or none where nothing is selected
+    on: np.ndarray  # (chains, cells)
+    precision: np.ndarray  # (chains, rows)
+    residual: np.ndarray  # (chains, rows)
+
+
+class Scratch(NamedTuple):
+    """For one key. A stretch is some neighbouring rows that have the same partner."""
+
+    slopes: np.ndarray  # (stretches, ·): slopes and then the residual, times a root of precision
+    inverse: np.ndarray  # (stretches,) of that root
+    ends: np.ndarray  # (stretches,)
+    gram: np.ndarray
+    gradient: np.ndarray
+    change: np.ndarray
+    precision: np.ndarray
+
+
+def table_of(target: Target, state: State, site: Site, rng: torch.Generator) -> Table:
+    old, (loc, scale) = state.values[site.name], target.prior(state, site)
+    return Table(copy_by_chain(old), one_or_each(loc), one_or_each(scale), draws_like(old, rng))
+
+
+def draws_like(table: Tensor, rng: torch.Generator) -> np.ndarray:
+    return normal(table.transpose(0, 1), rng).numpy()
+
+
+def scratch_for(site: Site, runs: Runs) -> Scratch:
+    most, size = int(np.diff(runs.starts).max(initial=0)), padded(site.width + 1)
+    wide = padded(site.scalar + padded(site.k) + 1)
+    shapes = (most, wide), most, most, (site.width + 3, size), size, size, size
+    slopes, inverse, ends, *rest = (np.zeros(shape, np.float32) for shape in shapes)
+    return Scratch(slopes, inverse, ends.view(np.uint32), *rest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,159 +98,131 @@ class CompiledRegression:
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, site, scope = self.target, self.site, self.target.scope(state)
-        matrix, old = target.batch.entries(self.entries), state.values[site.name]
-        runs = target.once(("runs", self.entries), lambda: runs_of(matrix.T))
-        strength, first = runs.x[None], self._lookups[0]
+        runs, first = runs_of(target.batch.entries(self.entries).T), self._lookups[0]
+        cell, on = runs.place[:0], np.zeros((0, 0), np.float32)
         if scope.selects(first):
             cell = target.once(("cell of", self.entries), lambda: self._cells(first.order))
-            strength = by_chain(take(scope.selection(first.order), cell)) * strength
-
-        vectors, pairs = [old.new_zeros(len(matrix), old.shape[1], site.k)], False
-        sources = set[str]()
-        for lookup, partners in uses(target.system, site, self.entries):
-            if lookup.multiplies:  # a feature's partner is the row's sum, less its own part
-                pairs, partners = True, (Lookup("features", site, embedding=True),)
-            vectors += scope.vectors(partners)
-            sources |= {one.source for one in partners}
-        alike = np.arange(len(matrix), dtype=np.uint32)
-        if sources <= {"users"}:
-            alike = indices(target.batch.entries("users").columns * len(sources))
-        partner = reduce(add, vectors[1:] or vectors)
-        loc, scale = target.priors.of_weights(site, target.batch.keys[site.space], state.values)
-        drawn = (by_chain(part) for part in (loc, scale**-2, normal(old, step.rng)))
-        table = Table(copy_by_chain(old), copy_by_chain(old), *drawn)
+            on = by_chain(scope.selection(first.order))
+        table = table_of(target, state, site, step.rng)
         response, precision = target.working(state, step)
-        residual = copy_by_chain(response - state.score)
-        partners_of_rows = (copy_by_chain if pairs else by_chain)(partner)
-        # Most other keys have too few rows, or slopes too nearly orthogonal, to repay a solve.
-        flags = (pairs, site.space == "users", site.space != "sides")
-        design = Slopes(runs, strength, partners_of_rows, alike)
-        _regress(design, table, by_chain(precision), residual, *flags)
-        notes = {f"{site.name}/centre": by_key(table.centre)}
-        score = response - by_key(residual)
+        rows = Rows(runs, cell, on, by_chain(precision), by_chain(response - state.score))
+        # Users' and items' side features are one table, drawn a side at a time.
+        every_key = site.space != "sides"
+        if site.k:
+            partners = partners_of(target, state, site, self.entries)
+            pairs = any(lookup.multiplies for lookup in self._lookups)
+            flags = (pairs, 0 if site.space == "users" else SOLVED, every_key)
+            _vectors(rows, partners, table, scratch_for(site, runs), int(site.scalar), *flags)
+        else:
+            _scalars(rows, table, every_key)
+        notes = {f"{site.name}/centre": by_key(table.drawn)} if site.personal else {}
+        score = response - by_key(rows.residual)
         return state.moved({site.name: by_key(table.value)}, score, **notes), None
 
-    def _cells(self, order: int) -> Tensor:
+    def _cells(self, order: int) -> np.ndarray:
         """The cell of each entry, with the entries sorted by key."""
         by_set = torch.argsort(self.target.batch.entries(self.entries).columns, stable=True)
-        return take(self.target.batch.cells[order].entries.columns, by_set)
+        return indices(take(self.target.batch.cells[order].entries.columns, by_set))
 
 
 @compiled
-def _regress(
-    design: Slopes,
+def _strength(rows: Rows, c: int, e: int) -> np.float32:
+    x = rows.runs.x[e & rows.runs.mask]
+    return x * rows.on[c, rows.cell[e]] if len(rows.cell) else x
+
+
+@compiled
+def _scalars(rows: Rows, table: Table, every_key: bool) -> None:
+    runs = rows.runs
+    for c in range(len(table.value)):
+        precision, residual = rows.precision[c], rows.residual[c]
+        for key in range(table.value.shape[1]):
+            first, last = runs.starts[key], runs.starts[key + 1]
+            if first == last and not every_key:
+                continue
+            old, loc = table.value[c, key, 0], table.loc[c, min(key, table.loc.shape[1] - 1), 0]
+            curvature = 1 / np.float64(table.scale[c, min(key, table.scale.shape[1] - 1), 0]) ** 2
+            gradient = curvature * (loc - old)
+            for e in range(first, last):
+                row, x = runs.place[e], _strength(rows, c, e)
+                curvature += precision[row] * x * x
+                gradient += precision[row] * x * residual[row]
+            mean = gradient / curvature
+            change = np.float32(mean + table.drawn[c, key, 0] / np.sqrt(curvature))
+            table.value[c, key, 0], table.drawn[c, key, 0] = old + change, old + mean
+            for e in range(first, last):
+                residual[runs.place[e]] -= _strength(rows, c, e) * change
+
+
+@compiled
+def _vectors(
+    rows: Rows,
+    partners: Partners,
     table: Table,
-    precision: np.ndarray,
-    residual: np.ndarray,
+    scratch: Scratch,
+    scalar: int,
     pairs: bool,
-    jointly: bool,
+    solved: int,
     every_key: bool,
 ) -> None:
-    """precision, residual: (chains, rows). Neighbouring rows that are alike count as one."""
-    (runs, strength, partner, alike), (chains, keys, width) = design, table.value.shape
-    k, most = partner.shape[2], 0
-    for key in range(keys):
-        most = max(most, int(np.int64(runs.starts[key + 1]) - np.int64(runs.starts[key])))
-    # For each such stretch of rows: where it ends, the root of its precision, and its slopes and
-    # residual times that root.
-    ends, roots = np.empty(most, np.uint32), np.empty(most, np.float32)
-    slopes, before = np.empty((width, most), np.float32), np.empty(most, np.float32)
-    errors, gram = np.empty(most, np.float32), np.empty((width + 2, width))
-    change, scalar = np.empty(width, np.float32), width - k
+    """With `pairs`, the keys are features, and each other's partners."""
+    runs, (chains, keys, width), query = rows.runs, table.value.shape, partners.query
+    slopes, change = scratch.slopes, scratch.change
+    merges = not partners.of_items.shape[1] and not partners.of_features.shape[1]
     for c in range(chains):
-        x = strength[c % len(strength)]
+        precision, residual = rows.precision[c], rows.residual[c]
         for key in range(keys):
             first, last = runs.starts[key], runs.starts[key + 1]
             if first == last and not every_key:
                 continue
-            count, curvature, gradient = 0, 0.0, 0.0
+            count, curvature, gradient = 0, np.float32(0), np.float32(0)
             for e in range(first, last):
-                row = runs.place[e]
-                curvature += precision[c, row] * x[e] * x[e]
-                gradient += precision[c, row] * x[e] * residual[c, row]
-                if e + 1 < last and alike[runs.place[np.uint32(e + 1)]] == alike[row]:
+                row, x, after = runs.place[e], _strength(rows, c, e), np.uint32(e + 1)
+                curvature += precision[row] * x * x
+                gradient += precision[row] * x * residual[row]
+                if merges and after < last and query[runs.place[after]] == query[row]:
                     continue
-                root, own = np.float32(np.sqrt(curvature) + 1e-15), x[e] * np.float32(pairs)
-                ends[count], roots[count], slopes[0, count] = e + 1, root, root
-                errors[count] = before[count] = gradient / root
-                for d in range(k):
-                    place = np.uint32(scalar + d)
-                    rest = partner[c, row, d] - own * table.value[c, key, place]
-                    slopes[place, np.uint32(count)] = root * rest
-                count, curvature, gradient = count + 1, 0.0, 0.0
-            if jointly:
-                _draw_vector(slopes, errors, count, table, c, key, change, gram)
-            else:
-                _draw_coordinates(slopes, errors, count, table, c, key, change)
+                root, n = np.sqrt(curvature), np.uint32(count)
+                inverse = np.float32(1) / root if root else root
+                scratch.ends[n], scratch.inverse[n], slopes[n, 0] = after, inverse, root
+                at = count * slopes.shape[1] + scalar
+                put_partner(partners, c, row, key if pairs else -1, root, slopes, at)
+                slopes[n, np.uint32(width)] = gradient * inverse
+                count, curvature, gradient = count + 1, np.float32(0), np.float32(0)
+            gram_of(slopes, count, width, scratch.gram)
+            _draw(table, c, key, scratch, last - first >= solved)
             for n in range(count):
-                shift = (before[n] - errors[n]) / roots[n]
-                for e in range(ends[n - 1] if n else first, ends[n]):
-                    residual[c, runs.place[e]] -= x[e] * shift
-                    for d in range(k if pairs else 0):
-                        partner[c, runs.place[e], d] += runs.x[e] * change[np.uint32(scalar + d)]
-            for d in range(width):
-                table.value[c, key, d] += change[d]
+                shift = dot(slopes, n, change) * scratch.inverse[n]
+                for e in range(first, scratch.ends[n]):
+                    residual[runs.place[e]] -= _strength(rows, c, e) * shift
+                first = scratch.ends[n]
+            for d in range(width - scalar if pairs else 0):
+                partners.of_features[c, key, d] += change[scalar + d]
 
 
 @compiled
-def _draw_coordinates(
-    slopes: np.ndarray,
-    errors: np.ndarray,
-    count: int,
-    table: Table,
-    c: int,
-    key: int,
-    change: np.ndarray,
-) -> None:
-    for d in range(len(change)):
-        curvature = table.precision[c, key, d]
-        gradient = curvature * (table.loc[c, key, d] - table.value[c, key, d])
-        for e in range(count):
-            curvature += slopes[d, e] * slopes[d, e]
-            gradient += slopes[d, e] * errors[e]
-        table.centre[c, key, d] += gradient / curvature
-        change[d] = step = gradient / curvature + table.standard[c, key, d] / np.sqrt(curvature)
-        for e in range(count):
-            errors[e] -= step * slopes[d, e]
-
-
-@compiled
-def _draw_vector(
-    slopes: np.ndarray,
-    errors: np.ndarray,
-    count: int,
-    table: Table,
-    c: int,
-    key: int,
-    change: np.ndarray,
-    lower: np.ndarray,
-) -> None:
-    """`lower` becomes the Cholesky factor, above a row for the mean and one for the noise."""
-    width = len(change)
-    for i in range(width):
-        prior = table.precision[c, key, i]
-        for j in range(i + 1):
-            product = np.float32(0)
-            for e in range(count):
-                product += slopes[i, e] * slopes[j, e]
-            # The factor keeps single precision from losing a weak prior beside strong data.
-            rest = product * (1 + 1e-5) + prior if i == j else np.float64(product)
-            for d in range(j):
-                rest -= lower[i, d] * lower[j, d]
-            lower[i, j] = np.sqrt(rest) if i == j else rest / lower[j, j]
-        gradient = prior * (table.loc[c, key, i] - table.value[c, key, i])
-        for e in range(count):
-            gradient += slopes[i, e] * errors[e]
-        rest = np.float64(gradient)
-        for d in range(i):
-            rest -= lower[i, d] * lower[width, d]
-        lower[width, i], lower[width + 1, i] = rest / lower[i, i], table.standard[c, key, i]
-    for i in range(width - 1, -1, -1):
-        for side in range(width, width + 2):
-            for d in range(i + 1, width):
-                lower[side, i] -= lower[d, i] * lower[side, d]
-            lower[side, i] /= lower[i, i]
-        table.centre[c, key, i] += lower[width, i]
-        change[i] = step = np.float32(lower[width, i] + lower[width + 1, i])
-        for e in range(count):
-            errors[e] -= step * slopes[i, e]
+def _draw(table: Table, c: int, key: int, scratch: Scratch, jointly: bool) -> None:
+    """Move a key's vector by `change`, from a Gram matrix whose last column is the gradient."""
+    gram, gradient, change, prior = scratch[3:]
+    value, drawn, width = table.value[c, key], table.drawn[c, key], table.value.shape[2]
+    loc = table.loc[c, min(key, table.loc.shape[1] - 1)]
+    scale = table.scale[c, min(key, table.scale.shape[1] - 1)]
+    for d in range(width):
+        prior[d] = np.float32(1) / (scale[d] * scale[d])
+        gradient[d], gram[d, width] = gram[d, width] + prior[d] * (loc[d] - value[d]), 0
+    if jointly:
+        factor(gram, width, prior)
+        whiten(gram, width, gradient)
+        for d in range(width):
+            change[d] = gradient[d] + drawn[d]
+        unwhiten(gram, width, gradient)
+        unwhiten(gram, width, change)
+        for d in range(width):
+            value[d], drawn[d] = value[d] + change[d], value[d] + gradient[d]
+        return
+    for d in range(width):
+        variance = np.float32(1) / (gram[d, d] + prior[d])
+        mean = gradient[d] * variance
+        change[d] = step = mean + drawn[d] * np.sqrt(variance)
+        value[d], drawn[d] = value[d] + step, value[d] + mean
+        add_row(gradient, -step, gram, d)

@@ -1,0 +1,88 @@
+"""Sixteen floats as one value, for the compiled loops.
+
+Numba vectorises only long loops, and an embedding is short. LLVM maps these onto whatever vector
+registers the processor has. A place is an index into the flattened, contiguous array.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+LANES = 16
+_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+_FAST = ("contract",)
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its types keep
+
+
+def padded(width: int) -> int:
+    return -(-width // LANES) * LANES
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__("lanes")
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), _VECTOR.as_pointer())
+
+
+def _shuffled(builder: Any, vector: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, LANES), order))
+
+
+@intrinsic
+def zeros(_: Any) -> Any:
+    return _Lanes()(), lambda *_: cgutils.get_null_value(_VECTOR)
+
+
+@intrinsic
+def load(_: Any, array: Any, place: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments), align=4)
+
+    return _Lanes()(array, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, place: Any, lanes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+
+    return types.void(array, types.intp, lanes), build
+
+
+@intrinsic
+def plus(_: Any, start: Any, factor: Any, lanes: Any) -> Any:
+    """start + factor × lanes, where the factor is a number or lanes."""
+    number = not isinstance(factor, _Lanes)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, factor, lanes = arguments
+        if number:
+            first = builder.insert_element(cgutils.get_null_value(_VECTOR), factor, _INDEX(0))
+            factor = _shuffled(builder, first, [0] * LANES)
+        return builder.fadd(start, builder.fmul(factor, lanes, flags=_FAST), flags=_FAST)
+
+    return start(start, types.float32 if number else factor, lanes), build
+
+
+@intrinsic
+def total(_: Any, lanes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (sums,) = arguments
+        for half in (8, 4, 2, 1):
+            sums = builder.fadd(sums, _shuffled(builder, sums, [n ^ half for n in range(LANES)]))
+        return builder.extract_element(sums, _INDEX(0))
+
+    return types.float32(lanes), build

@@ -1,0 +1,82 @@
+"""What multiplies an embedding in each row, kept by query, item and feature and not by row."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bpfis.inference.mcmc.compiled import Runs, by_chain, copy_by_chain, indices, runs_of
+from bpfis.inference.mcmc.compiled.lanes import LANES, load, padded, plus, store, zeros
+from bpfis.inference.mcmc.sampler import State, Target
+from bpfis.inference.mcmc.slopes import uses
+from bpfis.model.compiled import compiled
+from bpfis.model.terms.scoring import by_level
+from bpfis.model.terms.term import Lookup, Site
+
+
+class Partners(NamedTuple):
+    """The first three are (chains, keys, padded k), with no keys where they play no part."""
+
+    of_queries: np.ndarray
+    of_items: np.ndarray
+    of_features: np.ndarray
+    query: np.ndarray  # (rows,)
+    item: np.ndarray  # (rows,)
+    cells: Runs  # (rows, cells)
+    feature: np.ndarray  # (cells,)
+    on: np.ndarray  # (chains, cells)
+
+
+def partners_of(target: Target, state: State, site: Site, entries: str) -> Partners:
+    scope, batch, lookups = target.scope(state), target.batch, list[Lookup]()
+    for lookup, others in uses(target.system, site, entries):
+        own = (Lookup("features", site, embedding=True),)
+        lookups += own if lookup.multiplies else scope.present(others)
+    tables = by_level(scope.amount(lookup) for lookup in lookups if not lookup.order)
+    offset = state.values["offset"]
+    on = offset.new_ones(len(batch.keys["cells"]), offset.shape[1])
+    for lookup in (x for x in lookups if x.order):  # no system has two
+        tables["features"] = state.values[lookup.site.name][..., lookup.columns]
+        on = scope.selection(1) if scope.selects(lookup) else on
+
+    def lanes(table: Tensor) -> np.ndarray:
+        extra = padded(site.k) - site.k
+        return copy_by_chain(pad(table, (0, extra)) if extra else table)
+
+    none = offset.new_zeros(0, offset.shape[1], site.k)
+    return Partners(
+        lanes(tables.get("queries", none)),
+        lanes(tables.get("items", none)),
+        lanes(tables.get("features", none)),
+        indices(batch.query.columns),
+        indices(batch.item.columns),
+        runs_of(batch.entries("cells")),
+        target.once("cells' features", lambda: indices(batch.cells[1].set_of)),
+        by_chain(on),
+    )
+
+
+@compiled
+def put_partner(
+    partners: Partners, c: int, row: int, without: int, factor: np.float32, out: np.ndarray, at: int
+) -> None:
+    """Write `factor` times a row's partner, less the part of the feature `without`."""
+    queries, items, features = partners.of_queries, partners.of_items, partners.of_features
+    size, cells = queries.shape[2], partners.cells
+    for lane in range(0, size, LANES):
+        vector = zeros()
+        if queries.shape[1]:
+            vector = load(queries, (c * queries.shape[1] + partners.query[row]) * size + lane)
+        if items.shape[1]:
+            place = (c * items.shape[1] + partners.item[row]) * size + lane
+            vector = plus(vector, 1.0, load(items, place))
+        if features.shape[1]:
+            for e in range(cells.starts[row], cells.starts[row + 1]):
+                cell = cells.place[e]
+                feature = np.int64(partners.feature[cell])
+                x = cells.x[e & cells.mask] * partners.on[c, cell] * np.float32(feature != without)
+                vector = plus(
+                    vector, x, load(features, (c * features.shape[1] + feature) * size + lane)
+                )
+        store(out, at + lane, plus(zeros(), factor, vector))
