@@ -14,19 +14,26 @@ from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import find, like
 
-CHAINS = 16
+EXACT_CHAINS, CHAINS = 16, 16
 # Warm-up and kept sweeps. A conjugate likelihood draws the user's vector exactly, and needs few.
 EXACT_SWEEPS, SWEEPS = (3, 3), (8, 12)
 
 
-def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
-    """`users` are sorted, and their rows are already in `posterior.rows`."""
-    members, priors = len(posterior.hypers), posterior.model.priors
-    draws = list(range(CHAINS if members == 1 else members))
-    chains = UserChains(posterior, users, draws, every_cell=False)
-    own = {name: site for name, site in posterior.system.sites.items() if site.personal}
-    warm_up, kept = EXACT_SWEEPS if posterior.system.likelihood.conjugate else SWEEPS
+def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = None) -> Posterior:
+    """`users` are sorted, and their rows are already in `posterior.rows`.
+
+    With `latest`, their other rows are not read again: the posterior so far stands for them.
+    """
+    members, priors, system = posterior.members, posterior.model.priors, posterior.system
+    exact = system.likelihood.conjugate
+    draws = posterior.numbers if members > 1 else [*range(EXACT_CHAINS if exact else CHAINS)]
+    chains = UserChains(posterior, users, draws, False, latest)
+    keys, own = chains.batch.keys, {n: site for n, site in system.sites.items() if site.personal}
+    warm_up, kept = EXACT_SWEEPS if exact else SWEEPS
+    if latest is not None:
+        chains.kernels.pop("sitting shift", None)
     chains.settle()
     chains.warm_up(warm_up * (3 if priors.groups > 1 else 1))
     # What is kept are marginals, which would lose that this move's two parts cancel.
@@ -41,26 +48,22 @@ def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
             seen[f"{name}/centre"].append(state.notes.get(f"{name}/centre", value))
         if priors.groups > 1:
             seen["membership"].append(state.notes["membership"])
-
-    stacked = {name: torch.stack(values, 2) for name, values in seen.items()}
-    hypers, marginals = [], list[Marginals]()
-    for member, hyper in enumerate(posterior.hypers):
-        mine = [draw for draw in draws if posterior.member(draw) == member]
-        found = {name: values[:, mine].flatten(1, 2) for name, values in stacked.items()}
-        if priors.groups > 1:
-            everyone = torch.arange(posterior.design.users, device=users.device)
-            theirs = chains.batch.keys["users"], found["membership"].mean(1)
-            hyper = hyper | {
-                "membership": priors.membership(everyone, hyper).index_copy(0, *theirs)
-            }
-        hypers.append(hyper)
-        marginals.append(
-            {
-                name: (found[f"{name}/centre"].mean(1), found[name].std(1) if site.width else None)
-                for name, site in own.items()
-            }
-        )
-    return posterior.with_users(chains.batch.keys, hypers, marginals)
+    found = {
+        name: torch.stack(values, 2).unflatten(1, (members, len(draws) // members)).flatten(2, 3)
+        for name, values in seen.items()
+    }
+    hyper, marginals = posterior.stacked_hyper, Marginals()
+    if priors.groups > 1:
+        everyone = priors.membership(torch.arange(priors.design.users, device=users.device), hyper)
+        theirs = keys["users"], found["membership"].mean(2)
+        hyper = hyper | {"membership": everyone.index_copy(0, *theirs)}
+    for name, site in own.items():
+        sd = found[name].std(2) if site.width and found[name].numel() else found[name][:, :, 0]
+        if site.width and latest is not None:  # estimating it afresh each time would let it drift
+            known = find(posterior.keys[site.space], keys[site.space])[1]
+            sd = torch.where(like(known, sd), chains.target.instead[name][1][:, :members], sd)
+        marginals[name] = found[f"{name}/centre"].mean(2), sd if site.width else None
+    return posterior.with_users(keys, hyper, marginals)
 
 
 def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variational:

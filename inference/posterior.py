@@ -1,25 +1,26 @@
 """A finished fit's posterior: a guide after SVI, or draws after Gibbs."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from bpfis.inference.svi.guide import Guide, Places, places_of, stored_or
+from bpfis.inference.svi.guide import Guide, Places, places_of
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.likelihood import Uncertain
 from bpfis.model.priors import logit
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.sparse.matrix import find, like
+from bpfis.model.sparse.matrix import find, like, take
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
 
-# By site: the mean and standard deviation of each weight, or a selection's probability and None.
+# By site: each value's mean, and its standard deviation if it has one: (keys, members, ...). The
+# mean of a selection is its probability.
 Marginals = dict[str, tuple[Tensor, Tensor | None]]
 
 
@@ -34,23 +35,29 @@ class Posterior(ABC):
 
     @property
     @abstractmethod
-    def hypers(self) -> list[Values]:
-        """Each member's hyperparameters."""
+    def stacked_hyper(self) -> Values:
+        """The members' hyperparameters, along dimension 1."""
 
     @abstractmethod
-    def marginals(self, member: int, keys: Keys, places: Places) -> Marginals:
-        """For the sites whose space is in `keys`."""
+    def marginals(
+        self, keys: Keys, members: Tensor | None = None, places: Places | None = None
+    ) -> Marginals:
+        """For the sites whose space is in `keys`, and for some members or (None) all."""
 
     @abstractmethod
-    def with_users(self, keys: Keys, hypers: list[Values], marginals: list[Marginals]) -> Self:
-        """With each member's hyperparameters, and some of its users' marginals, replaced."""
+    def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:
+        """With the stacked hyperparameters, and some users' marginals, replaced."""
 
     @abstractmethod
     def states(self) -> list[Values]:
         """Each member's tensors, for saving."""
 
+    def untallied(self) -> Self:
+        """Without any summary of selections that its fit kept."""
+        return self
+
     def with_hypers(self, hypers: list[Values]) -> Self:
-        return self.with_users({}, hypers, [{} for _ in hypers])
+        return self.with_users({}, _stacked(hypers), {})
 
     @property
     def system(self) -> System:
@@ -60,65 +67,60 @@ class Posterior(ABC):
     def design(self) -> Design:
         return self.model.design
 
-    def member(self, draw: int) -> int:
-        # Stepping by a prime spreads a few consecutive draws over the whole chain.
-        return draw * 7919 % len(self.hypers)
-
-    def means(self, keys: Keys) -> list[Values]:
-        """For each member: its hyperparameters, and the mean of each site."""
-        places = places_of(self.keys, keys)
-        return [
-            hyper | {name: mean for name, (mean, _) in self.marginals(m, keys, places).items()}
-            for m, hyper in enumerate(self.hypers)
-        ]
+    @property
+    def members(self) -> int:
+        return self.stacked_hyper["offset"].shape[1]
 
     @cached_property
-    def stacked_hyper(self) -> Values:
-        """The members' hyperparameters, along dimension 1."""
-        return _stacked(self.hypers)
+    def hypers(self) -> list[Values]:
+        return _unstacked(self.stacked_hyper)
 
-    def stacked_means(self, keys: Keys) -> Values:
-        """`means`, with the members along dimension 1."""
-        return _stacked(self.means(keys))
+    def member(self, draw: int) -> int:
+        # Stepping by a prime spreads a few consecutive draws over the whole chain.
+        return draw * 7919 % self.members
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        """For each member, a draw that comes from it."""
+        return sorted(range(self.members), key=self.member)
+
+    def stacked_means(self, keys: Keys, members: Tensor | None = None) -> Values:
+        """The hyperparameters, and the mean of each site, with members along dimension 1."""
+        means = {name: mean for name, (mean, _) in self.marginals(keys, members).items()}
+        return _chosen(self.stacked_hyper, members) | means
+
+    def means(self, keys: Keys) -> list[Values]:
+        return _unstacked(self.stacked_means(keys))
 
     def draws(self, keys: Keys, draws: list[int], places: Places | None = None) -> Values:
         """Numbered draws, along dimension 1. A key's draw is the same in every batch."""
-        places = places or places_of(self.keys, keys)
-        numbers = torch.tensor(draws, device=self.design.device)
-        if len(self.hypers) == 1:
-            return self._draws(0, keys, numbers, places)
-        each = zip(draws, numbers[:, None], strict=True)
-        parts = [self._draws(self.member(draw), keys, number, places) for draw, number in each]
-        return {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
+        device, members = self.design.device, None
+        if self.members > 1:
+            members = torch.tensor([self.member(draw) for draw in draws], device=device)
+        values, numbers = _chosen(self.stacked_hyper, members), torch.tensor(draws, device=device)
+        for name, (mean, sd) in self.marginals(keys, members, places).items():
+            site, values[name] = self.system.sites[name], mean
+            coordinates = (self.seed, name, keys[site.space], numbers, max(site.width, 1))
+            if not site.width:
+                values[name] = (keyed_uniform(*coordinates)[..., 0] < mean).float()
+            elif sd is not None:
+                values[name] = mean.addcmul(sd, torch.special.ndtri(keyed_uniform(*coordinates)))
+        return {name: x.expand(-1, len(draws), *x.shape[2:]) for name, x in values.items()}
 
-    def draw(self, keys: Keys, draw: int, places: Places | None = None) -> Values:
-        return {name: value[:, 0] for name, value in self.draws(keys, [draw], places).items()}
-
-    def _draws(self, member: int, keys: Keys, numbers: Tensor, places: Places) -> Values:
-        values = {
-            name: value[:, None].expand(-1, len(numbers), *value.shape[1:])
-            for name, value in self.hypers[member].items()
-        }
-        for name, (mean, sd) in self.marginals(member, keys, places).items():
-            site = self.system.sites[name]
-            uniform = keyed_uniform(self.seed, name, keys[site.space], numbers, max(site.width, 1))
-            if sd is None:
-                values[name] = (uniform[..., 0] < mean[:, None]).float()
-            else:
-                values[name] = mean[:, None].addcmul(sd[:, None], torch.special.ndtri(uniform))
-        return values
+    def draw(self, keys: Keys, draw: int) -> Values:
+        return _unstacked(self.draws(keys, [draw]))[0]
 
     def parameters(self, user: Tensor) -> Uncertain:
         """The likelihood's own parameters, for rows of these users."""
-        likelihood, keys, found = self.system.likelihood, {"users": user}, {}
-        places = places_of(self.keys, keys)
+        likelihood, found = self.system.likelihood, {}
         for name in likelihood.points:
             mean = self.stacked_hyper[name].expand(len(user), -1)
-            found[name] = mean, torch.zeros_like(mean)
+            found[name] = mean, mean.new_zeros(()).expand_as(mean)
             if site := likelihood.personal.get(name):
-                own = (self.marginals(m, keys, places)[site.name] for m in range(mean.shape[1]))
-                loc, sd = (torch.cat(part, 1) for part in zip(*own, strict=True))
-                found[name] = mean + loc, sd
+                users, place = user.unique(return_inverse=True)
+                loc, sd = self.marginals({"users": users})[site.name]
+                spread = found[name][1] if sd is None else take(sd[..., 0], place)
+                found[name] = mean + take(loc[..., 0], place), spread
         return found
 
     def mood(self, user: Tensor, time: Tensor | None = None) -> Tensor:
@@ -134,24 +136,21 @@ class Posterior(ABC):
         seen = find(self.keys["sittings"], sittings.keys(user, time).flatten())[1]
         return (~seen).view(len(user), len(variances)).float() @ variances
 
-    def _merged(
-        self, keys: Keys, old: list[Values], new: list[Values]
-    ) -> tuple[Keys, list[Values]]:
-        """Copies of each member's tables, with the rows of `keys` replaced or added."""
-        merged, tables = dict(self.keys), [dict(member) for member in old]
-        spaces = {name: self.system.sites[name.partition("/")[0]].space for name in new[0]}
+    def _merged(self, keys: Keys, old: Values, new: Values) -> tuple[Keys, Values]:
+        """Copies of some tables, with the rows of `keys` replaced or added."""
+        merged, tables = dict(self.keys), dict(old)
+        spaces = {name: self.system.sites[name.partition("/")[0]].space for name in new}
         for space in set(spaces.values()):
             fresh = ~find(self.keys[space], keys[space])[1]
             merged[space], order = torch.cat([self.keys[space], keys[space][fresh]]), None
             if not bool((merged[space].diff() > 0).all()):
                 merged[space], order = merged[space].sort()
             place = torch.searchsorted(merged[space], keys[space])
-            for table, rows in zip(tables, new, strict=True):
-                for name in (name for name in rows if spaces[name] == space):
-                    changed = rows[name].to(table[name].dtype)
-                    grown = torch.cat([table[name], changed[fresh]])
-                    grown = grown if order is None else grown.index_select(0, order)
-                    table[name] = grown.index_copy_(0, place, changed)
+            for name in (name for name in new if spaces[name] == space):
+                changed = new[name].to(old[name].dtype)
+                grown = torch.cat([old[name], changed[fresh]])
+                grown = grown if order is None else grown.index_select(0, order)
+                tables[name] = grown.index_copy_(0, place, changed)
         return merged, tables
 
 
@@ -169,30 +168,32 @@ class Variational(Posterior):
     def guide(self) -> Guide:
         return replace(self.fitted, model=self.model, keys=self.keys)
 
-    @property
-    def hypers(self) -> list[Values]:
-        return [self.fitted.hyper]
+    @cached_property
+    def stacked_hyper(self) -> Values:
+        return _stacked([self.fitted.hyper])
 
-    def marginals(self, member: int, keys: Keys, places: Places) -> Marginals:
+    def marginals(
+        self, keys: Keys, members: Tensor | None = None, places: Places | None = None
+    ) -> Marginals:
         guide = self.guide
         return {
-            name: (row.sigmoid(), None) if row.ndim == 1 else (row[:, 0], row[:, 1].exp())
+            name: (row[:, :1], row[:, 1:].exp()) if row.ndim > 1 else (row.sigmoid()[:, None], None)
             for name, row in guide.parameters(keys, guide.rows(keys, places)).items()
         }
 
-    def with_users(self, keys: Keys, hypers: list[Values], marginals: list[Marginals]) -> Self:
-        rows = {}
-        for name, (mean, sd) in marginals[0].items():
+    def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:
+        rows, (hyper,) = {}, _unstacked(hyper)
+        for name, (mean, sd) in marginals.items():
             if sd is None:
-                prior = self.model.priors.rate(name, keys[self.system.sites[name].space], hypers[0])
-                rows[name] = logit(mean) - logit(prior)
+                prior = self.model.priors.rate(name, keys[self.system.sites[name].space], hyper)
+                rows[name] = logit(mean[:, 0]) - logit(prior)
             else:
-                rows[name] = torch.stack([mean, sd.clamp_min(1e-6).log()], 1)
-        return replace(self, fitted=replace(self.fitted, hyper=hypers[0])).with_rows(keys, rows)
+                rows[name] = torch.cat([mean, sd.clamp_min(1e-6).log()], 1)
+        return replace(self, fitted=replace(self.fitted, hyper=hyper)).with_rows(keys, rows)
 
     def with_rows(self, keys: Keys, rows: Values) -> Self:
         """With some rows of the guide's tables replaced or added."""
-        merged, (tables,) = self._merged(keys, [self.fitted.tables], [rows])
+        merged, tables = self._merged(keys, self.fitted.tables, rows)
         return replace(self, keys=merged, fitted=replace(self.fitted, keys=merged, tables=tables))
 
     def states(self) -> list[Values]:
@@ -201,15 +202,17 @@ class Variational(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Draws(Posterior):
-    """The kept states of some Gibbs chains, one chain after another.
+    """The kept states of some Gibbs chains, one chain after another along dimension 1.
 
     A user who was folded in has, given each draw, a mean and a `SITE/spread` for each weight, and a
     probability for each selection. Everyone else's spread is 0.
     """
 
-    hyper: list[Values]
-    tables: list[Values]  # in half or in single precision
+    hyper: Values
+    tables: Values  # in half or in single precision
     chains: int
+    # What every sweep said of selections, as `tally.py` lays it out. It holds for its "users".
+    tallies: Values = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -222,85 +225,79 @@ class Draws(Posterior):
         chains: int,
     ) -> Self:
         """From states that each hold the hyperparameters and the sites."""
-        system, hyper, tables = model.system, [], []
-        spreads = {f"{n}/spread": n for n, site in system.weights.items() if site.personal}
-        zeros = {name: torch.zeros_like(states[0][site]) for name, site in spreads.items()}
-        for state in states:
-            own = {name: state.get(name, zero) for name, zero in zeros.items()}
-            tables.append({name: state[name] for name in system.sites} | own)
-            hyper.append({name: value for name, value in state.items() if name not in tables[-1]})
-        keys = {space: keys[space] for space in system.spaces}
+        spreads = {name for state in states for name in state if name.endswith("/spread")}
+        zeros = {n: torch.zeros_like(states[0][n.removesuffix("/spread")]) for n in sorted(spreads)}
+        hyper = _stacked([zeros | state for state in states])
+        tables = {name: hyper.pop(name) for name in (*model.system.sites, *zeros)}
+        keys = {space: keys[space] for space in model.system.spaces}
         return cls(model, keys, rows, seed, hyper, tables, chains)
 
     @property
-    def hypers(self) -> list[Values]:
+    def stacked_hyper(self) -> Values:
         return self.hyper
 
-    def marginals(self, member: int, keys: Keys, places: Places) -> Marginals:
-        priors, hyper, tables = self.model.priors, self.hyper[member], self.tables[member]
-        found: Marginals = {}
+    def marginals(
+        self, keys: Keys, members: Tensor | None = None, places: Places | None = None
+    ) -> Marginals:
+        priors, hyper, found = self.model.priors, _chosen(self.hyper, members), Marginals()
+        places = places or places_of(self.keys, keys)
         for name, site in self.system.sites.items():
             if site.space not in keys:
                 continue
-            place, codes = places[site.space], keys[site.space]
-            if not site.width:
-                found[name] = stored_or(tables[name], place, priors.rate(name, codes, hyper)), None
-                continue
-            loc, scale = priors.of_weights(site, codes, hyper)
-            if site.personal:
-                scale = stored_or(tables[f"{name}/spread"], place, scale)
-            else:
-                scale = scale * ~place[1][:, None]
-            found[name] = stored_or(tables[name], place, loc), scale
-        return found
-
-    @cached_property
-    def _stacked_tables(self) -> Values:
-        """(members, keys, ...). Members' own tables become views of these, to hold one copy."""
-        stacked = {}
-        for name in self.system.sites:
-            stacked[name] = torch.stack([tables[name] for tables in self.tables])
-            for tables, view in zip(self.tables, stacked[name], strict=True):
-                tables[name] = view
-        return stacked
-
-    def stacked_means(self, keys: Keys) -> Values:
-        priors, places, hyper = self.model.priors, places_of(self.keys, keys), self.stacked_hyper
-        means = dict(hyper)
-        for name, site in self.system.sites.items():
-            if site.space not in keys:
-                continue
-            (place, found), codes = places[site.space], keys[site.space]
-            table = self._stacked_tables[name]
-            if not table.shape[1]:
-                table = table.new_zeros(len(table), 1, *table.shape[2:])
-            mean = table[:, place].transpose(0, 1).float()
-            if not found.all():
+            (place, known), codes = places[site.space], keys[site.space]
+            mean, spread = _rows(self.tables[name], place, members), f"{name}/spread"
+            sd = _rows(self.tables[spread], place, members) if spread in self.tables else None
+            if not known.all():
+                known = like(known, mean)
                 if site.width:
-                    prior = priors.of_weights(site, codes, hyper)[0]
+                    prior, scale = priors.of_weights(site, codes, hyper)
+                    sd = torch.where(known, 0 if sd is None else sd, scale)
                 else:
                     prior = priors.rate(name, codes, hyper)
-                mean = torch.where(like(found, mean), mean, prior)
-            means[name] = mean
-        return means
+                mean = torch.where(known, mean, prior)
+            found[name] = mean, sd
+        return found
 
-    def with_users(self, keys: Keys, hypers: list[Values], marginals: list[Marginals]) -> Self:
-        rows = [
-            {name: mean for name, (mean, _) in member.items()}
-            | {f"{name}/spread": sd for name, (_, sd) in member.items() if sd is not None}
-            for member in marginals
-        ]
-        merged, tables = self._merged(keys, self.tables, rows)
-        return replace(self, keys=merged, hyper=hypers, tables=tables)
+    def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:
+        rows, old, tallies = {}, dict(self.tables), self.tallies
+        for name, (mean, sd) in marginals.items():
+            rows[name] = mean
+            if sd is not None:
+                rows[f"{name}/spread"] = sd
+                old.setdefault(f"{name}/spread", old[name].new_zeros(()).expand_as(old[name]))
+        if tallies and marginals:
+            unmoved = ~torch.isin(tallies["users"], keys["users"])
+            tallies = tallies | {"users": tallies["users"][unmoved]}
+        merged, tables = self._merged(keys, old, rows)
+        return replace(self, keys=merged, hyper=hyper, tables=tables, tallies=tallies)
+
+    def untallied(self) -> Self:
+        return replace(self, tallies={})
 
     def states(self) -> list[Values]:
-        return [
-            hyper | {n: x for n, x in tables.items() if not n.endswith("/spread") or x.any()}
-            for hyper, tables in zip(self.hyper, self.tables, strict=True)
-        ]
+        return _unstacked(self.hyper | self.tables)
+
+
+def _rows(table: Tensor, place: Tensor, members: Tensor | None) -> Tensor:
+    """table[place][:, members], in single precision, and in the order that copies less."""
+    if not len(table):
+        table = table.new_zeros(1, *table.shape[1:])
+    if members is not None and len(members) * len(table) < len(place) * table.shape[1]:
+        return take(table[:, members], place).float()
+    table = take(table, place)
+    return (table if members is None else table[:, members]).float()
+
+
+def _chosen(stacked: Values, members: Tensor | None) -> Values:
+    return {name: x if members is None else x[:, members] for name, x in stacked.items()}
 
 
 def _stacked(members: list[Values]) -> Values:
     if len(members) == 1:
         return {name: value[:, None] for name, value in members[0].items()}
     return {name: torch.stack([member[name] for member in members], 1) for name in members[0]}
+
+
+def _unstacked(stacked: Values) -> list[Values]:
+    each = zip(*(value.unbind(1) for value in stacked.values()), strict=True)
+    return [dict(zip(stacked, values, strict=True)) for values in each]

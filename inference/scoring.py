@@ -10,7 +10,6 @@ from torch import Tensor
 
 from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
-from bpfis.inference.svi.guide import places_of
 from bpfis.model.sparse.batch import PERSONAL, Batch, Grid, GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spans
@@ -21,10 +20,10 @@ from bpfis.model.terms.scoring import Scope, Values
 CHUNK = 1 << 22
 
 
-def _batches(posterior: Posterior, rows: Observations) -> Iterator[Batch]:
-    """`rows` in order, in batches that stay small."""
+def _batches(posterior: Posterior, rows: Observations, draws: int) -> Iterator[Batch]:
+    """`rows` in order, in batches that stay small with so many draws side by side."""
     design, system = posterior.design, posterior.system
-    cost = (design.entry_counts(rows, system.listed_orders) + system.k).double().cumsum(0)
+    cost = draws * (design.entry_counts(rows, system.listed_orders) + system.k).cumsum(0)
     stops = (cost // CHUNK).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     for start, stop in zip([0, *stops], stops, strict=False):
         yield make_batch(design, rows.between(start, stop), system.listed_orders)
@@ -36,20 +35,22 @@ def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values])
     return total if len(values) == 1 else total.div_(len(values))
 
 
+@torch.no_grad()
 def row_scores(posterior: Posterior, rows: Observations, history: History | None = None) -> Tensor:
     """(rows,): the score at each member's mean, averaged over members."""
-    parts = [_mean_score(posterior, b, posterior.means(b.keys)) for b in _batches(posterior, rows)]
-    total = torch.cat([torch.zeros(0, device=rows.user.device), *parts])
+    parts = [torch.zeros(0, device=rows.user.device)]
+    for batch in _batches(posterior, rows, posterior.members):
+        parts.append(posterior.system.score(batch, posterior.stacked_means(batch.keys)).mean(1))
+    total = torch.cat(parts)
     return total + history.row_scores(rows, posterior.rows) if history and len(rows) else total
 
 
+@torch.no_grad()
 def score_draws(posterior: Posterior, rows: Observations, count: int) -> Tensor:
     """(rows, count)"""
     parts = [torch.zeros(0, count, device=rows.user.device)]
-    for batch in _batches(posterior, rows):
-        places = places_of(posterior.keys, batch.keys)
-        draws = (posterior.draw(batch.keys, draw, places) for draw in range(count))
-        parts.append(torch.stack([_mean_score(posterior, batch, [one]) for one in draws], 1))
+    for batch in _batches(posterior, rows, count):
+        parts.append(posterior.system.score(batch, posterior.draws(batch.keys, [*range(count)])))
     return torch.cat(parts)
 
 
@@ -99,7 +100,7 @@ class Catalogue:
         height = len(self.items) + design.features
         if not by_rows:
             cells = sum(sets.width for sets in self._items.sets.values())
-            height += cells * len(posterior.hypers)
+            height += cells * posterior.members
         if by_rows or posterior.system.network is not None:
             height *= 4 + posterior.system.k // 2
         size = max(CHUNK // max(height, 1), 1)

@@ -1,38 +1,44 @@
 """Each user's posterior over their selections, reduced to what tables report."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
 from bpfis.inference.mcmc.convergence import converged
-from bpfis.inference.mcmc.personal import when_on
 from bpfis.inference.mcmc.sampler import State, Target
-from bpfis.inference.mcmc.selections import probability
 from bpfis.inference.mcmc.users import UserChains, dealt, evidence_rows
-from bpfis.inference.nesting import nested, under
+from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Draws, Posterior
-from bpfis.model.heredity import STRONG
+from bpfis.inference.tally import (
+    NEGLIGIBLE,
+    Columns,
+    Tally,
+    add_counts,
+    cell_columns,
+    moments,
+    observe,
+    tables_of,
+)
 from bpfis.model.likelihoods.softmax import Softmax
-from bpfis.model.sparse.batch import CELLS, Batch, Keys, make_batch
-from bpfis.model.sparse.design import Design
+from bpfis.model.sparse.batch import CELLS, Keys, make_batch
+from bpfis.model.sparse.design import Design, set_members
+from bpfis.model.sparse.matrix import spans, take
 from bpfis.model.system import System
-from bpfis.model.terms.parts import effects, mean_effects
-from bpfis.model.terms.scoring import SELECTIONS, Scope, Values
+from bpfis.model.terms.parts import mean_effects
+from bpfis.model.terms.scoring import Scope
 
 # After SVI: two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
 # A run is precise enough when its probabilities' mean Monte Carlo error is within this. One is
-# followed by a longer, unless that would visit more than so many entries of rows.
+# followed by a longer, unless for all users that would visit more than so many entries of rows.
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
 # After full chains: so many sweeps from each of their kept draws.
 SWEEPS_OF_DRAWS = 2
-CHUNK = 150_000
-INTERVAL_Z = 1.645  # of a 90% interval
-TINY = 1e-20
-
-Columns = dict[str, Tensor]
+# The entries of rows that are sampled at once: in bulk, and where one user waits for an answer.
+CHUNK, SMALL_CHUNK = 150_000, 6_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,94 +50,103 @@ class Summary:
     sampler a column converged.
     """
 
+    users: Tensor
     tables: dict[int, Columns]
     membership: Tensor | None = None  # (users, groups)
 
+    @cached_property
+    def failures(self) -> tuple[int, int]:
+        """How many cells of features have not converged, and how many have evidence."""
+        table = self.tables[1]
+        cells = table["rows"] + table.get("expected", 0) > 0
+        return int((~table["converged"]).sum()), int(cells.sum())
 
-def _run(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Values, Tensor]:
-    """The sums of what sweeps observe; and gates, then effects: (chains, sweeps, 2, cells)."""
-    sums, traces = Values(), []
+
+def _beyond(gate: Tensor, effect: Tensor, epsilon: float) -> Tensor:
+    """(chains, 2, cells). To differ only on how negligible an effect is, is not to disagree."""
+    return torch.stack([gate.T, softshrink(gate * effect, epsilon).T], 1)
+
+
+def _run(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Tally, Tensor]:
+    """What the sweeps observe; and gates, then effects: (chains, sweeps, 2, cells)."""
+    tally, traces = Tally(), []
     for _ in range(sweeps):
-        seen = _observe(chains.target, chains.sweep(), epsilon)
-        # Chains that differ only on how negligible an effect is do not disagree.
-        beyond = softshrink(seen["drawn"] * seen["1/first"] / seen["1/on"], epsilon)
-        traces.append(torch.stack([seen["drawn"].T, beyond.T], 1))
-        for name, value in seen.items():
-            sums[name] = sums[name].add_(value) if name in sums else value.float().clone()
-    return sums, torch.stack(traces, 1)
+        tally.add(seen := observe(chains.target, chains.sweep(), epsilon))
+        gate = chains.state.values.get("gate", seen["1/on"])
+        traces.append(_beyond(gate, seen["1/first"] / seen["1/on"], epsilon))
+    return tally, torch.stack(traces, 1)
 
 
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
     """An effect matters when its size exceeds `epsilon`.
 
-    After SVI and with no `sweeps`, the chains run for each of `SWEEPS` in turn until they are
-    precise enough.
+    After SVI and with no `sweeps`, the chains of a small fit run for each of `SWEEPS` in turn until
+    they are precise enough.
     """
     draws, apart, lengths = DRAWS, 2, list(SWEEPS)
-    if isinstance(posterior, Draws) and len(posterior.hypers) > 1:
+    if isinstance(posterior, Draws) and posterior.members > 1:
         apart, lengths = max(posterior.chains, 2), [SWEEPS_OF_DRAWS]
-        draws = dealt(posterior, apart, len(posterior.hypers))
+        draws = dealt(posterior, apart, posterior.members)
     chains, lengths = UserChains(posterior, users, draws), [sweeps] if sweeps else lengths
-    batch, rule = chains.batch, posterior.system.heredity or STRONG
-    touched = batch.entries("cells").T.lengths > 0
-    entries = sum(cells.entries.entries for cells in batch.cells.values())
+    batch, touched = chains.batch, chains.batch.entries("cells").T.lengths > 0
+    entries = len(batch) + sum(cells.entries.entries for cells in batch.cells.values())
+    entries = entries * len(posterior.rows) // max(int(posterior.rows.index_of(users)[0].sum()), 1)
     chains.arrive(max(lengths[0] * 3 // 4, 4))
     for length in lengths:
-        sums, traces = _run(chains, length, epsilon)
+        tally, traces = _run(chains, length, epsilon)
         if length == lengths[-1] or 3 * length * entries > AFFORDABLE:
             break
-        gaps = (sums["1/on"][:, ::2] - sums["1/on"][:, 1::2])[touched] / length
+        gaps = (tally.sums["1/on"][:, ::2] - tally.sums["1/on"][:, 1::2])[touched] / length
         if not (gaps.square().mean(1) / (2 * len(draws))).sqrt().mean() > TOLERATED_ERROR:
             break
-    mean = {name: total.mean(1) / length for name, total in sums.items()}
-    chance = mean["1/on"]
-    tables = {1: cell_columns(chance, None, under("1", mean))}
-    del tables[1]["coin"]
-    # The halves of `draws` share no draw of the shared weights, and after full chains no chain.
-    traces = traces[..., touched].unflatten(0, (apart, -1)).flatten(1, 2).flatten(2)
-    passed = torch.from_numpy(converged(traces.cpu().numpy())).to(users.device)
-    passed = tables[1]["converged"] = (~touched).masked_scatter(
-        touched, passed.view(2, len(passed) // 2).all(0)
-    )
-    for order in posterior.system.orders:
-        parents, coin = chance[batch.parents(order)], mean.get(SELECTIONS[order])
-        # The rule at the smooth marginals, plus the dependence that the draws show, has far less
-        # noise than the share of draws in which the set was on.
-        drawn, tossed = mean["drawn"][batch.parents(order)], 0.0 if coin is None else coin
-        dependence = mean[f"{order}/on"] - rule.select(list(drawn), tossed)
-        on = (rule.select(list(parents), tossed) + dependence).clamp(0, 1)
-        if rule.none == rule.some == "off":
-            on = torch.minimum(on, parents.amin(0))
-        tables[order] = cell_columns(on, coin, under(str(order), mean))
-        tables[order]["converged"] = passed[batch.parents(order)].all(0)
-    _add_counts(tables, batch, _population_choices(chains.target, chains.state))
-    return Summary(tables, mean.get("membership"))
+    tables = tables_of(chains.target.system, batch, mean := tally.means())
+    add_counts(tables, batch, _population_choices(chains.target, chains.state))
+    _add_convergence(tables, traces, apart, touched, batch.features)
+    return Summary(users, tables, mean.get("membership"))
 
 
-def moments(system: System, scope: Scope, order: int, on: Tensor | float, epsilon: float) -> Values:
-    """(cells, chains): functions of each cell's effect, weighted by the chance that it is on."""
-    effect = mean_effects(system.terms, scope, order)
-    on = on * torch.ones_like(effect) + TINY  # so that a cell that is never on still has an effect
-    parts = {"on": on, "first": on * effect, "second": on * effect**2, "up": on * (effect > 0)}
-    parts["large"] = on * (effect.abs() > epsilon)
-    return parts | {"population": effects(system.terms, scope, order, gated=False)[0]}
+def _add_convergence(
+    tables: dict[int, Columns], traces: Tensor, chains: int, touched: Tensor, features: int
+) -> None:
+    """The stretches of `traces` share no draw of the shared weights. A set follows its features."""
+    traces = traces[..., touched].unflatten(0, (chains, -1)).flatten(1, 2).flatten(2)
+    passed = torch.from_numpy(converged(traces.cpu().numpy())).to(touched.device)
+    passed = (~touched).masked_scatter(touched, passed.view(2, len(passed) // 2).all(0))
+    for order, table in tables.items():
+        owner = torch.searchsorted(tables[1]["key"], table["key"] // features**order * features)
+        table["converged"] = passed[owner + set_members(table["key"], features, order)].all(0)
 
 
-def cell_columns(on: Tensor, coin: Tensor | None, mean: Values) -> Columns:
-    """A table, from each cell's probability and the means of its `moments`."""
-    effect, up = mean["first"] / mean["on"], mean["up"] / mean["on"]
-    half = INTERVAL_Z * (mean["second"] / mean["on"] - effect**2).clamp_min(0).sqrt()
-    return {
-        "probability": on,
-        "coin": torch.full_like(on, torch.nan) if coin is None else coin,
-        "effect": effect,
-        "matters": on * mean["large"] / mean["on"],
-        "lower": effect - half,
-        "upper": effect + half,
-        "sign": torch.where(effect > 0, up, 1 - up).clamp(0, 1),
-        "population": mean["population"],
-        "total": mean["population"] + on * effect,
-    }
+def by_tallies(posterior: Draws, users: Tensor) -> Summary:
+    """What full chains found as they ran. Kept draws judge them, and fill in untouched cells."""
+    system, chains, size = posterior.system, max(posterior.chains, 2), posterior.design.features
+    batch = make_batch(posterior.design, posterior.rows.between(0, 0), range(0), users)
+    values = posterior.draws(batch.keys, dealt(posterior, chains, posterior.members))
+    scope, tables = system.scope(batch, values), {}
+    for order in (1, *system.orders):
+        every = under(str(order), posterior.tallies)
+        first, last = (
+            torch.searchsorted(every["key"], x * size**order) for x in (users, users + 1)
+        )
+        index = spans(first, last - first)[1]
+        table = tables[order] = {name: take(column, index) for name, column in every.items()}
+        table |= {name: x.float() for name, x in table.items() if x.is_floating_point()}
+        table["total"] = table["population"] + table["probability"] * table["effect"]
+    keys, effect = batch.keys["cells"], mean_effects(system.terms, scope, 1)
+    gate, rate = values.get("gate", torch.ones_like(effect)), effect.new_ones(len(keys))
+    if system.selects:
+        rate = rate * posterior.model.priors.rate("gate", keys, values).mean(1)
+    prior = drawn_columns(system, scope, 1, rate, None, NEGLIGIBLE)
+    prior |= {"key": keys, "rows": torch.zeros_like(keys)}
+    prior["population"] = prior["population"].half().float()  # as in the cells that have rows
+    prior["total"] = prior["population"] + rate * prior["effect"]
+    place = torch.searchsorted(keys, tables[1]["key"])
+    tables[1] = {name: prior[name].index_copy(0, place, x) for name, x in tables[1].items()}
+    traces = _beyond(gate, effect, NEGLIGIBLE)[:, None]
+    _add_convergence(tables, traces, chains, tables[1]["rows"] > 0, size)
+    if groups := under("membership", posterior.tallies):
+        return Summary(users, tables, groups["chance"][torch.searchsorted(groups["key"], users)])
+    return Summary(users, tables)
 
 
 def drawn_columns(
@@ -140,23 +155,6 @@ def drawn_columns(
     """`cell_columns`, where the effects are draws that do not depend on the selections."""
     each = moments(system, draws, order, 1.0, epsilon)
     return cell_columns(on, coin, {name: value.mean(1) for name, value in each.items()})
-
-
-def _observe(target: Target, state: State, epsilon: float) -> Values:
-    """One sweep's terms. Conditional probabilities stand in for draws wherever they can."""
-    system, scope, seen = target.system, target.scope(when_on(state)), {}
-    for order in (1, *system.orders):
-        name = SELECTIONS[order]
-        on: Tensor | float = 1.0
-        if name in system.selections:
-            on = seen[name] = probability(target, state, name)
-        if order > 1 and system.heredity:
-            on = system.heredity.select(scope.parents(order), on)
-        seen |= nested(**{str(order): moments(system, scope, order, on, epsilon)})
-    seen["drawn"] = state.values.get("gate", seen["1/on"])
-    if "membership" in state.notes:
-        seen["membership"] = state.notes["membership"]
-    return seen
 
 
 def _population_choices(target: Target, state: State) -> Tensor | None:
@@ -196,22 +194,9 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
             coin = torch.stack([scope.coin(order) for scope in means]).mean(0).expand_as(on)
         tables[order] = drawn_columns(system, draws, order, on, coin, epsilon)
     del tables[1]["coin"]
-    _add_counts(tables, batch, None)
+    add_counts(tables, batch, None)
     membership = [posterior.model.priors.membership(users, hyper) for hyper in posterior.hypers]
-    return Summary(tables, torch.stack(membership).mean(0))
-
-
-def _add_counts(tables: dict[int, Columns], batch: Batch, expected_choices: Tensor | None) -> None:
-    """Add each table's keys, and how many of the user's rows bear on each."""
-    chosen = batch.response if batch.exposure is not None else None
-    counted = torch.ones(len(batch), device=batch.item.columns.device) if chosen is None else chosen
-    for order, table in tables.items():
-        pattern = batch.cells[order].entries.pattern.T
-        table["key"], table["rows"] = batch.keys[CELLS[order]], (pattern @ counted).round().long()
-        for name in table.keys() & {"probability", "matters", "coin"}:
-            table[name] = table[name].clamp(max=1)  # against rounding
-        if expected_choices is not None:
-            table["expected"] = pattern @ expected_choices
+    return Summary(users, tables, torch.stack(membership).mean(0))
 
 
 def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:

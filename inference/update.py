@@ -79,17 +79,17 @@ def by_gibbs(old: Draws, share: float) -> Draws:
     For the same work, the draws stay as far apart as the whole fit made them, where running its
     chains on would give a few that are nearly alike.
     """
-    old, members = _with_everyone(old), len(old.hypers)
+    old, members = _with_everyone(old), old.members
     first = Target(old.model, make_batch(old.design, old.rows, old.system.orders))
     keys, sweeps = first.batch.keys, 1 + math.floor(MORE_SWEEPS * share)
-    places, number = places_of(old.keys, keys), {old.member(n): n for n in range(members)}
+    places = places_of(old.keys, keys)
 
     @torch.no_grad()
     def moved(member: int) -> Values:
         target = first.twin()
         rng = generator_for(old.design.device, old.seed, len(old.rows), 2**33 + member)
         state, kernels = (
-            target.start(old.draws(keys, [number[member]], places)),
+            target.start(old.draws(keys, [old.numbers[member]], places)),
             of_everything(target),
         )
         for _ in range(sweeps):

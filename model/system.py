@@ -106,7 +106,7 @@ class System:
         scope, network = self.scope(batch, values), self.network
 
         def amounts() -> Iterator[tuple[str, Tensor]]:
-            yield "baseline", values["offset"].expand(len(batch))
+            yield "baseline", values["offset"].expand(len(batch), *values["offset"].shape[1:])
             for term in self.terms:
                 hidden = network is not None and term.has_embeddings and not network.includes_sum
                 yield from ((name, amount * (not hidden)) for name, amount in parts(term, scope))

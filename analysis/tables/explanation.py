@@ -21,24 +21,24 @@ def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
     """Columns row, term, kind, probability, contribution and population, in the user's units."""
     posterior, labels = selections.posterior, selections.labels
     batch = make_batch(posterior.design, rows, posterior.system.orders)
-    means = posterior.means(batch.keys)
+    means = posterior.stacked_means(batch.keys)
     # Every explanation has these rows, though some systems have no such term.
-    always = dict.fromkeys(("item", "user × item"), torch.zeros(len(rows)))
-    parts = [always | posterior.system.parts(batch, values) for values in means]
+    always = dict.fromkeys(("item", "user × item"), torch.zeros(len(rows), 1))
+    parts = always | posterior.system.parts(batch, means)
     # The part of a feature's or a set's contribution that every user gets.
     ungated = tuple(
         t for t in posterior.system.terms if all(x.order and not x.gated for x in t.left)
     )
-    shared = [replace(posterior.system, terms=ungated, network=None).parts(batch, v) for v in means]
+    shared = replace(posterior.system, terms=ungated, network=None).parts(batch, means)
     chances, frames = _probabilities(selections, batch, means), []
-    for name in parts[0]:
-        amount = torch.stack([part[name] for part in parts]).mean(0)
+    for name, of_members in parts.items():
+        amount = of_members.mean(1)
         if name in CELLS.values():
             order, entries = ORDER[name], batch.entries(name)
             members = set_members(batch.keys[name][entries.columns], batch.features, order)
             names = [" × ".join(one) for one in labels.features[members.T.cpu().numpy()]]
             chance = take(chances[order], entries.columns) if chances else None
-            of_all = torch.stack([part.get(name, 0 * amount) for part in shared]).mean(0)
+            of_all = shared[name].mean(1) if name in shared else 0 * amount
             frames.append(_frame(KINDS[order], entries.rows, names, amount, chance))
             frames[-1]["population"] = of_all.double().cpu().numpy()
         elif name in batch.sums:
@@ -62,7 +62,7 @@ def _frame(
     return pd.DataFrame(columns).astype({"term": object, "kind": object})
 
 
-def _probabilities(selections: Selections, batch: Batch, means: list[Values]) -> dict[int, Tensor]:
+def _probabilities(selections: Selections, batch: Batch, means: Values) -> dict[int, Tensor]:
     """By order, for each of the batch's cells: the probability that `inclusion` gives.
 
     An unknown user has the prior's, and a set that a user never met follows its features.
@@ -71,7 +71,7 @@ def _probabilities(selections: Selections, batch: Batch, means: list[Values]) ->
     if not system.selects:
         return {}
     known = users[users >= 0]
-    mean = {name: torch.stack([values[name] for values in means]).mean(0) for name in means[0]}
+    mean = {name: value.mean(1) for name, value in means.items()}
 
     def sampled(order: int, otherwise: Tensor) -> Tensor:
         if selections.source != "gibbs" or not len(known):

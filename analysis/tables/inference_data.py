@@ -138,7 +138,7 @@ def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) 
         )
     # They are swept side by side, and after SVI each needs a warm-up.
     room = MAX_NUMBERS // (2 * scored * chains * (posterior.system.k + 1))
-    return max(min(room, SHARED_DRAWS if len(posterior.hypers) > 1 else SHARED_DRAWS // 3), 1)
+    return max(min(room, SHARED_DRAWS if posterior.members > 1 else SHARED_DRAWS // 3), 1)
 
 
 def _groups(

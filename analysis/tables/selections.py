@@ -1,7 +1,10 @@
 """Users' selections as tables. The sampler runs for a user when they are first asked for."""
 
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -12,15 +15,18 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
 from bpfis.inference.mcmc.users import user_chunks
-from bpfis.inference.posterior import Posterior
+from bpfis.inference.posterior import Draws, Posterior
+from bpfis.inference.tally import NEGLIGIBLE
 from bpfis.inference.threads import side_by_side
+from bpfis.model.compiled import serves
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_members
-from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.terms.scoring import SELECTIONS
 
 MAX_CELLS = 50_000_000
+TALLIED_CELLS = 10_000  # that are read at once
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
 COLUMNS += ["lower", "upper", "sign", "population", "total", "converged"]
@@ -31,55 +37,80 @@ TOLERATED_FAILURES = 0.05
 
 @dataclass(eq=False)
 class Selections:
-    """Users are sampled in fixed chunks, so an answer does not depend on who else is asked for."""
+    """Full chains leave tallies. Other users are sampled in small, fixed chunks.
+
+    Either way, an answer does not depend on who else is asked for.
+    """
 
     posterior: Posterior
     labels: Labels
     source: str  # "gibbs", or "guide"
     sweeps: int | None
     epsilon: float  # in the response's units
-    _summaries: dict[int, summary.Summary] = field(default_factory=dict)
+    _summaries: dict[int, summary.Summary] = field(default_factory=dict)  # by user
 
     def __post_init__(self) -> None:
         if not self.posterior.model.samples_users:
             self.source = "guide"
-        self._firsts = user_chunks(self.posterior, summary.CHUNK)
-        self.edges = [*self._firsts.tolist(), self.posterior.design.users]
+
+    def carried(self, posterior: Posterior, labels: Labels, moved: Tensor) -> "Selections":
+        """For a posterior that differs only in some users."""
+        summaries = dict(self._summaries)
+        for user in moved.tolist():
+            summaries.pop(user, None)
+        return replace(self, posterior=posterior, labels=labels, _summaries=summaries)
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        small = self.source == "gibbs" and serves(self.posterior.design.device)
+        return user_chunks(self.posterior, summary.SMALL_CHUNK if small else summary.CHUNK)
 
     def _of(self, users: Tensor) -> list[tuple[Tensor, summary.Summary]]:
-        """The chunks that hold `users`: each one's users and summary."""
-        chunks = (torch.searchsorted(self._firsts, users, right=True) - 1).unique().tolist()
-        fresh = [chunk for chunk in chunks if chunk not in self._summaries]
-        with side_by_side(len(fresh)) as each:
-            found = dict(zip(fresh, each(self._summary, fresh), strict=True))
-        self._summaries.update(found)
-        if fresh and (complaint := self.complaint()):
-            warnings.warn(complaint, stacklevel=4)
-        return [(self._members(chunk), self._summaries[chunk]) for chunk in chunks]
+        """Summaries, each with those of `users` for whom it answers."""
+        asked, answers = users.unique().tolist(), dict[summary.Summary, list[int]]()
+        if fresh := [user for user in asked if user not in self._summaries]:
+            self._summarise(users.new_tensor(fresh))
+            if complaint := self.complaint():
+                warnings.warn(complaint, stacklevel=4)
+        for user in asked:
+            answers.setdefault(self._summaries[user], []).append(user)
+        return [(users.new_tensor(theirs), found) for found, theirs in answers.items()]
 
-    def _members(self, chunk: int) -> Tensor:
-        return torch.arange(self.edges[chunk], self.edges[chunk + 1], device=self._firsts.device)
-
-    @torch.inference_mode()
-    def _summary(self, chunk: int) -> summary.Summary:
-        members, epsilon = self._members(chunk), self.epsilon / self.labels.spread
-        if self.source == "gibbs":
-            return summary.by_gibbs(self.posterior, members, self.sweeps, epsilon)
-        return summary.by_guide(self.posterior, members, epsilon)
+    def _summarise(self, users: Tensor) -> None:
+        posterior, epsilon, tallied = self.posterior, self.epsilon / self.labels.spread, users[:0]
+        usual = self.source == "gibbs" and not self.sweeps and math.isclose(epsilon, NEGLIGIBLE)
+        jobs: list[Callable[[], summary.Summary]] = []
+        if usual and isinstance(posterior, Draws) and posterior.tallies:
+            tallied, most = posterior.tallies["users"], TALLIED_CELLS // posterior.design.features
+            if len(ready := users[torch.isin(users, tallied)]):
+                parts = ready.split(max(most, 1))
+                jobs += [partial(summary.by_tallies, posterior, part) for part in parts]
+        if len(rest := users[~torch.isin(users, tallied)]):
+            sample = partial(summary.by_gibbs, sweeps=self.sweeps)
+            run = partial(sample if self.source == "gibbs" else summary.by_guide, epsilon=epsilon)
+            for after in torch.searchsorted(self._edges, rest, right=True).unique().tolist():
+                chunk = torch.arange(
+                    *self._edges[after - 1 : after + 1].tolist(), device=rest.device
+                )
+                chunk = chunk[~torch.isin(chunk, tallied)]
+                jobs.append(partial(run, posterior, chunk))
+        with side_by_side(len(jobs)) as each:
+            for found in each(lambda job: torch.inference_mode()(job)(), jobs):
+                for user in found.users.tolist():
+                    self._summaries.setdefault(user, found)
 
     @property
     def failed(self) -> float:
         """Of the cells sampled so far that have rows, the share that have not converged."""
-        parts = list(self._summaries.values())  # another thread may be adding to them
-        tables = [part.tables[1] for part in parts] * (self.source == "gibbs")
-        cells = sum(int((table["rows"] + table.get("expected", 0) > 0).sum()) for table in tables)
-        return sum(int((~table["converged"]).sum()) for table in tables) / max(cells, 1)
+        parts = set(self._summaries.copy().values())  # another thread may be adding to them
+        counts = [part.failures for part in parts if self.source == "gibbs"]
+        return sum(failed for failed, _ in counts) / max(sum(cells for _, cells in counts), 1)
 
     def complaint(self) -> str | None:
         if self.failed <= TOLERATED_FAILURES:
             return None
         advice = f"ask for `inclusion` with `sweeps={4 * (self.sweeps or summary.SWEEPS[1])}`"
-        if len(self.posterior.hypers) > 1:
+        if self.posterior.members > 1:
             advice = "fit with a larger `sweeps=`"
         return (
             f"The sampler's chains disagree on {self.failed:.0%} of selections, which are false in "
@@ -90,11 +121,13 @@ class Selections:
         """The summaries' rows for `users`, sorted by key."""
         size = max(self.posterior.design.features, 1)
         parts = []
-        for _, part in self._of(users):
-            table = part.tables[order]
-            wanted = torch.isin(table["key"] // size**order, users)
-            parts.append({name: column[wanted] for name, column in table.items()})
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        for theirs, part in self._of(users):
+            parts.append(table := part.tables[order])
+            if len(theirs) < len(part.users):
+                wanted = torch.isin(table["key"] // size**order, theirs).nonzero()[:, 0]
+                parts[-1] = {name: take(column, wanted) for name, column in table.items()}
+        place = torch.cat([part["key"] for part in parts]).argsort()
+        return {name: take(torch.cat([part[name] for part in parts]), place) for name in parts[0]}
 
     def table(self, users: Tensor, order: int, features: Tensor | None = None) -> pd.DataFrame:
         """Every feature; or the sets in each user's rows; or every set among `features`."""
@@ -157,12 +190,14 @@ class Selections:
 
     def membership(self, users: Tensor) -> np.ndarray:
         """(users, groups), for sorted users."""
+        found = self._of(users)
         parts = [
-            part.membership[torch.isin(members, users)]
-            for members, part in self._of(users)
+            part.membership[torch.isin(part.users, theirs)]
+            for theirs, part in found
             if part.membership is not None
         ]
-        return torch.cat(parts).double().cpu().numpy()
+        place = torch.cat([theirs for theirs, _ in found]).argsort()
+        return torch.cat(parts)[place].double().cpu().numpy()
 
 
 def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:

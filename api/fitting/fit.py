@@ -19,14 +19,11 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.history import History
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
+from bpfis.inference.tally import NEGLIGIBLE
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.networks import Interaction
 from bpfis.settings import Settings
-
-# By default an effect is negligible below this many standard deviations of the ratings, or this
-# much log-odds for clicks and choices.
-NEGLIGIBLE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +44,12 @@ class Fit:
         if key not in self._memo:
             self._memo.setdefault(key, compute())
         return self._memo[key]
+
+    def inherit(self, earlier: "Fit", moved: Tensor) -> None:
+        """Take over the selections that were sampled for an earlier fit, but for some users'."""
+        for key, found in list(earlier._memo.items()):
+            if isinstance(found, Selections):
+                self._memo[key] = found.carried(self.posterior, self.labels, moved)
 
     def require_whole(self, call: str) -> None:
         if not self.whole:

@@ -1,5 +1,6 @@
 """Adding users, rows and items to a fit, with no refit."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.encoding import Rows, Tables, repeats
+from bpfis.data.encoding import Encoding, Rows, Tables, repeats
 from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
@@ -23,6 +24,8 @@ from bpfis.model.sparse.design import Observations
 
 # Rows folded in at once, which bounds the sampler's memory. A choice brings its alternatives.
 ROWS_AT_ONCE, CHOICES_AT_ONCE = 20_000, 1_000
+# A user with this many rows is refitted to them all only each time that they grow by this factor.
+HEAVY, GROWTH = 5_000, 1.05
 # In standard deviations of the ratings. Much further out, single precision loses the other rows.
 MAX_DEVIATIONS = 1e5
 
@@ -31,8 +34,36 @@ def with_rows(
     fit: Fit, rows: pd.DataFrame | None, item_features: Tables, user_features: Tables
 ) -> Fit:
     fit.require_whole("fold_in")
-    fit, users = with_data(fit, rows, item_features, user_features)
-    return replace(fit, posterior=with_users(fit, users))
+    grown, new = with_data(fit, rows, item_features, user_features)
+    users = new.user.unique()
+    slight = _slight(fit, grown, users)
+    posterior = with_users(grown, users[~slight])
+    if slight.any():
+        with torch.inference_mode():
+            posterior = fold_in.by_gibbs(posterior, users[slight], new.of_users(users[slight]))
+    if _redescribed(fit.encoding, grown.encoding):
+        return replace(grown, posterior=posterior.untallied())
+    grown = replace(grown, posterior=posterior)
+    grown.inherit(fit, users)
+    return grown
+
+
+def _slight(before: Fit, after: Fit, users: Tensor) -> Tensor:
+    """Whether each user has so many rows that reading them all again can wait."""
+    old, new = (fit.posterior.rows.index_of(users)[0] for fit in (before, after))
+    steps = [(count.clamp_min(1).double().log() / math.log(GROWTH)).floor() for count in (old, new)]
+    model = after.posterior.model
+    able = model.samples_users and model.priors.groups == 1
+    return (old >= HEAVY) & (steps[0] == steps[1]) & (new > old) & able
+
+
+def _redescribed(before: Encoding, after: Encoding) -> bool:
+    """Whether a known user's or item's features have changed."""
+    pairs = (
+        (before.item_features, after.item_features),
+        (before.user_features, after.user_features),
+    )
+    return any(old is not new and (old != new[: old.shape[0]]).nnz for old, new in pairs)
 
 
 def with_data(
@@ -41,8 +72,8 @@ def with_data(
     item_features: Tables,
     user_features: Tables,
     widens: Callable[[Field], bool] | None = None,
-) -> tuple[Fit, Tensor]:
-    """The fit over more data, from which it has yet to learn; and the users with new rows."""
+) -> tuple[Fit, Observations]:
+    """The fit over more data, from which it has yet to learn; and the new rows."""
     encoding, encoded = fit.encoding.add(rows, item_features, user_features, widens)
     if wider := len(encoding.features) > len(fit.encoding.features):
         fit = widened(fit, encoding)
@@ -56,7 +87,7 @@ def with_data(
             f"is {tensorizer.centre:g}; check the units, or fit again"
         )
     _warn_of_levels(encoded, tensorizer.levels)
-    users, others = new.user.unique(), old.rows
+    users, others, latest = new.user.unique(), old.rows, new
     if len(again := old.rows.index_of(users)[1]):
         new = old.rows.take(again).then(new)
         both = tensorizer.rows(encoding, new).totalled()
@@ -79,7 +110,7 @@ def with_data(
     posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
     if new_features and isinstance(posterior, Variational):
         posterior = Variational.of(with_cold_items(posterior.guide, old.rows.item), every, old.seed)
-    return replace(fit, encoding=encoding, posterior=posterior), users
+    return replace(fit, encoding=encoding, posterior=posterior), latest
 
 
 def with_users(fit: Fit, users: Tensor) -> Posterior:

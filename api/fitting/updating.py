@@ -30,8 +30,8 @@ def updated(
         segments = field.side == "user" and folded(field.column) == folded(settings.segments or "")
         return not settings.preset and not segments
 
-    fit, users = folding.with_data(fit, rows, item_features, user_features, widens)
-    posterior, tensorizer = fit.posterior, fit.tensorizer
+    fit, new = folding.with_data(fit, rows, item_features, user_features, widens)
+    posterior, tensorizer, users = fit.posterior, fit.tensorizer, new.user.unique()
     counts = {role: row_counts(fit, role) for role in before}
     before = {role: pad(old, (0, len(counts[role]) - len(old))) for role, old in before.items()}
     share = 1 - int(before["user"].sum()) / len(posterior.rows)

@@ -147,8 +147,7 @@ def _selected(fit: Fit) -> dict[str, float]:
         found[name] = table.loc[table["rows"] > 0, "probability"].sum() / len(users)
     quantiles = [np.nan] * 3
     if "pi2" in rates.attrs and posterior.model.samples_users and found["pairs_on"]:
-        firsts = user_chunks(posterior, 4 * summary.CHUNK).tolist()
-        first = torch.arange([*firsts, posterior.design.users][1], device=fit.device)
+        first = torch.arange(int(user_chunks(posterior, 4 * summary.CHUNK)[1]), device=fit.device)
         with torch.inference_mode():
             below = summary.coin_rate(posterior, first).cumsum(0).cpu().numpy()
         quantiles = summary.RATE_GRID.numpy()[np.searchsorted(below, [0.5, 0.05, 0.95])].tolist()

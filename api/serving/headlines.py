@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from bpfis.fitting.fit import NEGLIGIBLE, Fit
+from bpfis.fitting.fit import Fit
+from bpfis.inference.tally import NEGLIGIBLE
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.grid import grid_amounts

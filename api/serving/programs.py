@@ -13,7 +13,6 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import with_alternatives
-from bpfis.inference.svi.guide import places_of
 from bpfis.inference.svi.trainer import FINAL_TEMPERATURE
 from bpfis.model.generative import Plates
 from bpfis.model.likelihoods.ordinal import Levels
@@ -46,10 +45,8 @@ class Programs:
             rows = with_alternatives(posterior, rows.by_user())
         self._posterior, self._labels = posterior, fit.labels
         self._batch = make_batch(posterior.design, rows, posterior.system.listed_orders)
-        keys, hypers = self._batch.keys, posterior.hypers
-        self._hypers = {name: torch.stack([one[name] for one in hypers]) for name in hypers[0]}
-        places = places_of(posterior.keys, keys)
-        self._members = [posterior.marginals(m, keys, places) for m in range(len(hypers))]
+        self._hypers = {name: x.transpose(0, 1) for name, x in posterior.stacked_hyper.items()}
+        self._marginals = posterior.marginals(self._batch.keys)
         user, item = rows.user.cpu().numpy(), rows.item.cpu().numpy()
         self.rows = pd.DataFrame({"user": encoding.users[user], "item": encoding.items[item]})
         self.index = {name: self._index(s.space) for name, s in posterior.system.sites.items()}
@@ -70,18 +67,18 @@ class Programs:
         system, plate = self._posterior.system, Plates(self._batch.keys, {})
         member = torch.zeros(1, dtype=torch.long, device=self._posterior.design.device)
         with plate("shared"):
-            if len(self._members) > 1:
-                alike = dist.Categorical(logits=member.new_zeros(len(self._members)).float())
+            if self._posterior.members > 1:
+                alike = dist.Categorical(logits=member.new_zeros(self._posterior.members).float())
                 member = pyro.sample("draw", alike, infer={"is_auxiliary": True})
             for name in system.points:
                 pyro.sample(name, dist.Delta(self._hypers[name][member[..., 0]]))
         for name, site in system.sites.items():
-            means, sds = zip(*(one[name] for one in self._members), strict=True)
-            mean = torch.stack(means)[member[..., 0]]
+            means, sds = self._marginals[name]
+            mean = means.transpose(0, 1)[member[..., 0]]
             with plate(site.space):
                 if site.width:
-                    sd = torch.stack(sds)[member[..., 0]].clamp_min(1e-6)
-                    pyro.sample(name, dist.Normal(mean, sd).to_event(1))
+                    sd = 0 * mean if sds is None else sds.transpose(0, 1)[member[..., 0]]
+                    pyro.sample(name, dist.Normal(mean, sd.clamp_min(1e-6)).to_event(1))
                 else:
                     pyro.sample(name, RelaxedSelection(logit(mean), FINAL_TEMPERATURE))
 

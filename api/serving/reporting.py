@@ -8,6 +8,8 @@ import pandas as pd
 
 from bpfis.analysis.report import ReportData
 from bpfis.fitting.fit import Fit
+from bpfis.inference.mcmc.users import user_chunks
+from bpfis.inference.summary import CHUNK
 from bpfis.serving import groups
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
@@ -22,8 +24,9 @@ Health = list[tuple[str, str]]
 
 
 def sample_of_users(fit: Fit, chunks: int = CHUNKS) -> pd.Index:
-    """Everyone, or evenly spaced runs of users: the sampler works on a run at a time."""
-    design, edges = fit.posterior.design, fit.selections().edges
+    """Everyone, or evenly spaced runs of users, which are quicker to sample than scattered ones."""
+    design = fit.posterior.design
+    edges = fit.once("runs of users", lambda: user_chunks(fit.posterior, CHUNK).tolist())
     most = min(USERS, max(CELLS // max(design.features, 1), 3))
     count = min(chunks, len(edges) - 1, max(most * (len(edges) - 1) // design.users, 1))
     chosen = np.linspace(0, len(edges) - 2, count).round().astype(int)

@@ -34,13 +34,13 @@ def for_serving(fit: Fit) -> Fit:
     """Of its rows, it keeps who had which item and when."""
     rows, design = fit.posterior.rows, fit.posterior.design
     bare = replace(Observations.of(design, rows.user, rows.item), time=rows.time)
-    return replace(fit, posterior=replace(fit.posterior, rows=bare), whole=False)
+    return replace(fit, posterior=replace(fit.posterior.untallied(), rows=bare), whole=False)
 
 
 def save(fit: Fit, path: archive.Path) -> None:
     posterior, tensorizer, rows = fit.posterior, fit.tensorizer, fit.posterior.rows
     states = {f"member{number}": state for number, state in enumerate(posterior.states())}
-    if not all(map(_finite, states.values())):
+    if not _finite(posterior):
         raise FitError("the model holds values that are not finite, so it was not saved")
     columns = {"user": rows.user, "item": rows.item, "response": rows.response}
     columns |= {"time": rows.time, "weight": rows.weight}
@@ -48,6 +48,8 @@ def save(fit: Fit, path: archive.Path) -> None:
     tensors = nested(rows=columns, keys=posterior.keys, **states) | {
         "owner": posterior.design.owner
     }
+    if isinstance(posterior, Draws):
+        tensors |= nested(tallies=posterior.tallies)
     if tensorizer.profiles:
         tensors |= nested(profiles=vars(tensorizer.profiles))
     if history := fit.history:
@@ -137,6 +139,7 @@ def _rebuilt(
         for name in {name for state in states for name in guide.hyper.keys() - state.keys()}:
             raise KeyError(name)
         posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states, settings.chains)
+        posterior = replace(posterior, tallies=tensors("tallies"))
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
@@ -169,11 +172,13 @@ def _check(posterior: Posterior) -> None:
                 row = (2,) * name.startswith("table/") + (site.width,) if site.width else ()
                 if table.shape != (len(posterior.keys[site.space]), *row):
                     raise ValueError(f"the table {site.name} has the wrong shape")
-        if not _finite(state):
-            raise ValueError("it holds values that are not finite")
+    if not _finite(posterior):
+        raise ValueError("it holds values that are not finite")
 
 
-def _finite(state: dict[str, Tensor]) -> bool:
+def _finite(posterior: Posterior) -> bool:
+    draws = isinstance(posterior, Draws) and posterior.hyper | posterior.tables
+    state = draws or posterior.states()[0]
     return all(bool(tensor.isfinite().all()) for tensor in state.values())
 
 

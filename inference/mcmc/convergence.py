@@ -5,7 +5,9 @@ takes milliseconds for each quantity, and one table can have half a million.
 """
 
 import numpy as np
-from scipy import fft, special, stats
+from scipy.special import ndtri
+
+from bpfis.model.compiled import compiled
 
 # A quantity has converged when its R-hat is at most the first, and its size at least the second.
 R_HAT, SIZE = 1.1, 20
@@ -20,14 +22,13 @@ def diagnose(traces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     chains, draws, count = traces.shape
     if draws < MIN_DRAWS:
         return np.full(count, np.inf), np.zeros(count)
+    half, total = draws // 2, draws // 2 * 2 * chains
     r_hat, size = np.ones(count), np.full(count, float(chains * draws))
-    halves = np.concatenate([traces[:, : draws // 2], traces[:, -(draws // 2) :]])
-    if (moves := np.ptp(halves, (0, 1)) > 0).any():
-        halves = np.ascontiguousarray(np.moveaxis(halves[..., moves], 2, 0))
-        bulk = _normal_scores(halves)
-        tails = _normal_scores(np.abs(halves - np.median(halves, (1, 2), keepdims=True)))
-        with np.errstate(divide="ignore", invalid="ignore"):  # chains that are stuck apart
-            r_hat[moves], size[moves] = np.fmax(_r_hat(bulk), _r_hat(tails)), _size(bulk)
+    halves = np.concatenate([traces[:, :half], traces[:, -half:]]).reshape(total, count)
+    halves = np.ascontiguousarray(halves.T, float)
+    by_half_rank = ndtri((np.arange(2 * total + 1) / 2 - 3 / 8) / (total + 1 / 4))
+    room = (np.empty(total), np.empty(total, np.int64), np.empty(total))
+    _diagnose(halves, halves.argsort(), half, by_half_rank, room, r_hat, size)
     return r_hat, size
 
 
@@ -36,35 +37,74 @@ def converged(traces: np.ndarray) -> np.ndarray:
     return (r_hat <= R_HAT) & (size >= SIZE)
 
 
-def _normal_scores(values: np.ndarray) -> np.ndarray:
-    """From here on, values are (quantities, chains, draws)."""
-    ranks = stats.rankdata(values.reshape(len(values), -1), axis=1)
-    count = ranks.shape[1]
-    by_half_rank = special.ndtri((np.arange(2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4))
-    return by_half_rank[(2 * ranks).astype(int)].reshape(values.shape)
+@compiled
+def _diagnose(
+    halves: np.ndarray,
+    orders: np.ndarray,
+    draws: int,
+    by_half_rank: np.ndarray,
+    room: tuple[np.ndarray, np.ndarray, np.ndarray],
+    r_hat: np.ndarray,
+    size: np.ndarray,
+) -> None:
+    """halves: (quantities, half chains × draws). R-hat is the worse of bulk and tails."""
+    (folded, outward, scores), total = room, halves.shape[1]
+    for q in range(len(halves)):
+        values, order = halves[q], orders[q]
+        if values[order[0]] == values[order[-1]]:
+            continue
+        low, high = total // 2 - 1, total // 2
+        median = (values[order[low]] + values[order[high]]) / 2
+        for n in range(total):
+            folded[n] = abs(values[n] - median)
+        for n in range(total):
+            below = high == total or (low >= 0 and folded[order[low]] < folded[order[high]])
+            outward[n], low, high = order[low if below else high], low - below, high + (not below)
+        within, overall = _normal_scores(folded, outward, draws, by_half_rank, scores)
+        tails = overall / within
+        within, overall = _normal_scores(values, order, draws, by_half_rank, scores)
+        r_hat[q] = np.sqrt(tails if tails > overall / within else overall / within)
+        size[q] = total / max(_time(scores, draws, within, overall), 1 / np.log10(total))
 
 
-def _variances(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Within chains, and overall."""
-    draws, within = values.shape[2], values.var(2, ddof=1).mean(1)
-    return within, within * (draws - 1) / draws + values.mean(2).var(1, ddof=1)
+@compiled
+def _normal_scores(
+    values: np.ndarray, order: np.ndarray, draws: int, by_half_rank: np.ndarray, out: np.ndarray
+) -> tuple[float, float]:
+    """Write them, each less its chain's mean. Returns the variance within chains, and overall."""
+    total, first, chains = len(values), 0, len(values) // draws
+    for last in range(1, total + 1):
+        if last == total or values[order[last]] != values[order[first]]:
+            for n in range(first, last):
+                out[order[n]] = by_half_rank[first + last + 1]
+            first = last
+    within = means = squares = 0.0
+    for start in range(0, total, draws):
+        mean = 0.0
+        for n in range(start, start + draws):
+            mean += out[n] / draws
+        for n in range(start, start + draws):
+            out[n] -= mean
+            within += out[n] ** 2 / (total - chains)
+        means, squares = means + mean, squares + mean**2
+    return within, within * (draws - 1) / draws + (squares - means**2 / chains) / (chains - 1)
 
 
-def _r_hat(values: np.ndarray) -> np.ndarray:
-    within, overall = _variances(values)
-    return np.sqrt(overall / within)
-
-
-def _size(values: np.ndarray) -> np.ndarray:
+@compiled
+def _time(centred: np.ndarray, draws: int, within: float, overall: float) -> float:
     """Autocorrelations are summed in pairs, for as long as those are positive and falling."""
-    count, chains, draws = values.shape
-    within, overall = (part[:, None] for part in _variances(values))
-    spectrum = fft.rfft(values - values.mean(2, keepdims=True), 2 * draws)
-    covariance = fft.irfft(np.square(np.abs(spectrum)).mean(1))[:, :draws] / draws
-    correlation = 1 - (within - covariance) / overall
-    correlation[:, 0] = 1
-    pairs = correlation[:, : 2 * max((draws - 1) // 2, 1)].reshape(count, -1, 2)
-    falling = np.minimum.accumulate(pairs.sum(2), 1)[:, :-1]
-    left_over = pairs[np.arange(count), (falling > 0).sum(1), 0]
-    time = 2 * falling.clip(0).sum(1) - 1 + left_over.clip(0)
-    return chains * draws / time.clip(1 / np.log10(chains * draws))
+    time, least, even, lags = -1.0, np.inf, 1.0, 2 * max((draws - 1) // 2, 1)
+    for lag in range(1, lags - 1):
+        covariance = 0.0
+        for start in range(0, len(centred), draws):
+            for n in range(start + lag, start + draws):
+                covariance += centred[np.uint64(n)] * centred[np.uint64(n - lag)]
+        correlation = 1 - (within - covariance / len(centred)) / overall
+        if lag % 2 == 0:
+            even = correlation
+            continue
+        least = min(least, even + correlation)
+        if not least > 0:
+            break
+        time += 2 * least
+    return time + max(even, 0.0)

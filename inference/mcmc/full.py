@@ -1,30 +1,34 @@
 """Full Bayes: chains over everything, each from its own draw of a guide, until they converge."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bpfis.inference import tally
 from bpfis.inference.errors import Diverged
 from bpfis.inference.mcmc.convergence import converged
-from bpfis.inference.mcmc.kernels import of_everything
+from bpfis.inference.mcmc.kernels import TURNS, of_everything, of_users
 from bpfis.inference.mcmc.sampler import Kernels, State, Step, Target, sweep
 from bpfis.inference.mcmc.users import with_coins
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Draws, Posterior
+from bpfis.inference.tally import NEGLIGIBLE, Tally, observe
 from bpfis.inference.threads import side_by_side
 from bpfis.model.rng import generator_for
-from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.matrix import spaced
 from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Values
 
 DRAWS = 60  # kept, from all chains together
-# The sweeps after which the chains are checked. The last is the cap, which is lower for many rows.
-CHECKS, MANY_ROWS = (100, 200, 300, 400), 50_000
+# The sweeps after which the chains are checked; the last is the cap. Many rows have a cap alone.
+CHECKS, MANY_ROWS, SWEEPS_OF_MANY = (200, 300, 400), 50_000, 160
+# The mean over kept draws of a cell's selection counts as at least this, in `_recentred`.
+SELDOM = 0.25
 # How many quantities of each kind are watched, and the share of all that may still fail.
 WATCHED, TOLERATED = 80, 0.05
 
@@ -36,6 +40,8 @@ class _Chain:
     now: State
     kept: dict[int, Values] = field(default_factory=dict)  # by sweep
     trace: list[Tensor] = field(default_factory=list)
+    weights: Tally = field(default_factory=Tally)  # of every sweep after warm-up
+    selections: Tally = field(default_factory=Tally)
 
 
 class FullChains:
@@ -45,7 +51,7 @@ class FullChains:
     """
 
     def __init__(self, start: Posterior, count: int, sweeps: int | None) -> None:
-        checks = CHECKS[:2] if len(start.rows) > MANY_ROWS else CHECKS
+        checks = (SWEEPS_OF_MANY,) if len(start.rows) > MANY_ROWS else CHECKS
         self.start, self.checks, self.done = start, (sweeps,) if sweeps else checks, 0
         first = Target(start.model, make_batch(start.design, start.rows, start.system.orders))
         self.chains, self.share = list[_Chain](), max(DRAWS // count, 2)
@@ -56,6 +62,7 @@ class FullChains:
         rows = first.batch.entries("cells").T.lengths
         best = rows.argsort(descending=True, stable=True)[: max(len(rows) // 5, WATCHED)]
         self._cells = spaced(best, WATCHED)
+        self._of_users = list(of_users(first))
         self.verdict: dict[str, Any] = {}
 
     def _rng(self, chain: int, number: int) -> torch.Generator:
@@ -71,17 +78,27 @@ class FullChains:
 
     @property
     def _warm_up(self) -> int:
-        """The first quarter of the sweeps is left out."""
-        return self.done // 4
+        """The sweeps that are left out."""
+        return self.checks[0] // 4
 
     def _sweep(self, number: int) -> None:
         chain, done = self.chains[number], self.done
-        step = Step(self._rng(number, done), done < self.checks[0] // 4)
-        chain.now, _ = sweep(chain.kernels, chain.now, step)
+        step = Step(self._rng(number, done), done < self._warm_up, number=done)
+        own = {name: chain.kernels[name] for name in self._of_users}
+        chain.now, _ = sweep(own, chain.now, step)
+        if not step.warm_up and len(self._cells):  # while its conditionals are still those noted
+            sets = done % TURNS["personal_pair_weight"][0] == 0
+            chain.selections.add(observe(chain.target, chain.now, NEGLIGIBLE, sets))
+        chain.now, _ = sweep(
+            {n: x for n, x in chain.kernels.items() if n not in own}, chain.now, step
+        )
         chain.trace.append(torch.cat(list(self._watched(chain).values())))
+        if step.warm_up:
+            return
+        chain.weights.add(_in_effect(chain.target, chain.now.values))
         # The length is not known yet, so what is kept is thinned as the chain grows.
         stride = 1 << max(((done - self._warm_up) // self.share).bit_length() - 1, 0)
-        chain.kept = {n: x for n, x in chain.kept.items() if n >= self._warm_up and not n % stride}
+        chain.kept = {n: x for n, x in chain.kept.items() if not n % stride}
         if not done % stride:
             chain.kept[done] = kept_draw(chain.target, chain.now)
 
@@ -121,14 +138,24 @@ class FullChains:
         start, target = self.start, self.chains[0].target
         kept = [list(chain.kept.values()) for chain in self.chains]
         places = spaced(torch.arange(len(kept[0])), self.share).tolist()
-        states = [of_chain[place] for of_chain in kept for place in places]
-        return Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
+        states = [
+            state
+            for chain, draws in zip(self.chains, kept, strict=True)
+            for state in _recentred([draws[place] for place in places], chain.weights.means())
+        ]
+        draws = Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
+        if not len(self._cells):
+            return draws
+        each = [chain.selections.means() for chain in self.chains]
+        mean = {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}
+        return replace(draws, tallies=tally.kept(target.system, target.batch, mean))
 
     def state(self) -> Values:
         state = {"done": torch.tensor(self.done)}
         for number, chain in enumerate(self.chains):
             kept = nested(**{str(done): draw for done, draw in chain.kept.items()})
             mine = nested(values=chain.now.values, notes=chain.now.notes, kept=kept)
+            mine |= nested(weights=chain.weights.state(), selections=chain.selections.state())
             mine |= {"score": chain.now.score, "trace": torch.stack(chain.trace)}
             state |= nested(**{str(number): mine})
         return state
@@ -141,6 +168,35 @@ class FullChains:
             sweeps = sorted({int(name.partition("/")[0]) for name in under("kept", mine)})
             chain.kept = {done: under(f"kept/{done}", mine) for done in sweeps}
             chain.trace = list(mine["trace"])
+            chain.weights = Tally.restored(under("weights", mine))
+            chain.selections = Tally.restored(under("selections", mine))
+
+
+def _in_effect(target: Target, values: Values) -> Values:
+    """The weights that are averaged. Users' own count while they are on, and their pairs' not."""
+    found = {}
+    for name, site in target.system.weights.items():
+        if site.space not in CELLS.values():
+            found[name] = values[name]
+        elif site.space == "cells" and "gate" in values:
+            found[f"{name}/on"] = values[name] * values["gate"][..., None]
+    return found
+
+
+def _recentred(draws: list[Values], means: Values) -> list[Values]:
+    """One chain's kept draws, shifted so that their means are those of all its sweeps."""
+    draws = [dict(draw) for draw in draws]
+    for label, mean in means.items():
+        name = label.removesuffix("/on")
+        tables, share = torch.stack([draw[name] for draw in draws]).float(), mean.new_ones(())
+        counted = tables
+        if name != label:
+            gates = torch.stack([draw["gate"] for draw in draws]).float()[..., None]
+            counted, share = tables * gates, gates.mean(0).clamp_min(SELDOM)
+        shifted = _coarse(tables + (mean - counted.mean(0)) / share)
+        for draw, table in zip(draws, shifted, strict=True):
+            draw[name] = table
+    return draws
 
 
 def kept_draw(target: Target, state: State) -> Values:

@@ -8,7 +8,7 @@ from bpfis.inference.mcmc.ordinal import Latent, Widths
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.personal_priors import ColumnScales, SetScale
 from bpfis.inference.mcmc.population import Population
-from bpfis.inference.mcmc.sampler import Kernels, Target
+from bpfis.inference.mcmc.sampler import Kernels, Occasional, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
 from bpfis.inference.mcmc.sittings import SittingShift
 from bpfis.inference.mcmc.slopes import entries_of
@@ -18,6 +18,14 @@ from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.terms.scoring import SELECTIONS
 from bpfis.model.terms.term import Site
+
+# By kernel: once in how many sweeps a long chain runs it, and in which. Pairs' weights are faint,
+# and the rest only speed up what other kernels also move, or move a few numbers that rows pin.
+TURNS = dict.fromkeys(("personal_pair_weight", "personal_triple_weight"), (2, 0))
+TURNS |= dict.fromkeys(("pairs/pair_population", "triples/triple_population"), (2, 0))
+TURNS |= dict.fromkeys(("population and items", "personal_weight/scale", "sitting shift"), (2, 1))
+TURNS |= dict.fromkeys(("personal_pair_weight/scale", "personal_triple_weight/scale"), (4, 1))
+TURNS |= {"widths": (4, 3)}
 
 
 def of_users(target: Target, learns: bool = False) -> Kernels:
@@ -69,7 +77,7 @@ def of_everything(target: Target) -> Kernels:
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
     if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:
         kernels["widths"] = Widths(target, system.likelihood)
-    return kernels
+    return kernels | {n: Occasional(kernels[n], *TURNS[n]) for n in kernels.keys() & TURNS}
 
 
 def _compiles_choices(target: Target) -> bool:

@@ -51,14 +51,15 @@ Kernels = dict[str, Kernel]
 
 
 @dataclass(frozen=True, eq=False)
-class Alternate:
-    """A costly kernel that a long chain needs only in even sweeps, or in odd ones."""
+class Occasional:
+    """A costly kernel that a long chain needs only once in `period` sweeps."""
 
     kernel: Kernel
-    parity: int
+    period: int
+    phase: int
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
-        rests = step.number is not None and step.number % 2 != self.parity
+        rests = step.number is not None and step.number % self.period != self.phase
         return (state, None) if rests else self.kernel(state, step)
 
 
@@ -71,6 +72,8 @@ class Target:
         self.batch, self.likelihood = batch, model.system.likelihood
         self._memo: dict[Any, Any] = {}
         self._fixed: dict[Any, Any] = {}
+        # In place of some sites' priors: each key's mean and scale, or its probability.
+        self.instead: dict[str, tuple[Tensor, Tensor]] = {}
 
     def twin(self) -> "Target":
         """The same target, for a chain in another thread."""
@@ -96,6 +99,8 @@ class Target:
     def prior(self, state: State, site: Site) -> tuple[Tensor, Tensor]:
         """The mean and the scale of each row of a table: (keys, chains, width)."""
         name, keys, values = site.name, self.batch.keys[site.space], state.values
+        if name in self.instead:
+            return self.instead[name]
         parts = (f"{name}/loc", f"{name}/scale")
         field = self.once(("fields", name), lambda: self.priors.fields(site, keys))
         if field is not None:
@@ -172,6 +177,8 @@ class Target:
     def rates(self, state: State, name: str) -> Tensor:
         """The prior probability of each gate or coin, under its user's present group."""
         keys = self.batch.keys[self.system.sites[name].space]
+        if name in self.instead:
+            return self.instead[name][0]
         if name != "gate" or "group" not in state.notes:
             return self.priors.rate(name, keys, state.values)
         by_group = state.values["gate/rate"][keys % self.batch.features]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.kernels import of_users
 from bpfis.inference.mcmc.sampler import State, Step, Target, sweep, warm_up
 from bpfis.inference.mcmc.weights import Langevin
-from bpfis.inference.posterior import Posterior
+from bpfis.inference.posterior import Marginals, Posterior
 from bpfis.model.rng import bernoulli, generator_for
 from bpfis.model.sparse.alternatives import Proposal, choice_sets
 from bpfis.model.sparse.batch import PERSONAL, make_batch
@@ -18,6 +19,7 @@ from bpfis.model.terms.scoring import Values
 # A sampler needs a fixed target, so each user's alternatives are drawn once and frozen. Rows
 # with context are each a choice set of their own, and get fewer.
 ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
+HELD = 1e-3  # the scale of a prior that keeps a weight where it is
 
 
 def alternatives(posterior: Posterior) -> int:
@@ -47,12 +49,11 @@ def dealt(posterior: Posterior, chains: int, most: int) -> list[int]:
 
     Kept draws stay in their order, so each chain gets a stretch of its own.
     """
-    members = len(posterior.hypers)
+    members = posterior.members
     if members == 1:
         return list(range(chains * most))
     count = chains * max(min(most, members // chains), 1)
-    number = {posterior.member(draw): draw for draw in range(members)}
-    return [number[place * members // count] for place in range(count)]
+    return [posterior.numbers[place * members // count] for place in range(count)]
 
 
 @dataclass(eq=False)
@@ -67,20 +68,37 @@ class UserChains:
     users: Tensor
     draws: list[int]
     every_cell: bool = True  # False leaves out the gates that none of a user's rows touches
+    # If given, only these rows count, and what the posterior says of their users is their prior.
+    latest: Observations | None = None
 
     def __post_init__(self) -> None:
         posterior, users, draws = self.posterior, self.users, self.draws
-        rows, whole = evidence_rows(posterior, users), users if self.every_cell else None
+        latest, whole = self.latest, users if self.every_cell else None
+        rows = (
+            evidence_rows(posterior, users)
+            if latest is None
+            else with_alternatives(posterior, latest)
+        )
         self.batch = make_batch(posterior.design, rows, posterior.system.orders, whole)
         self.target, keys = Target(posterior.model, self.batch), self.batch.keys
         self.rng = generator_for(users.device, posterior.seed, int(users[0]), len(draws))
         values = posterior.draws(keys, draws)
         if len(set(draws)) < len(draws):
             own = {space: keys[space] for space in PERSONAL if space in keys}
-            starts = list(range(len(draws))) if len(posterior.hypers) == 1 else draws
+            starts = list(range(len(draws))) if posterior.members == 1 else draws
             values |= replace(posterior, seed=posterior.seed + 1).draws(own, starts)
+        for name, (mean, sd) in self._so_far().items() if latest is not None else ():
+            sd = mean.new_zeros(()) if sd is None else sd
+            self.target.instead[name] = torch.broadcast_tensors(
+                mean, sd.clamp_min(HELD), values[name]
+            )[:2]
         self.kernels = of_users(self.target)
         self.state = self.target.start(with_coins(self.target, values, self.rng))
+
+    def _so_far(self) -> Marginals:
+        """Of the users' own variables. `draws` must take the members in order."""
+        keys = self.batch.keys
+        return self.posterior.marginals({space: keys[space] for space in PERSONAL if space in keys})
 
     def settle(self) -> None:
         """Bring users who have no fit yet to where their rows put them."""
@@ -90,7 +108,7 @@ class UserChains:
 
     def arrive(self, sweeps: int) -> None:
         """Reach the posterior. The kept draws of full chains are there already."""
-        if len(self.posterior.hypers) == 1:
+        if self.posterior.members == 1:
             self.warm_up(sweeps)
         elif self.target.priors.groups > 1:
             self.sweep(warm=True)
@@ -114,13 +132,17 @@ def with_coins(target: Target, values: Values, rng: torch.Generator) -> Values:
     return values | coins
 
 
-def user_chunks(posterior: Posterior, budget: float) -> Tensor:
-    """The first user of each chunk. A chunk's rows, cells and pairs number about `budget`."""
+def user_chunks(posterior: Posterior, budget: int) -> Tensor:
+    """The first user of each chunk, and then the number of users.
+
+    A chunk's rows, cells and pairs number about `budget`. A user who has more is alone in theirs.
+    """
     rows, design, system = posterior.rows, posterior.design, posterior.system
-    cost = design.entry_counts(rows, system.orders) + system.k / 4
-    of_users = rows.user.bincount(cost.double(), design.users) + design.features + 1
+    cost = design.entry_counts(rows, system.orders) + system.k // 4
+    of_users = cost.new_full((design.users,), design.features + 1).index_add_(0, rows.user, cost)
     if system.likelihood.chooses:
         sets = rows.user.bincount(minlength=design.users) if rows.side.entries else 1
-        of_users += sets * alternatives(posterior) * cost.mean()
+        of_users += sets * (alternatives(posterior) * cost.sum() // max(len(cost), 1))
     chunk = (of_users.cumsum(0) - of_users) // budget
-    return torch.searchsorted(chunk, chunk.unique_consecutive())
+    starts = (chunk.diff(prepend=chunk[:1] - 1) > 0) | (of_users >= budget)
+    return pad(starts.nonzero()[:, 0], (0, 1), value=design.users)

@@ -73,8 +73,8 @@ class Design:
     def entry_counts(self, rows: "Observations", orders: range) -> Tensor:
         """About how many entries each row has, its pairs and triples included."""
         length = self.item_gated.lengths[rows.item] + self.user_gated.lengths[rows.user]
-        length = (length + rows.gated.lengths).float()
-        return 1 + length + sum(length**order / math.factorial(order) for order in orders)
+        length = (length + rows.gated.lengths).long()
+        return 1 + length + sum(length**order // math.factorial(order) for order in orders)
 
     def with_users(self, users: int) -> "Design":
         """This design with more users, who have no features."""

@@ -4,9 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from bpfis.model.compiled import compiled, serves
 
 
 def starts_of(lengths: Tensor) -> Tensor:
@@ -205,11 +208,29 @@ def _bag(matrix: Sparse, table: Tensor) -> Tensor:
     if matrix.picks:
         return take(table, matrix.columns)
     weights = None if matrix.values is None else matrix.values.detach().to(table.dtype)
-    # The operator itself, in mode 0 (sum): its Python wrapper's checks outweigh a small product.
     table = table.detach().contiguous()
+    if table.shape[1] == 1 and table.dtype == torch.float32 and serves(table.device):
+        out, values = table.new_empty(len(matrix), 1), table[:0, 0] if weights is None else weights
+        parts = (matrix.starts, matrix.columns, values, table.view(-1), out.view(-1))
+        starts, columns, *rest = (part.contiguous().numpy() for part in parts)
+        _times_column(starts.view(np.uint32), columns.view(np.uint32), *rest)
+        return out
+    # The operator itself, in mode 0 (sum): its Python wrapper's checks outweigh a small product.
     return torch.embedding_bag(
         table, matrix.columns, matrix.starts, False, 0, False, weights, True
     )[0]
+
+
+@compiled
+def _times_column(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, table: np.ndarray, out: np.ndarray
+) -> None:
+    """The twin of `embedding_bag`, which is slow for one column. No values are all ones."""
+    for row in range(len(out)):
+        total = np.float32(0)
+        for e in range(starts[row], starts[row + 1]):
+            total += table[columns[e]] * values[e] if len(values) else table[columns[e]]
+        out[row] = total
 
 
 class _Product(torch.autograd.Function):

@@ -14,6 +14,7 @@ from bpfis.model.terms.term import Lookup, Sum, Term
 
 # Numbers multiplied at once: few enough to stay in the cache.
 PIECE = 1 << 17
+DENSE = 8
 
 
 def parts(term: Term, scope: Scope) -> Iterator[tuple[str, Tensor]]:
@@ -34,7 +35,10 @@ def parts(term: Term, scope: Scope) -> Iterator[tuple[str, Tensor]]:
             amount = _dots(scope, one, partners)
             if scope.selects(one):
                 amount = amount * take(scope.selection(one.order), entries.columns)
-            yield term.name if _is_id(one) else _entries(one), amount * entries.weights
+            yield (
+                term.name if _is_id(one) else _entries(one),
+                amount * like(entries.weights, amount),
+            )
 
 
 def effects(
@@ -80,8 +84,13 @@ def _effect(scope: Scope, lookup: Lookup, partners: Sum, by_cell: bool) -> Tenso
             return _dots(scope, lookup, partners)
         if not partners:
             return scope.weights(lookup, total).squeeze(-1)
-        own = scope.batch.cell_user @ reduce(add, map(scope.weights, partners))
-        return (own * scope.weights(lookup)).sum(-1)
+        own, keys = reduce(add, map(scope.weights, partners)), scope.batch.keys
+        # Where users have many of the features, one product for all of them is quicker.
+        if len(keys["users"]) * len(keys["features"]) > DENSE * len(keys["cells"]):
+            return ((scope.batch.cell_user @ own) * scope.weights(lookup)).sum(-1)
+        vectors = scope.values[lookup.site.name][..., lookup.columns]
+        place = scope.batch.cell_user.columns * len(vectors) + scope.batch.cells[1].set_of
+        return take(torch.einsum("u...k,f...k->uf...", own, vectors).flatten(0, 1), place)
 
     reads = [x.site.name for x in (lookup, *partners)]
     return scope.cached(("effect", lookup, partners), reads, compute)

@@ -133,7 +133,7 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
         saved.read_bytes(),
         models.load(saved, "cpu", interaction=None, likelihood=None, slab=None),
     )
-    broken.posterior.tables[0]["user"][0] = np.nan
+    broken.posterior.tables["user"][0] = np.nan
     with pytest.raises(bpfis.FitError, match="not finite"):
         models.save(broken, saved)
 

@@ -191,11 +191,11 @@ def _vectors(
                 count, curvature, gradient = count + 1, np.float32(0), np.float32(0)
             gram_of(slopes, count, width, scratch.gram)
             _draw(table, c, key, scratch, last - first >= solved)
-            for n in range(count):
-                shift = dot(slopes, n, change) * scratch.inverse[n]
-                for e in range(first, scratch.ends[n]):
+            for stretch in range(count):
+                shift = dot(slopes, stretch, change) * scratch.inverse[stretch]
+                for e in range(first, scratch.ends[stretch]):
                     residual[runs.place[e]] -= _strength(rows, c, e) * shift
-                first = scratch.ends[n]
+                first = scratch.ends[stretch]
             for d in range(width - scalar if pairs else 0):
                 partners.of_features[c, key, d] += change[scalar + d]
 
