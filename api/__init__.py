@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from bpfis.model.slabs import Slab
     from bpfis.model.terms.networks import Interaction
     from bpfis.planted import plant
-    from bpfis.recommender import Recommender, compare, load
+    from bpfis.recommender import Recommender, compare, load, shards
 
 __all__ = [
     "DataError",
@@ -30,6 +30,7 @@ __all__ = [
     "evaluate",
     "load",
     "plant",
+    "shards",
 ]
 
 _HOMES = {
@@ -44,6 +45,7 @@ _HOMES = {
     "evaluate": "analysis.evaluation",
     "load": "recommender",
     "plant": "planted",
+    "shards": "recommender",
 }
 
 

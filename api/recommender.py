@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
 from bpfis.fitting import assembly, folding, updating
 from bpfis.fitting.fit import Fit, listed
-from bpfis.fitting.tables import discard, fit_tables
+from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
 from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -29,6 +29,8 @@ from bpfis.serving.programs import Programs
 from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
 from bpfis.storage import models
+from bpfis.storage.checkpoint import discard
+from bpfis.storage.shards import files, homes
 
 # One for each model, held while it changes. They are kept outside it, so that it can be copied.
 _LOCKS: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
@@ -120,7 +122,7 @@ class Recommender:
 
     def fit(
         self,
-        ratings: pd.DataFrame,
+        ratings: pd.DataFrame | str | os.PathLike[str],
         item_features: Tables = None,
         user_features: Tables = None,
         *,
@@ -142,6 +144,8 @@ class Recommender:
         `validation` rows stop the fit early and restore its best state. With `checkpoint`,
         progress is kept in that file until the fit ends, and the same call resumes from it. With
         `distributed`, the processes of the default `torch.distributed` group share the work.
+        `ratings` may name a folder of Parquet files. Each process then reads only its own users,
+        and is left with their shard of the model.
         The other keywords say how to read the columns; docs/input.md has the rules.
         """
         fit = fit_tables(
@@ -373,6 +377,7 @@ class Recommender:
 
         With `serving`, it has no ratings, clicks, weights or context of the training rows. It
         still says who had which item and when. docs/serving.md lists what it can then do.
+        For a shard, `path` is the folder that holds all the shards' files.
         """
         models.save(models.for_serving(self._fit) if serving else self._fit, path)
 
@@ -398,6 +403,23 @@ def load(
     """Open a saved model. One that was fitted with a part of your own needs that part again."""
     parts = {"interaction": interaction, "likelihood": likelihood, "slab": slab}
     return Recommender._of(models.load(path, device, **parts))
+
+
+def shards(
+    path: str | os.PathLike[str], users: Any = None, **options: Any
+) -> Iterator[tuple[Recommender, pd.Index]]:
+    """Open, one at a time, the shards of a model: each with those of `users` who belong to it.
+
+    With no `users`, that is all whom it knows. `options` go to `load`.
+    """
+    paths, asked = files(path), None if users is None else listed(users)
+    home = None if asked is None else homes(asked.tolist(), len(paths))
+    for number, file in enumerate(paths):
+        if asked is None:
+            yield (model := load(file, **options)), model.users
+            del model
+        elif len(theirs := asked[home == number]):
+            yield load(file, **options), theirs
 
 
 @isolated()

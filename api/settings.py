@@ -202,8 +202,9 @@ class Settings:
 
     def refined(self, feedback: str, gibbs: bool) -> "Settings":
         """Resolved settings, once it is known whether full Gibbs chains will run."""
-        # Before chains, SVI only has to find them a start.
-        defaults: dict[str, Any] = {"epochs": 20 if gibbs else EPOCHS[feedback]}
+        # Before chains, SVI only has to find them a start, which with groups takes longer.
+        start = 20 if self.groups or self.segments else 5
+        defaults: dict[str, Any] = {"epochs": start if gibbs else EPOCHS[feedback]}
         if self.slab != "personal" or not gibbs:  # which learns it unless it is given
             defaults["pi1"] = PI1
         return replace(self._filled(defaults), refine="gibbs" if gibbs else None)

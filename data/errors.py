@@ -24,6 +24,8 @@ def source_of(frame: pd.DataFrame) -> str:
 def place(frame: pd.DataFrame, position: int) -> str:
     """`ratings.csv, line 12` for a row of a file; `ratings, row 11`, by its label, otherwise."""
     label = frame.index[position] if frame.index.dtype.kind in "iu" else position
+    if files := frame.attrs.get("files"):  # of a folder
+        return "{}, row {}".format(*files(label))
     return f"{source_of(frame)}, {'line' if frame.index.name == 'line' else 'row'} {label}"
 
 

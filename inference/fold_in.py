@@ -11,14 +11,14 @@ from bpfis.inference.mcmc.selections import probability
 from bpfis.inference.mcmc.users import UserChains
 from bpfis.inference.posterior import Marginals, Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
-from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import find, like
 
-EXACT_CHAINS, CHAINS = 16, 16
-# Warm-up and kept sweeps. A conjugate likelihood draws the user's vector exactly, and needs few.
-EXACT_SWEEPS, SWEEPS = (3, 3), (8, 12)
+# Chains, warm-up sweeps and kept sweeps. A conjugate likelihood draws the user's vector exactly,
+# and under the softmax Newton's method starts it almost as well, so those need few.
+EXACT, CHOSEN, OTHER = (16, 3, 3), (4, 1, 3), (16, 8, 12)
 
 
 def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = None) -> Posterior:
@@ -27,11 +27,13 @@ def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = 
     With `latest`, their other rows are not read again: the posterior so far stands for them.
     """
     members, priors, system = posterior.members, posterior.model.priors, posterior.system
-    exact = system.likelihood.conjugate
-    draws = posterior.numbers if members > 1 else [*range(EXACT_CHAINS if exact else CHAINS)]
+    likelihood = system.likelihood
+    count, warm_up, kept = (
+        EXACT if likelihood.conjugate else CHOSEN if likelihood.chooses else OTHER
+    )
+    draws = posterior.numbers if members > 1 else [*range(count)]
     chains = UserChains(posterior, users, draws, False, latest)
     keys, own = chains.batch.keys, {n: site for n, site in system.sites.items() if site.personal}
-    warm_up, kept = EXACT_SWEEPS if exact else SWEEPS
     if latest is not None:
         chains.kernels.pop("sitting shift", None)
     chains.settle()
@@ -72,7 +74,7 @@ def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variationa
     Or else they are all those of some items, where the plan moves only items.
     """
     guide = posterior.guide
-    blocks = Blocks(guide.model, rows, 1 << 14, Team(), posterior.rows.item)
+    blocks = Blocks(guide.model, rows, 1 << 14, SOLO, posterior.item_counts)
     local = replace(guide, keys=blocks.keys, tables=guide.rows(blocks.keys))
     trainer = Trainer(local, blocks, replace(plan, only=plan.only or "users"))
     for _ in trainer.epochs():

@@ -75,6 +75,10 @@ class Posterior(ABC):
     def hypers(self) -> list[Values]:
         return _unstacked(self.stacked_hyper)
 
+    @cached_property
+    def item_counts(self) -> Tensor:
+        return self.design.item_counts(self.rows)
+
     def member(self, draw: int) -> int:
         # Stepping by a prime spreads a few consecutive draws over the whole chain.
         return draw * 7919 % self.members
@@ -143,7 +147,8 @@ class Posterior(ABC):
         for space in set(spaces.values()):
             fresh = ~find(self.keys[space], keys[space])[1]
             merged[space], order = torch.cat([self.keys[space], keys[space][fresh]]), None
-            if not bool((merged[space].diff() > 0).all()):
+            joint = merged[space][max(len(self.keys[space]) - 1, 0) :]
+            if not bool((joint.diff() > 0).all()):
                 merged[space], order = merged[space].sort()
             place = torch.searchsorted(merged[space], keys[space])
             for name in (name for name in new if spaces[name] == space):

@@ -32,13 +32,15 @@ from bpfis.model.terms.scoring import Scope
 
 # After SVI: two chains for each of eight draws of the shared weights.
 DRAWS = [draw for draw in range(8) for _ in range(2)]
+# Choices bring their alternatives and cost more, so by default they get fewer chains and warm-ups.
+CHOICE_CHAINS, CHOICE_WARM_UP = 12, 5
 # A run is precise enough when its probabilities' mean Monte Carlo error is within this. One is
 # followed by a longer, unless for all users that would visit more than so many entries of rows.
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
 # After full chains: so many sweeps from each of their kept draws.
 SWEEPS_OF_DRAWS = 2
 # The entries of rows that are sampled at once: in bulk, and where one user waits for an answer.
-CHUNK, SMALL_CHUNK = 150_000, 6_000
+CHUNK, SMALL_CHUNK = 150_000, 4_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,8 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
     After SVI and with no `sweeps`, the chains of a small fit run for each of `SWEEPS` in turn until
     they are precise enough.
     """
-    draws, apart, lengths = DRAWS, 2, list(SWEEPS)
+    quick = posterior.system.likelihood.chooses and not sweeps
+    draws, apart, lengths = DRAWS[:CHOICE_CHAINS] if quick else DRAWS, 2, list(SWEEPS)
     if isinstance(posterior, Draws) and posterior.members > 1:
         apart, lengths = max(posterior.chains, 2), [SWEEPS_OF_DRAWS]
         draws = dealt(posterior, apart, posterior.members)
@@ -91,7 +94,7 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
     batch, touched = chains.batch, chains.batch.entries("cells").T.lengths > 0
     entries = len(batch) + sum(cells.entries.entries for cells in batch.cells.values())
     entries = entries * len(posterior.rows) // max(int(posterior.rows.index_of(users)[0].sum()), 1)
-    chains.arrive(max(lengths[0] * 3 // 4, 4))
+    chains.arrive(CHOICE_WARM_UP if quick else max(lengths[0] * 3 // 4, 4))
     for length in lengths:
         tally, traces = _run(chains, length, epsilon)
         if length == lengths[-1] or 3 * length * entries > AFFORDABLE:
@@ -133,9 +136,8 @@ def by_tallies(posterior: Draws, users: Tensor) -> Summary:
         table |= {name: x.float() for name, x in table.items() if x.is_floating_point()}
         table["total"] = table["population"] + table["probability"] * table["effect"]
     keys, effect = batch.keys["cells"], mean_effects(system.terms, scope, 1)
-    gate, rate = values.get("gate", torch.ones_like(effect)), effect.new_ones(len(keys))
-    if system.selects:
-        rate = rate * posterior.model.priors.rate("gate", keys, values).mean(1)
+    gate = values["gate"]
+    rate = posterior.model.priors.rate("gate", keys, values).mean(1).expand(len(keys))
     prior = drawn_columns(system, scope, 1, rate, None, NEGLIGIBLE)
     prior |= {"key": keys, "rows": torch.zeros_like(keys)}
     prior["population"] = prior["population"].half().float()  # as in the cells that have rows

@@ -20,7 +20,7 @@ from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import places_of
-from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.inference.threads import side_by_side
 from bpfis.model.priors import slope_posterior
@@ -58,7 +58,7 @@ def by_svi(
     # Training works in place, and readers may still hold the old posterior.
     guide, system = old.guide, old.system
     model = replace(old.model, system=replace(system, network=deepcopy(system.network)))
-    blocks = Blocks(model, rows, size, Team())
+    blocks = Blocks(model, rows, size, SOLO)
     guide = replace(
         guide,
         model=model,
@@ -70,7 +70,7 @@ def by_svi(
     epochs = EPOCHS + math.floor(MORE_EPOCHS * share)
     for _ in Trainer(guide, blocks, replace(plan, epochs=epochs, learning_rate=RATE)).epochs():
         pass
-    return Variational.of(with_cold_items(guide, old.rows.item), old.rows, old.seed)
+    return Variational.of(with_cold_items(guide, old.item_counts), old.rows, old.seed)
 
 
 def by_gibbs(old: Draws, share: float) -> Draws:

@@ -41,8 +41,7 @@ class Validation:
 
     def _gains(self, posterior: Posterior) -> Tensor:
         """Each row's discounted gain at 10, among the most chosen items and those held out."""
-        rows, size = self.rows, posterior.design.items
-        counts = posterior.rows.item.bincount(minlength=size)
+        rows, counts = self.rows, posterior.item_counts
         popular = counts.argsort(descending=True, stable=True)[: self.items]
         items = torch.cat([popular, rows.item]).unique()
         place = torch.full_like(counts, -1).index_copy_(

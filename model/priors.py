@@ -223,12 +223,12 @@ def normal_gamma(
     """
     strength = count + (torch.inf if centred else MEAN_STRENGTH)
     spread = (squares - total.square() / strength).clamp_min(0)
-    return (
-        total / strength,
-        strength,
-        SHAPE + count / 2,
-        (FAINT_RATE if faint else RATE) + spread / 2,
-    )
+    shape, rate = precision_prior(faint)
+    return total / strength, strength, shape + count / 2, rate + spread / 2
+
+
+def precision_prior(faint: bool) -> tuple[float, float]:
+    return SHAPE, FAINT_RATE if faint else RATE
 
 
 def logit(rate: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One code path for every device. Without a GPU, two watchers stand in for one."""
+"""One code path for every device. Without a GPU, watchers stand in for one."""
 
 import sys
 from pathlib import Path
@@ -14,10 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
+from bpfis.fitting.reading import read
+from bpfis.fitting.training import Job, prepare
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.settings import Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -123,11 +126,19 @@ class Placement(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_every_tensor_is_made_on_the_datas_device(name, planted, monkeypatch):
+def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, monkeypatch):
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
-    with Placement() as placement:
+    with Placement() as placement, Nondeterministic() as refused:
         whole_path(planted, name, "cpu")
-    assert not sorted(placement.strays)
+    assert not sorted(placement.strays | refused.found)
+
+
+def test_the_watcher_of_determinism_sees_what_cuda_refuses():
+    with Nondeterministic() as refused:
+        torch.arange(3).cumsum(0).bincount()
+        assert not refused.found
+        torch.arange(3).bincount(torch.ones(3).cumsum(0))
+    assert len(refused.found) == 2
 
 
 def test_the_placement_watcher_sees_strays():
@@ -180,6 +191,55 @@ def test_a_step_for_ratings_never_waits_for_the_device(rule):
         assert not sorted(syncs.found)
         value.item(), value.nonzero()
     assert len(syncs.found) == 2
+
+
+def test_a_step_for_choices_waits_once(planted):
+    data = read(Settings(), planted.ratings.drop(columns="rating"), planted.items, None)
+    settings = Settings(k=2, min_support=1).resolved("choices").refined("choices", False)
+    trainer = prepare(settings, Job(data, torch.device("cpu")))[-1]
+    trainer.step(0, 0.0)
+    with Syncs() as syncs, Transfers() as transfers:
+        trainer.step(0, 0.5)
+    assert not syncs.found and transfers.count == 1
+
+
+class Transfers(TorchFunctionMode):
+    """Counts the tensors that are read into Python, which the dispatcher does not see on a CPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.count += function.__name__ in ("tolist", "cpu")
+        return function(*arguments, **keywords or {})
+
+
+class Nondeterministic(TorchDispatchMode):
+    """Notes what CUDA refuses under `torch.use_deterministic_algorithms(True)`, of what we use."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        name, first = operation.overloadpacket.__name__.rstrip("_"), next(iter(arguments), None)
+        weighted = name == "bincount" and isinstance([*arguments, None][1], Tensor)
+        running = name == "cumsum" and first.is_floating_point()
+        on_host = running and getattr(first, "place", None) == "host"
+        if (weighted or running or name in ("histc", "put", "kthvalue")) and not on_host:
+            self.found.add(f"{our_line()} ({name})")
+        return operation(*arguments, **keywords or {})
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", FITS)
+def test_a_gpu_can_be_deterministic(name, planted, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (whole_path(planted, name, "cuda")[0].scores([0, 11]) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    np.testing.assert_array_equal(first, second)
 
 
 @needs_gpu

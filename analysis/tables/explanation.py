@@ -14,11 +14,20 @@ from bpfis.model.sparse.matrix import find, take
 from bpfis.model.terms.scoring import Values
 
 KINDS = {1: "feature", 2: "pair", 3: "triple"}
+DRAWN_ROWS = 60_000  # rows times draws, at once
+
+
+def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
+    """Columns row, term, kind, probability, contribution and population, in the user's units."""
+    frames, size = [], max(DRAWN_ROWS // selections.posterior.members, 1)
+    for start in range(0, max(len(rows), 1), size):
+        frames.append(_explain(selections, rows.between(start, start + size)))
+        frames[-1]["row"] += start
+    return pd.concat(frames, ignore_index=True)
 
 
 @torch.no_grad()
-def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
-    """Columns row, term, kind, probability, contribution and population, in the user's units."""
+def _explain(selections: Selections, rows: Observations) -> pd.DataFrame:
     posterior, labels = selections.posterior, selections.labels
     batch = make_batch(posterior.design, rows, posterior.system.orders)
     means = posterior.stacked_means(batch.keys)

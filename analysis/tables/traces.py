@@ -42,7 +42,7 @@ class Tracer:
         # The paper's preset fits implicit feedback to negatives that are not kept: no response.
         self.observed, self.points = rows.response, torch.arange(len(rows), device=users.device)
         if self.likelihood.chooses:
-            self.popularity = posterior.rows.item.bincount()[rows.item].float().log()
+            self.popularity = posterior.item_counts[rows.item].float().log()
             self.points = chosen_rows(self.batch)
             self.observed = self.popularity[self.points]
         self.pair_keys = self._best_pairs()

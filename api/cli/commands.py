@@ -16,6 +16,7 @@ import torch
 from bpfis.analysis import evaluation
 from bpfis.analysis.baselines import biases, popularity
 from bpfis.analysis.evaluation.inputs import interactions
+from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import ROLES
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
@@ -25,10 +26,14 @@ from bpfis.data.errors import DataError, warn
 from bpfis.data.splits import IN_TIME
 from bpfis.data.tables import read_table, write_csv
 from bpfis.fitting import assembly
-from bpfis.fitting.tables import discard, fit_tables
-from bpfis.recommender import Recommender, load
+from bpfis.fitting.devices import worker_device
+from bpfis.fitting.tables import fit_tables
+from bpfis.inference.svi.team import exchanging
+from bpfis.recommender import Recommender, load, shards
 from bpfis.settings import Settings
 from bpfis.storage import models
+from bpfis.storage.checkpoint import discard
+from bpfis.storage.shards import PATTERN, file_of, files, homes
 
 USERS_AT_A_TIME = 10_000
 ID_HEADERS = {"user", "item", *(n for n in NAMES["user"] + NAMES["item"] if n.endswith("id"))}
@@ -54,14 +59,14 @@ def _table(options: Namespace, path: str, main: bool = True) -> pd.DataFrame:
 
 def _flag_for(options: Namespace, flag: str, path: str, shared: bool = True) -> str:
     """The value of a flag of the form [FILE=]VALUE that holds for `path`."""
-    files = [getattr(options, name, None) for name in ("ratings", "pairs", "validation")]
-    files += [file for name in ("items", "users") for file in getattr(options, name, None) or ()]
+    tables = [getattr(options, name, None) for name in ("ratings", "pairs", "validation")]
+    tables += [file for name in ("items", "users") for file in getattr(options, name, None) or ()]
     common, own = "", ""
     for given in getattr(options, flag):
         name, _, value = given.rpartition("=")
         named = [
             file
-            for file in files
+            for file in tables
             if file and name and Path(name) in (Path(file), Path(Path(file).name))
         ]
         if name and not named:
@@ -106,12 +111,10 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield False
         return
-    on_gpu = assembly.choose_device(settings.get("device", "auto")).type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    torch.distributed.init_process_group(
-        "nccl" if on_gpu else "gloo", timeout=timedelta(minutes=30)
-    )
+    on_gpu = worker_device(settings.get("device", "auto"), command=True).type == "cuda"
+    with exchanging():
+        backend = "nccl" if on_gpu else "gloo"
+        torch.distributed.init_process_group(backend, timeout=timedelta(minutes=30))
     try:
         yield True
     finally:
@@ -122,11 +125,21 @@ def fit(options: Namespace) -> None:
     out, settings = Path(options.out), chosen_settings(options)
     asked, checkpoint = Settings(**settings), out.with_name(f"{out.name}.checkpoint")
     assembly.check(asked, None)
-    _writable(out, options.overwrite)
+    folder, size = (
+        Path(options.ratings).expanduser().is_dir(),
+        int(os.environ.get("WORLD_SIZE", "1")),
+    )
+    wanted = (
+        [file_of(out, number, size) for number in range(size)] if folder and size > 1 else [out]
+    )
+    stale = set(out.glob(PATTERN)) - set(wanted)
+    # Shards beside a checkpoint are from a fit that was cut off while saving.
+    for path in (*wanted, *stale):
+        _writable(path, options.overwrite or (path != out and checkpoint.exists()))
     with _workers(settings) as distributed:
         fitted = fit_tables(
             asked,
-            _table(options, options.ratings),
+            options.ratings if folder else _table(options, options.ratings),
             _tables(options, options.items),
             _tables(options, options.users),
             validation=_table(options, options.validation) if options.validation else None,
@@ -135,9 +148,16 @@ def fit(options: Namespace) -> None:
             checkpoint=checkpoint,
             distributed=distributed,
         )
+        if fitted.encoding.shard:
+            models.save(fitted, out)
+            with exchanging():
+                torch.distributed.barrier()
         if distributed and torch.distributed.get_rank():
             return
-    models.save(fitted, out)
+    if not fitted.encoding.shard:
+        models.save(fitted, out)
+    for path in stale:
+        path.unlink()
     discard(checkpoint)  # only now, so that a failed save loses nothing
     if not options.quiet:
         print(f"Saved {out}", file=sys.stderr)
@@ -154,37 +174,55 @@ def update(options: Namespace) -> None:
     print(f"Saved {options.out}", file=sys.stderr)
 
 
+def _models(options: Namespace, users: Any) -> Iterator[tuple[Recommender, Any]]:
+    """The model with `users`; or in turn each shard of it, with those who belong there."""
+    if Path(options.path).is_dir():
+        yield from shards(options.path, users, device=options.device)
+    else:
+        model = load(options.path, device=options.device)
+        yield model, model.users if users is None else users
+
+
 def predict(options: Namespace) -> None:
-    model = load(options.path, device=options.device)
-    pairs = _table(options, options.pairs)
-    for role, fitted in zip(("user", "item"), model.columns["column"], strict=False):
-        column = getattr(options, f"{role}_column")
-        found = find_column(pairs, role, column or match_column(pairs, [fitted]))
-        if column:
-            pairs, found = renamed(pairs, {found: fitted}), fitted
-        if options.skip_missing:
-            pairs = pairs[pairs[found].notna()]
-    found = model.predict(pairs, level=options.level, probabilities=options.probabilities)
-    write_csv(found, sys.stdout)
+    paths = files(options.path) if Path(options.path).is_dir() else [options.path]
+    table, found = None, []
+    for number, path in enumerate(paths):
+        model = load(path, device=options.device)
+        table = _table(options, options.pairs) if table is None else table
+        pairs, columns = table, {}
+        for role, fitted in zip(("user", "item"), model.columns["column"], strict=False):
+            given = getattr(options, f"{role}_column")
+            columns[role] = find_column(pairs, role, given or match_column(pairs, [fitted]))
+            if given:
+                pairs, columns[role] = renamed(pairs, {columns[role]: fitted}), fitted
+            if options.skip_missing:
+                pairs = pairs[pairs[columns[role]].notna()]
+        if len(paths) > 1:
+            pairs = pairs[homes(pairs[columns["user"]].tolist(), len(paths)) == number]
+        found.append(model.predict(pairs, level=options.level, probabilities=options.probabilities))
+        del model
+    write_csv(pd.concat(found).sort_index(kind="stable"), sys.stdout)
 
 
 def recommend(options: Namespace) -> None:
-    model = load(options.path, device=options.device)
-    users = options.user or model.users
-    for start in range(0, len(users), USERS_AT_A_TIME):
-        frame = model.recommend(
-            users[start : start + USERS_AT_A_TIME],
-            options.k,
-            candidates=options.candidates,
-            exclude=options.exclude,
-            include_seen=options.include_seen,
-            context=dict(options.context),
-            thompson=options.thompson,
-            seed=options.seed,
-            rank_by=options.rank_by,
-            reasons=options.reasons,
-        )
-        write_csv(frame, sys.stdout, header=not start)
+    header = True
+    for model, users in _models(options, options.user):
+        for start in range(0, len(users), USERS_AT_A_TIME):
+            frame = model.recommend(
+                users[start : start + USERS_AT_A_TIME],
+                options.k,
+                candidates=options.candidates,
+                exclude=options.exclude,
+                include_seen=options.include_seen,
+                context=dict(options.context),
+                thompson=options.thompson,
+                seed=options.seed,
+                rank_by=options.rank_by,
+                reasons=options.reasons,
+            )
+            write_csv(frame, sys.stdout, header=header)
+            header = False
+        del model
 
 
 def similar(options: Namespace) -> None:
@@ -220,7 +258,7 @@ def export(options: Namespace) -> None:
 
 
 def explain(options: Namespace) -> None:
-    model = load(options.path, device=options.device)
+    model, _ = next(_models(options, [options.user]))
     frame = model.explain(options.user, options.item, context=dict(options.context))
     if not frame.attrs["known_user"]:
         print(f"{options.user!r} has no rows, so this is the population's answer", file=sys.stderr)
@@ -228,12 +266,12 @@ def explain(options: Namespace) -> None:
 
 
 def inclusion(options: Namespace) -> None:
-    model = load(options.path, device=options.device)
     asked: dict[str, Any] = {"order": options.order, "sweeps": options.sweeps}
-    if options.fdr is None:
-        write_csv(model.inclusion(options.user, **asked), sys.stdout)
-    else:
-        write_csv(model.discoveries(options.user, fdr=options.fdr, **asked), sys.stdout)
+    tables = (model.inclusion(users, **asked) for model, users in _models(options, options.user))
+    if options.fdr is not None:  # the rate holds over all shards together
+        return write_csv(discoveries(pd.concat(tables), options.fdr), sys.stdout)
+    for number, table in enumerate(tables):
+        write_csv(table, sys.stdout, header=not number)
 
 
 def report(options: Namespace) -> None:

@@ -166,7 +166,9 @@ def parser() -> Parser:
 
     fit = command("fit", "fit your own tables, and save the model")
     fit.add_argument(
-        "ratings", metavar="RATINGS", help="CSV, TSV, JSON Lines or Parquet; may be gzipped"
+        "ratings",
+        metavar="RATINGS",
+        help="CSV, TSV, JSON Lines or Parquet, gzipped or not; or a folder of Parquet files",
     )
     _add_tables(fit)
     fit.add_argument("--out", required=True, metavar="MODEL", help="the file to write")

@@ -32,20 +32,6 @@ from bpfis.settings import PI1, RATED, Settings
 MAX_LISTED_CELLS = 30_000_000
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(name).partition(":")[0] not in ("cpu", "cuda"):
-        raise ValueError(f"device is {name!r}; it must be auto, cpu or cuda")
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"device is {name!r}; it must be auto, cpu, cuda or cuda:N") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {name!r}, but PyTorch finds no such GPU; use cpu or auto")
-    return device
-
-
 def listed_cells(settings: Settings, design: Design, rows: Observations) -> float:
     """How many pairs and triples explicit coins would have to list."""
     orders = range(2, settings.order + 1)

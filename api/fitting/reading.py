@@ -1,14 +1,18 @@
 """The user's tables, read for a model with certain settings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
+from bpfis.data.cells import distinct
 from bpfis.data.columns import prepared
 from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.errors import DataError, refuse
+from bpfis.data.tables.partitions import Partitions, hashes
+from bpfis.inference.svi.team import Team
 from bpfis.settings import DEFAULTS, Settings
 
 
@@ -40,6 +44,41 @@ def read(
     held_out = None if validation is None else encoding.validation(validation, rows)
     check_responses(settings, encoding, ratings, "ratings")
     check_responses(settings, encoding, validation, "validation")
+    return Encoded(encoding, rows, held_out)
+
+
+def read_shard(
+    settings: Settings,
+    folder: Partitions,
+    item_features: Tables,
+    user_features: Tables,
+    team: Team,
+    *,
+    validation: pd.DataFrame | None = None,
+    **columns: Any,
+) -> Encoded:
+    """This worker's users. All workers judge the columns by one sample, and so encode alike."""
+
+    def encoded() -> Encoded:
+        own, sample = folder.shard(team.rank, team.size, **columns)
+        common = read(settings, sample, item_features, user_features, **columns).encoding
+        # An item's first row may be one that does not count, such as one with no rating.
+        items = sample[common.column(sample, "item")].dropna().drop_duplicates()
+        encoding, rows = common.sharded(team.rank, team.size, items).add(own)
+        if not len(rows):
+            raise DataError(f"{folder.source}: it has too few users for {team.size} workers")
+        check_responses(settings, encoding, own, "ratings")
+        if validation is None:
+            return Encoded(encoding, rows, None)
+        held = prepared(validation, "validation")
+        codes, users = distinct(held[encoding.column(held, "user")])
+        held = held[hashes([*users.tolist(), None])[codes] % team.size == team.rank]
+        check_responses(settings, encoding, held, "validation")
+        return Encoded(encoding, rows, encoding.validation(held, rows))
+
+    encoding, rows, held_out = team.agreed(encoded)
+    if encoding.timed and not all(team.gather(rows.time is not None)):
+        encoding, rows = replace(encoding, timed=False), replace(rows, time=None)
     return Encoded(encoding, rows, held_out)
 
 

@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,19 @@ import pandas as pd
 import torch
 
 from bpfis.data.encoding import Tables
+from bpfis.data.tables.partitions import Partitions
 from bpfis.fitting import assembly, reading
+from bpfis.fitting.devices import choose_device, worker_device
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import few_levels
 from bpfis.fitting.training import Job, train
 from bpfis.inference.errors import Diverged
-from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.validation import Validation
 from bpfis.isolation import isolated
 from bpfis.model.terms.networks import Interaction
 from bpfis.settings import Settings
-from bpfis.storage.checkpoint import Checkpoint, fingerprint
+from bpfis.storage.checkpoint import Checkpoint, TeamCheckpoint, discard, fingerprint
 
 GROUP_COUNTS = (1, 2, 4, 8)
 
@@ -29,7 +30,7 @@ GROUP_COUNTS = (1, 2, 4, 8)
 @isolated()
 def fit_tables(
     asked: Settings,
-    ratings: pd.DataFrame,
+    ratings: pd.DataFrame | str | os.PathLike[str],
     item_features: Tables = None,
     user_features: Tables = None,
     *,
@@ -40,42 +41,51 @@ def fit_tables(
     **options: Any,
 ) -> Fit:
     """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
-    device = assembly.choose_device(asked.device)
-    data = reading.read(asked, ratings, item_features, user_features, **options)
+    folder = Partitions(ratings) if isinstance(ratings, str | os.PathLike) else None
+    team = _team(asked, folder is not None) if distributed else SOLO
+    device = (worker_device if distributed else choose_device)(asked.device)
+    if folder and team.sharded:
+        data = reading.read_shard(asked, folder, item_features, user_features, team, **options)
+    else:
+        table = folder.whole() if folder else ratings
+        data = reading.read(asked, table, item_features, user_features, **options)
+        del table
     settings = assembly.resolved(asked, data.encoding.feedback, interaction)
     open_to_stars = asked.likelihood == "auto" and settings.likelihood == "normal"
-    if open_to_stars and not asked.preset and few_levels(data.rows):
+    if open_to_stars and not asked.preset and few_levels(data.rows, team.holders):
         settings = replace(settings, likelihood="ordinal")
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=4)
     if data.rows.weight is not None and not settings.history:
         warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=4)
-    job = Job(data, device, interaction, progress, _team(settings) if distributed else Team())
+    job = Job(data, device, interaction, progress, team)
     job.say(data.encoding.columns.to_string(index=False))
     if settings.groups == "auto":
         settings = replace(settings, groups=_best_groups(settings, job))
+    identity = _identity(settings, job) if checkpoint is not None or team.sharded else ""
     if checkpoint is not None:
-        job = replace(
-            job, checkpoint=Checkpoint(checkpoint, _identity(settings, job), job.team, device)
-        )
+        kind = Checkpoint if team.size == 1 else TeamCheckpoint
+        job = replace(job, checkpoint=kind(checkpoint, identity, team, device))
     try:
-        return train(asked, settings, job)
+        fit = train(asked, settings, job)
     except Diverged:
         discard(checkpoint)  # it would stand in the way of other settings
         raise
+    if team.sharded:
+        fit.curves.attrs["fit"] = identity  # by which shards are known to belong together
+    return fit
 
 
-def discard(checkpoint: str | os.PathLike[str] | None) -> None:
-    if checkpoint is not None:
-        Path(checkpoint).unlink(missing_ok=True)
-
-
-def _team(settings: Settings) -> Team:
+def _team(settings: Settings, partitioned: bool) -> Team:
     if not torch.distributed.is_initialized():
         raise ValueError("distributed=True needs torch.distributed.init_process_group first")
     if settings.refine == "gibbs" or settings.groups == "auto":
         raise ValueError("`refine='gibbs'` and `groups='auto'` run in one process")
-    return Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    clustered = settings.share_selections and not settings.segments
+    if partitioned and size > 1 and (settings.preset or clustered):
+        raise ValueError("a preset, or groups that share selections, need one table, not a folder")
+    return Team(rank, size, partitioned and size > 1)
 
 
 def _identity(settings: Settings, job: Job) -> str:
@@ -90,7 +100,7 @@ def _identity(settings: Settings, job: Job) -> str:
     if job.interaction is not None:
         description.append(type(job.interaction).__qualname__)
         parts += [tensor.cpu().numpy() for tensor in job.interaction.state_dict().values()]
-    return fingerprint(description, parts)
+    return fingerprint(job.team.gather(fingerprint(description, parts)), [])
 
 
 def _best_groups(settings: Settings, job: Job) -> int:

@@ -13,6 +13,7 @@ from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.inference.addons.profiles import Profiles
+from bpfis.inference.svi.team import Team
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Design, Observations
@@ -36,22 +37,24 @@ class Tensorizer:
     shares: tuple[float, ...] = ()  # of the rows, at each level
     sittings: tuple[float, ...] = ()  # their lengths in seconds
     profiles: Profiles | None = None
+    elsewhere: torch.Tensor | None = None  # each item's rows in the other shards
 
     @classmethod
-    def choose(cls, encoding: Encoding, rows: Rows, settings: Settings) -> "Tensorizer":
-        chosen = cls._gating(encoding, rows, settings)
+    def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
+        """From the rows of the whole team, so that its workers choose alike."""
+        chosen = cls._gating(encoding, rows, settings, team)
         if settings.preset or encoding.feedback != "ratings":
             return chosen
         if settings.likelihood == "ordinal":
-            levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
+            levels, counts = _levels(rows, team)
             if not 3 <= len(levels) <= MOST_LEVELS:
                 raise DataError(
                     f"ratings: `likelihood='ordinal'` needs from 3 to {MOST_LEVELS} levels, and "
                     f"{encoding.roles['response']} has {len(levels):,}"
                 )
-            shares = tuple((counts / len(rows)).tolist())
+            shares = tuple((counts / counts.sum()).tolist())
             chosen = replace(chosen, levels=tuple(levels.tolist()), shares=shares)
-        return replace(chosen, sittings=_sittings(rows) if settings.sittings else ())
+        return replace(chosen, sittings=_sittings(rows, team) if settings.sittings else ())
 
     def fitted(self, likelihood: Likelihood) -> Likelihood:
         """`likelihood`, with the levels that it needs."""
@@ -61,14 +64,16 @@ class Tensorizer:
         return replace(likelihood, levels=levels, shares=self.shares)
 
     @classmethod
-    def _gating(cls, encoding: Encoding, rows: Rows, settings: Settings) -> "Tensorizer":
+    def _gating(
+        cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team
+    ) -> "Tensorizer":
         """Gate the best-supported features that fit within the limits.
 
         A user's own features are the same in all their rows, so their embedding would absorb a
         gate. Under the softmax the context's terms cancel in the same way. The paper's preset
         gates every feature all the same, and the ids too.
         """
-        units = _units(rows) if settings.own("likelihood").standardised else (0.0, 1.0)
+        units = _units(rows, team) if settings.own("likelihood").standardised else (0.0, 1.0)
         if settings.preset:
             gated = _in_model_order(encoding, np.arange(len(encoding.features)))
             return cls(gated, *units, (len(encoding.items), len(encoding.users)))
@@ -76,7 +81,7 @@ class Tensorizer:
         eligible = (side == "item") | ((side == "context") & (encoding.feedback != "choices"))
         of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
         support = np.bincount(rows.item, minlength=len(encoding.items)) @ of_items
-        support = support + np.bincount(of_rows.indices, minlength=len(side))
+        support = team.total(support + np.bincount(of_rows.indices, minlength=len(side)))
         ranked = np.argsort(-support, kind="stable")
         eligible &= support >= max(settings.min_support, 1)
         ranked = ranked[eligible[ranked]][: settings.max_gated]
@@ -84,7 +89,7 @@ class Tensorizer:
         def longest(count: int) -> int:
             chosen = np.isin(np.arange(len(side)), ranked[:count]).astype(np.float32)
             of_context = (of_rows @ chosen).max() if of_rows.nnz else 0
-            return int((of_items @ chosen).max() + of_context)
+            return int((of_items @ chosen).max() + max(team.gather(of_context)))
 
         most = MAX_GATED_IN_ROW[settings.order]
         count = bisect_right(range(1, len(ranked) + 1), most, key=longest)
@@ -136,6 +141,7 @@ class Tensorizer:
             _sparse(_columns(encoding.user_features, side), device),
             torch.tensor(gated_field, dtype=torch.long, device=device),
             torch.tensor(pd.factorize(field[side])[0], dtype=torch.long, device=device),
+            elsewhere=self.elsewhere,
         )
 
     def with_rows(self, design: Design, rows: Observations) -> Design:
@@ -177,27 +183,37 @@ class Tensorizer:
         return Rows(rows.user.cpu().numpy(), rows.item.cpu().numpy(), response, context, *rest)
 
 
-def few_levels(rows: Rows) -> bool:
+def few_levels(rows: Rows, team: Team) -> bool:
     """Whether ratings look like stars: a few values, which repeat."""
-    count = len(pd.unique(np.asarray(rows.response)))
-    return 3 <= count <= min(FEW_LEVELS, len(rows) / 3)
+    some = pd.unique(np.asarray(rows.response))[: FEW_LEVELS + 1]
+    count = len(np.unique(np.concatenate(team.gather(some))))
+    return 3 <= count <= min(FEW_LEVELS, team.total(len(rows)) / 3)
 
 
-def _sittings(rows: Rows) -> tuple[float, ...]:
+def _levels(rows: Rows, team: Team) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ratings, and the rows at each."""
+    counts = pd.concat(team.gather(pd.Series(rows.response).value_counts())).groupby(level=0).sum()
+    return counts.index.to_numpy(), counts.to_numpy()
+
+
+def _sittings(rows: Rows, team: Team) -> tuple[float, ...]:
     """The lengths of window that cut users' rows finer than the last, but not into single rows."""
-    if rows.time is None or not is_clock(rows.time[0]):
+    if rows.time is None or not all(team.gather(is_clock(rows.time[0]))):
         return ()
-    kept, before = list[float](), len(pd.unique(rows.user))
+    kept, before = list[float](), team.total(len(pd.unique(rows.user)))
     for length in SITTING_SECONDS:
-        count = len(pd.unique((rows.user << 32) + (rows.time // length).astype(np.int64)))
-        if 1.1 * before <= count <= len(rows) / 1.5:
+        windows = pd.unique((rows.user << 32) + (rows.time // length).astype(np.int64))
+        count, total = team.total(np.array([len(windows), len(rows)]))
+        if 1.1 * before <= count <= total / 1.5:
             kept, before = [*kept, length], count
     return tuple(kept)
 
 
-def _units(rows: Rows) -> tuple[float, float]:
+def _units(rows: Rows, team: Team) -> tuple[float, float]:
     assert rows.response is not None
-    centre, spread = float(rows.response.mean()), float(rows.response.std())
+    count = team.total(len(rows))
+    centre = float(team.total(rows.response.sum()) / count)
+    spread = float(np.sqrt(team.total(np.square(rows.response - centre).sum()) / count))
     # Ratings that are all equal have no scale of their own.
     return centre, spread if spread > 1e-9 * abs(centre) else 1e-3 * max(abs(centre), 1.0)
 

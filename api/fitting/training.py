@@ -23,7 +23,7 @@ from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Trainer
 from bpfis.inference.validation import Validation
 from bpfis.model.sparse.design import Design, Observations
@@ -45,7 +45,7 @@ class Job:
     device: torch.device
     interaction: Interaction | None = None
     progress: bool = False
-    team: Team = Team()  # noqa: RUF009
+    team: Team = SOLO
     checkpoint: Checkpoint | None = None
 
     def say(self, message: str) -> None:
@@ -63,11 +63,15 @@ def prepare(
 ) -> tuple[Settings, Tensorizer, Observations, Trainer]:
     """Everything up to the first step. `settings` are resolved; `any_slab` if none was named."""
     (encoding, encoded, _), device = job.data, job.device
-    tensorizer = Tensorizer.choose(encoding, encoded, settings)
+    holders = job.team.holders
+    tensorizer = Tensorizer.choose(encoding, encoded, settings, holders)
     rows = tensorizer.observations(encoding, encoded, device).by_user()
+    if job.team.sharded:
+        counts = rows.item.bincount(minlength=len(encoding.items))
+        tensorizer = replace(tensorizer, elsewhere=holders.sum(counts) - counts)
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
     if settings.who_rated and encoding.feedback == "ratings" and not settings.preset:
-        tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design))
+        tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design, holders))
     design = tensorizer.with_rows(design, rows)
     settings = _sized(settings, design, rows, job)
     pooled = settings.pairs == "pooled" and settings.rule.has_coin
@@ -88,7 +92,8 @@ def prepare(
     guide.keys = blocks.keys
     guide.initialise(settings.seed)
     if training.response is not None:
-        guide.hyper["offset"] = guide.model.system.likelihood.best_constant(training.response)
+        constant = guide.model.system.likelihood.best_constant(training.response)
+        guide.hyper["offset"] = holders.sum(constant) / holders.size
     trainer = Trainer(guide, blocks, assembly.plan_for(settings))
     if (check := _validation(settings, job, tensorizer, guide)) is not None:
         trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
@@ -107,9 +112,10 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
                 job.checkpoint.offer("svi", trainer.state)
             bar.update()
     trainer.collect()
-    guide, curves = trainer.guide, _curves(trainer, settings, tensorizer, len(rows))
+    curves = _curves(trainer, settings, tensorizer, job.team.holders.total(len(rows)))
 
-    posterior: Posterior = Variational.of(with_cold_items(guide, rows.item), rows, settings.seed)
+    guide = with_cold_items(trainer.guide, trainer.guide.model.design.item_counts(rows))
+    posterior: Posterior = Variational.of(guide, rows, settings.seed)
     if settings.refine:
         chains = FullChains(posterior, settings.chains, settings.sweeps)
         posterior = _refine(chains, job, trainer, under("gibbs", saved))
@@ -132,9 +138,10 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
 
 def _sized(settings: Settings, design: Design, rows: Observations, job: Job) -> Settings:
     """Fill in the settings that depend on the size of the data."""
-    cells = assembly.listed_cells(settings, design, rows) / job.team.size
+    cells, count = assembly.listed_cells(settings, design, rows), job.team.holders.total(len(rows))
+    cells = job.team.holders.total(cells) / job.team.size
     if settings.refine == "auto":
-        small = len(rows) <= GIBBS_ROWS and cells <= GIBBS_CELLS
+        small = count <= GIBBS_ROWS and cells <= GIBBS_CELLS
         settings = settings.refined(job.data.encoding.feedback, small and job.team.size == 1)
         if not small:
             job.say("The data is too large for Gibbs chains, unless the setting refine asks.")
@@ -142,10 +149,9 @@ def _sized(settings: Settings, design: Design, rows: Observations, job: Job) -> 
         many = cells > assembly.MAX_LISTED_CELLS and settings.rule.has_coin and not settings.preset
         settings = replace(settings, pairs="pooled" if many else "exact")
     if settings.batch_size is None:
-        # A CPU is quickest when a step fits its cache; a GPU needs large steps to be kept busy.
-        most = 1 << (15 if design.device.type == "cpu" else 20)
-        most >>= 2 if rows.response is None else 0
-        settings = replace(settings, batch_size=min(max(len(rows) // 5, 2048), most))
+        # The same on every device: fewer steps in an epoch would cost accuracy.
+        most = 1 << (13 if rows.response is None else 15)
+        settings = replace(settings, batch_size=min(max(count // 5, 2048), most))
     return settings
 
 
@@ -157,8 +163,9 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
         raise DataError(
             "the model afm weighs pairs by their values, so it takes no numeric features"
         )
+    count, users = (job.team.holders.total(size) for size in (len(rows), design.users))
     job.say(
-        f"{len(rows):,} rows, {design.users:,} users, {design.items:,} items; "
+        f"{count:,} rows, {users:,} users, {design.items:,} items; "
         f"{design.features:,} features {'have selections' if system.selects else 'interact'}, "
         f"{len(design.side_field):,} are added to their user or item"
     )
@@ -215,13 +222,15 @@ def _refine(chain: FullChains, job: Job, trainer: Trainer, saved: dict) -> Poste
         for _ in chain.sweeps():
             if job.checkpoint:
                 job.checkpoint.offer("gibbs", lambda: trainer.state() | nested(gibbs=chain.state()))
-            bar.update()
+            bar.update(chain.done - bar.n)
         bar.total = chain.done
     return chain.posterior()
 
 
 def _history(posterior: Posterior, job: Job, tensorizer: Tensorizer, slow: bool) -> History:
     if job.data.validation is None:
-        return fit_history(posterior, *set_aside(posterior.rows, posterior.seed), slow)
-    held = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
-    return fit_history(posterior, posterior.rows, held, slow)
+        past, held = set_aside(posterior.rows, posterior.seed)
+    else:
+        past = posterior.rows
+        held = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
+    return fit_history(posterior, past, held, slow, job.team.holders)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from bpfis.data.columns import folded
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.fields import Field
+from bpfis.data.errors import DataError
 from bpfis.fitting import assembly, folding
 from bpfis.fitting.fit import Fit
 from bpfis.inference import update
@@ -23,6 +24,8 @@ def updated(
     fit: Fit, rows: pd.DataFrame | None, item_features: Tables, user_features: Tables
 ) -> Fit:
     fit.require_whole("update")
+    if fit.encoding.shard:
+        raise DataError("update would move what shards share by one shard's rows; use fold_in")
     settings, before = fit.settings, {role: row_counts(fit, role) for role in ("user", "item")}
 
     def widens(field: Field) -> bool:

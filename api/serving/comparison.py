@@ -149,6 +149,6 @@ def _selected(fit: Fit) -> dict[str, float]:
     if "pi2" in rates.attrs and posterior.model.samples_users and found["pairs_on"]:
         first = torch.arange(int(user_chunks(posterior, 4 * summary.CHUNK)[1]), device=fit.device)
         with torch.inference_mode():
-            below = summary.coin_rate(posterior, first).cumsum(0).cpu().numpy()
+            below = summary.coin_rate(posterior, first).cpu().numpy().cumsum()
         quantiles = summary.RATE_GRID.numpy()[np.searchsorted(below, [0.5, 0.05, 0.95])].tolist()
     return found | dict(zip(("pi2_median", "pi2_low", "pi2_high"), quantiles, strict=True))

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.data.encoding import Rows
 from bpfis.data.errors import DataError
@@ -102,8 +103,14 @@ def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
 
 def row_counts(fit: Fit, role: str) -> Tensor:
     """Of each user or item; and last a 0, for code −1."""
-    size, codes = len(getattr(fit.encoding, f"{role}s")), getattr(fit.posterior.rows, role)
-    return fit.once(("rows of", role), lambda: codes.bincount(minlength=size + 1))
+    posterior = fit.posterior
+
+    def counts() -> Tensor:
+        if role == "item":
+            return pad(posterior.item_counts, (0, 1))
+        return posterior.rows.user.bincount(minlength=posterior.design.users + 1)
+
+    return fit.once(("rows of", role), counts)
 
 
 def scores(

@@ -45,7 +45,7 @@ def _items(fit: Fit, users: list[Any], features: list[str]) -> pd.DataFrame | No
     names = fit.encoding.features["name"].to_numpy(object)
     shown = np.flatnonzero(np.isin(names, features))
     has = fit.encoding.item_features[:, shown].toarray() > 0
-    counts = np.bincount(fit.posterior.rows.item.cpu().numpy(), minlength=len(has))
+    counts = fit.posterior.item_counts.cpu().numpy().copy()
     counts[fit.posterior.rows.seen(fit.known(users))[1].cpu().numpy()] = 0
     pool = np.argsort(-counts * has.any(1), kind="stable")[:POOL]
     pool = pool[(counts[pool] > 0) & has[pool].any(1)]

@@ -18,15 +18,30 @@ HEADER = "bpfis.json"
 
 
 def write(
-    path: Path, kind: str, version: int, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    path: Path,
+    kind: str,
+    version: int,
+    meta: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    stamp: str = "",
 ) -> None:
     # Checkpoints are written often and soon deleted, so they are not worth compressing.
     method = zipfile.ZIP_DEFLATED if kind == "model" else zipfile.ZIP_STORED
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", method, compresslevel=1) as out:
         out.writestr(HEADER, json.dumps({"kind": kind, "version": version, **meta}))
+        out.comment = stamp.encode()
         for name, array in arrays.items():
             with out.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
+
+
+def stamp(path: Path) -> bytes:
+    """The zip's comment, which is quick to read. Shards of one fit have the same."""
+    try:
+        with zipfile.ZipFile(path) as source:
+            return source.comment
+    except zipfile.BadZipFile as error:
+        raise DataError(f"{path}: not a whole bpfis model; it is truncated or damaged") from error
 
 
 def read(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,6 +1,7 @@
 """Saved models. docs/reference.md describes the format."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
+from bpfis.fitting.devices import choose_device
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.ease import Ease
@@ -23,7 +25,7 @@ from bpfis.isolation import out_of_memory
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
-from bpfis.storage import archive, version1
+from bpfis.storage import archive, shards, version1
 
 VERSION = 2
 SCALES = ("levels", "shares", "sittings")
@@ -46,7 +48,8 @@ def save(fit: Fit, path: archive.Path) -> None:
     columns |= {"time": rows.time, "weight": rows.weight}
     columns |= nested(gated=_matrix(rows.gated), side=_matrix(rows.side))
     tensors = nested(rows=columns, keys=posterior.keys, **states) | {
-        "owner": posterior.design.owner
+        "owner": posterior.design.owner,
+        "elsewhere": tensorizer.elsewhere,
     }
     if isinstance(posterior, Draws):
         tensors |= nested(tallies=posterior.tallies)
@@ -72,7 +75,9 @@ def save(fit: Fit, path: archive.Path) -> None:
         "history": asdict(history.dials) if history else None,
         "curves": fit.curves.attrs,
     }
-    archive.write(path, "model", VERSION, meta, arrays | {"gated": tensorizer.gated})
+    path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
+    arrays |= {"gated": tensorizer.gated}
+    archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
 
 
 def _own(interaction: Any, likelihood: Any, slab: Any) -> dict[str, str]:
@@ -84,7 +89,11 @@ def _own(interaction: Any, likelihood: Any, slab: Any) -> dict[str, str]:
 
 def load(path: archive.Path, device: str, **parts: Any) -> Fit:
     """`parts` are the user's own interaction, likelihood and slab, where it needs them."""
-    place = assembly.choose_device(device)
+    place = choose_device(device)
+    if any(Path(path).glob(shards.PATTERN)):
+        raise DataError(
+            f"{path}: this model is in shards; name one of its files, or go through bpfis.shards"
+        )
     meta, arrays = archive.read(path, "model", VERSION)
     try:
         if meta["version"] == 1:
@@ -124,6 +133,8 @@ def _rebuilt(
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
     tensorizer = Tensorizer(arrays["gated"], ids=ids, profiles=profiles, **meta["units"], **scales)
+    if encoding.shard:
+        tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
     design, columns = tensorizer.design(encoding, device), tensors("rows")
     context = matrix("rows/gated", design.features), matrix("rows/side", len(design.side_field))
     rows = Observations(columns["user"], columns["item"], *context, columns.get("response"))

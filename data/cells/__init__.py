@@ -17,6 +17,7 @@ LISTS = (list, tuple, set, frozenset, np.ndarray)
 # Text that a spreadsheet would run, with any apostrophes that already keep it from doing so.
 FORMULA = re.compile(r"'*([\t\r]|\s*[-=+@])")
 
+_FLOATS, _NESTED = (float, np.floating), (*LISTS, dict)
 _WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0")
 
 
@@ -59,7 +60,7 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
 
 def _hashable(cell: object) -> object:
     if isinstance(cell, LISTS):
-        return tuple(str(m) if isinstance(m, (*LISTS, dict)) else m for m in cell)
+        return tuple([str(m) if isinstance(m, _NESTED) else m for m in cell])
     return str(cell) if isinstance(cell, dict) else cell
 
 
@@ -76,7 +77,7 @@ def sample_texts(column: pd.Series) -> list[str]:
 
 def key_of(value: object) -> str:
     """The text by which an id or a category is matched: `1`, `1.0` and `"1"` all give `"1"`."""
-    if isinstance(value, float | np.floating) and value.is_integer():
+    if isinstance(value, _FLOATS) and value.is_integer():
         return str(int(value))
     text = (value.decode(errors="backslashreplace") if type(value) is bytes else str(value)).strip()
     # A float column keeps its ".0" when it is saved as CSV.

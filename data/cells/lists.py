@@ -24,7 +24,7 @@ _BETWEEN_NUMBERS = str.maketrans("[]{}(),;|", " " * 9)
 def members(cell: object, separator: str, notation: Notation) -> list[str]:
     """The distinct categories in one cell."""
     if isinstance(cell, LISTS):
-        parts = [member for member in cell if pd.isna(member) is not True]
+        parts = [member for member in cell if type(member) is str or pd.isna(member) is not True]
     elif _is_list(text := key_of(cell), notation):
         parts = _unbracketed(text)
     elif separator == "," and notation.keep_digits:

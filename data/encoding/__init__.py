@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from bpfis.data.cells import Notation
+from bpfis.data.cells import Notation, key_of
 from bpfis.data.cells.dates import clock_times
 from bpfis.data.columns import (
     NAMES,
@@ -29,7 +29,7 @@ from bpfis.data.encoding.features import (
     titles_of,
 )
 from bpfis.data.encoding.fields import Field
-from bpfis.data.encoding.ids import Ids, read_ids
+from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
 from bpfis.data.encoding.interactions import (
     FEEDBACK,
     Columns,
@@ -49,6 +49,7 @@ from bpfis.data.encoding.shapes import (
     pivoted,
 )
 from bpfis.data.errors import DataError, warn
+from bpfis.data.tables.partitions import hashes
 
 __all__ = ["FEEDBACK", "Encoding", "Rows", "Tables", "repeats"]
 
@@ -75,6 +76,7 @@ class Encoding:
     rules: RowRules
     merged: dict[str, list[str]]  # by side, the columns of the ratings that describe it
     pivots: dict[str, list[list[str]]]  # by side, each table's columns of names and of values
+    shard: tuple[int, int] | None = None  # its number and their count, if users are split
 
     @property
     def users(self) -> pd.Index:
@@ -164,6 +166,36 @@ class Encoding:
         )
         return encoding, rows
 
+    def sharded(self, number: int, count: int, items: pd.Series) -> Self:
+        """With only one shard's users, and with any of `items` that it lacks.
+
+        It refuses other shards' users, instead of taking them as new.
+        """
+        mine = np.flatnonzero(hashes(self.users.tolist()) % count == number)
+        frame = prepared(items.astype(object).to_frame("item"), "items")
+        ids = self.item_ids.extended([read_ids(frame[frame["item"].map(key_of) != ""], "item")])
+        columns = self.columns.copy()
+        columns.loc[:1, "note"] = ""  # these counted a sample's rows
+        return replace(
+            self,
+            user_ids=Ids.of(self.users[mine].tolist()),
+            user_features=self.user_features[mine],
+            item_ids=ids,
+            item_features=Matrices(self.fields).updated(self.item_features, [], ids),
+            titles=titles_of(self.titles, [], ids, self.fields),
+            columns=columns,
+            shard=(number, count),
+        )
+
+    def _check_shard(self, *columns: IdColumn) -> None:
+        if self.shard is None:
+            return
+        keys = [key for column in columns for key in column.keys]
+        strangers = [key for key in keys if key not in self.user_ids.code_of]
+        for key, home in zip(strangers, hashes(strangers) % self.shard[1], strict=True):
+            if home != self.shard[0]:
+                raise DataError(f"the user {key!r} is in shard {home}, and this is {self.shard[0]}")
+
     def pairs(self, frame: pd.DataFrame) -> Rows:
         """Rows to predict, in order, with none dropped. Context columns are optional."""
         frame = prepared(frame, "pairs")
@@ -208,6 +240,7 @@ class Encoding:
         read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
         item_tables = self._later_tables(item_features, "item", read, matrices)
         user_tables = self._later_tables(user_features, "user", read, matrices)
+        self._check_shard(read.users, *(table.ids for table in user_tables))
         if widens is not None:
             frames = [(table.frame, table.side) for table in (*item_tables, *user_tables)]
             self = self._widened(
@@ -285,6 +318,7 @@ class Encoding:
         return read_interactions(frame, roles, self.feedback, rules or self.rules)
 
     def _known(self, read: Interactions) -> Rows:
+        self._check_shard(read.users)
         matrices = Matrices(self.fields)
         rows = _rows(read, self.user_ids, self.item_ids, matrices.context(read.frame))
         for side in _SIDES:
@@ -312,7 +346,7 @@ class Encoding:
 
     def user_codes(self, ids: Iterable[Any]) -> np.ndarray:
         """The code of each id, -1 for an unknown one."""
-        return _codes(self.user_ids, ids, "user")
+        return _codes(self.user_ids, ids, "user", self._check_shard)
 
     def item_codes(self, ids: Iterable[Any]) -> np.ndarray:
         return _codes(self.item_ids, ids, "item")
@@ -333,6 +367,7 @@ class Encoding:
             "rules": _stored(self.rules),
             "merged": self.merged,
             "pivots": self.pivots,
+            "shard": self.shard,
         }
         arrays = {
             f"{name}_{part}": getattr(getattr(self, name), part)
@@ -366,6 +401,7 @@ class Encoding:
             rules=RowRules(**_restored(meta.get("rules", {}))),
             merged=meta.get("merged", {"item": [], "user": []}),
             pivots=meta.get("pivots", {"item": [], "user": []}),
+            shard=tuple(meta["shard"]) if meta.get("shard") else None,
             **matrices,
         )
 
@@ -380,7 +416,9 @@ class Encoding:
         return column
 
 
-def _codes(known: Ids, ids: Any, side: str) -> np.ndarray:
+def _codes(
+    known: Ids, ids: Any, side: str, check: Callable[[IdColumn], None] | None = None
+) -> np.ndarray:
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         ids = [ids]
     typed = isinstance(ids, np.ndarray | pd.Series | pd.Index)
@@ -390,7 +428,10 @@ def _codes(known: Ids, ids: Any, side: str) -> np.ndarray:
             return np.array([known.code_of[str(one)]])
     column = pd.Series(ids) if typed else pd.Series(list(ids), dtype=object)
     frame = prepared(column.reset_index(drop=True).to_frame(side), f"{side}s")
-    return known.codes(read_ids(frame, side))
+    read = read_ids(frame, side)
+    if check:
+        check(read)
+    return known.codes(read)
 
 
 def _stored(value: Field | RowRules) -> dict[str, Any]:

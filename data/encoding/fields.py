@@ -135,7 +135,8 @@ def _judge_categories(
     split = [members(cell, separator, notation) for cell in found.tolist()]
     uses: dict[str, int] = {}
     for cell, count in zip(split, counts.tolist(), strict=True):
-        uses.update((value, uses.get(value, 0) + count) for value in cell)
+        for value in cell:
+            uses[value] = uses.get(value, 0) + count
     if not uses:
         return Judged("empty")
     if not forced and _nearly_all_distinct(np.array(list(uses.values()))):

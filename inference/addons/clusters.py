@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.matrix import Sparse, sums_by
 
 # A mean over n rows is shrunk by n / (n + SHRINKAGE).
 SHRINKAGE = 5.0
@@ -17,7 +17,7 @@ def profiles(design: Design, rows: Observations) -> Tensor:
     shape = (design.users, design.features)
 
     def by_cell(weights: Tensor) -> Tensor:
-        return cell.bincount(weights, shape[0] * shape[1]).view(shape).float()
+        return sums_by(cell, weights, shape[0] * shape[1]).view(shape)
 
     support = by_cell(gated.weights.square())
     if rows.response is None:
@@ -25,7 +25,8 @@ def profiles(design: Design, rows: Observations) -> Tensor:
         return shares.sqrt() - shares.sqrt().mean(0)
     error = rows.response
     for code in (rows.item, rows.user):
-        error = error - (code.bincount(error) / (code.bincount() + SHRINKAGE)).float()[code]
+        counts = code.bincount()
+        error = error - (sums_by(code, error, len(counts)) / (counts + SHRINKAGE))[code]
     return by_cell(gated.weights * error[gated.rows]) / (support + SHRINKAGE)
 
 

@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.inference.addons.ridge import ridge
 from bpfis.inference.svi.guide import Guide
 from bpfis.model.sparse.matrix import Sparse
 
 
-def with_cold_items(guide: Guide, chosen: Tensor) -> Guide:
-    """Give each item outside `chosen` the regression of the others' vectors on its features."""
+def with_cold_items(guide: Guide, counts: Tensor) -> Guide:
+    """Give each item with no rows the regression of the others' vectors on its features."""
     design = guide.model.design
-    every = torch.arange(design.items, device=chosen.device)
-    warm = torch.isin(every, chosen)
+    every = torch.arange(design.items, device=counts.device)
+    warm = pad(counts, (0, design.items - len(counts))) > 0
     if not guide.model.system.likelihood.chooses or warm.all():
         return guide
     table = guide.rows({"items": every})["item"].clone()

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from bpfis.inference.addons.ease import Ease
+from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
 
 OLDEST = 0.05  # what a choice still weighs long after, beside the latest's 1
@@ -51,8 +52,10 @@ class History:
     rise: Tensor  # (fitted items + 1,)
 
     @classmethod
-    def of(cls, ease: Ease, dials: Dials, rows: Observations, items: int) -> "History":
-        return cls(ease, dials, *popularity(dials, rows, items))
+    def of(
+        cls, ease: Ease, dials: Dials, rows: Observations, items: int, team: Team = SOLO
+    ) -> "History":
+        return cls(ease, dials, *popularity(dials, rows, items, team))
 
     def chosen(self, past: Observations, users: Tensor) -> Tensor:
         """(popular, users): what each of their choices weighs. `past` is sorted by user."""
@@ -77,7 +80,10 @@ class History:
 
     def pull(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """(items, users)"""
-        return self.ease.pull(self.chosen(past, users), items)
+        distinct, place = users.unique(return_inverse=True)
+        if 2 * len(distinct) > len(users):
+            return self.ease.pull(self.chosen(past, users), items)
+        return self.ease.pull(self.chosen(past, distinct), items).index_select(1, place)
 
     def terms(self, rows: Observations, past: Observations) -> tuple[Tensor, Tensor, Tensor]:
         """Each (row, item chosen in `past`, amount) of `strength × pull`."""
@@ -145,15 +151,18 @@ class History:
         return torch.cat(parts, 1)
 
 
-def popularity(dials: Dials, rows: Observations, items: int) -> tuple[Tensor, Tensor]:
-    """`share` and `rise`."""
-    counts = rows.item.bincount(minlength=items + 1).float()
+def popularity(
+    dials: Dials, rows: Observations, items: int, team: Team = SOLO
+) -> tuple[Tensor, Tensor]:
+    """`share` and `rise`, over the rows of the whole team."""
+    counts = team.sum(rows.item.bincount(minlength=items + 1)).float()
     rise = torch.zeros_like(counts)
     if dials.trend and rows.time is not None:
-        kept = _faded(rows.time, dials)
-        recent = torch.zeros_like(counts).index_add_(0, rows.item, kept) / kept.mean()
-        rise = ((recent + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
-    return (counts + 0.5) / (len(rows.user.unique()) + 1), rise
+        recent = team.sum(
+            torch.zeros_like(counts).index_add_(0, rows.item, _faded(rows.time, dials))
+        )
+        rise = ((recent * (counts.sum() / recent.sum()) + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
+    return (counts + 0.5) / (team.total(len(rows.user.unique())) + 1), rise
 
 
 def later_rows(user: Tensor, time: Tensor) -> Tensor:

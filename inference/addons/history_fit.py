@@ -1,8 +1,10 @@
 """Choosing the history's dials, one after another, by how high they rank held-out choices."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,9 +14,10 @@ from bpfis.inference.addons.ease import Cooccurrence
 from bpfis.inference.addons.history import Dials, History, later_rows, popularity
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
+from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.rng import generator_for
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import spaced
+from bpfis.model.sparse.matrix import spaced, sums_by
 
 # How many held-out rows are ranked, and among how many popular items; and for a network.
 SIZES = {False: (2000, 3000), True: (200, 500)}
@@ -22,6 +25,8 @@ SIZES = {False: (2000, 3000), True: (200, 500)}
 ROWS_OF_A_USER, SHARE_ASIDE = 3, 0.03
 # Fewer held-out rows decide nothing, and leave the dials cautious.
 FEWEST, CAUTIOUS = 50, {"penalty": 200.0, "half_life": 20.0}
+# The dials that shape the weights are chosen with only so many items, whose solve is quick.
+ROUGH_ITEMS = 1000
 # Where the search starts. Beside a model's own scores, the weights need less of a penalty.
 START = {"choices": Dials(8.0, 100.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
 POWER = 0.25  # the least, so that weights always count
@@ -55,35 +60,37 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
 
 @torch.no_grad()
 def fit_history(
-    posterior: Posterior, past: Observations, held: Observations, slow: bool
+    posterior: Posterior, past: Observations, held: Observations, slow: bool, team: Team = SOLO
 ) -> History:
     """The dials are judged on `held`, given `past`. The result has all the posterior's rows.
 
-    An implicit model must not have been trained on `held`. A `slow` one scores row by row.
+    An implicit model must not have been trained on `held`. A `slow` one scores row by row. Where a
+    team holds the rows, its first worker's users are the sample that judges.
     """
     rows, items = posterior.rows, posterior.design.items
     dials = START["choices" if rows.response is None else "ratings"]
     dials = replace(dials, power=POWER * (rows.response is not None or rows.weight is not None))
     held = held.take((held.item >= 0).nonzero()[:, 0])
-    if len(held) >= FEWEST:
-        most, among = SIZES[slow and rows.response is None]
-        held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
-        search = _Search(posterior, past, held, among)
-        if len(past) == len(rows):
-            return search.history(search.best(dials))
-        dials = search.best(dials, _trend(rows, items))
-    else:
-        dials = replace(dials, **CAUTIOUS)
-    return refreshed(dials, rows, items)
+    if team.gather(len(held))[0] < FEWEST:
+        return refreshed(replace(dials, **CAUTIOUS), rows, items, team)
+    most, among = SIZES[slow and rows.response is None]
+    held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
+    counts, whole = Cooccurrence.of(past, items, team), len(past) == len(rows)
+    if team.rank == 0:
+        search = _Search(posterior, past, held, among, counts)
+        dials = search.best(dials, None if whole else _trend(rows, items))
+        if whole and team.size == 1:
+            return search.history(dials)
+    return refreshed(team.gather(dials)[0], rows, items, team)
 
 
 @torch.no_grad()
-def refreshed(dials: Dials, rows: Observations, items: int) -> History:
+def refreshed(dials: Dials, rows: Observations, items: int, team: Team = SOLO) -> History:
     """The history of these rows, as of the latest, under dials that are already chosen."""
     if dials.trend and rows.time is not None:
-        dials = replace(dials, now=float(rows.time.max()))
-    ease = Cooccurrence.of(rows).solved(dials.penalty, dials.penalty_per_user)
-    return History.of(ease, dials, rows, items)
+        dials = replace(dials, now=max(team.gather(float(rows.time.max()))))
+    ease = Cooccurrence.of(rows, items, team).solved(dials.penalty, dials.penalty_per_user)
+    return History.of(ease, dials, rows, items, team)
 
 
 def _trend(rows: Observations, items: int) -> dict[str, float]:
@@ -105,7 +112,8 @@ def _trend(rows: Observations, items: int) -> dict[str, float]:
         share, rise = popularity(dials, before, items)
         scores = share.log() + size * rise
         rank = len(scores) - torch.searchsorted(scores.sort().values, scores[after.item])
-        return _Trial(dials, owner.bincount(1 / torch.log2(rank + 1.0)) / owner.bincount())
+        counts = owner.bincount()
+        return _Trial(dials, sums_by(owner, 1 / torch.log2(rank + 1.0), len(counts)) / counts)
 
     tried = (trial(size, life) for life in _lives(before.time) for size in TRENDS)
     best = _winner(trial(0.0, 1.0), tried).dials
@@ -131,17 +139,19 @@ class _Search:
     past: Observations
     held: Observations
     among: int
+    counts: Cooccurrence
 
     def __post_init__(self) -> None:
         past, held, size = self.past, self.held, self.posterior.design.items
-        self.rated, self.solved = past.response is not None, lru_cache(Cooccurrence.of(past).solved)
+        self.rated, self.solved = past.response is not None, lru_cache(self.counts.solved)
         popular = past.item.bincount(minlength=size).argsort(descending=True, stable=True)
         self.items = torch.cat([popular[: self.among], held.item]).unique()
         self.own = torch.searchsorted(self.items, held.item)[None]
         # Newcomers cannot be told apart, so each of their rows stands for a user.
         each = -1 - torch.arange(len(held), device=held.user.device)
         self.owner = torch.where(held.user < 0, each, held.user).unique(return_inverse=True)[1]
-        self.worth = 1 / self.owner.bincount()[self.owner]
+        rows = self.owner.bincount()
+        self.owners, self.worth = len(rows), 1 / rows[self.owner]
         if held.weight is not None and past.weight is not None:
             self.worth *= (held.weight / past.weight.median()).log1p().float()
 
@@ -164,18 +174,30 @@ class _Search:
 
     def best(self, start: Dials, trend: dict[str, float] | None = None) -> Dials:
         """`trend` holds its dials, where they are not to be chosen on these rows."""
-        found, time = self.climbed(start), self.past.time
-        if time is not None:
+        rough, time = self, self.past.time
+        if len(self.counts.items) > ROUGH_ITEMS:
+            rough = self.narrowed(ROUGH_ITEMS)
+        found = rough.shaped(start)
+        found = found if rough is self else self.climbed(found.dials)
+        if time is not None and trend is None:
+            found = _winner(found, self.trends(found.dials, time))
+        return self.sharpened(replace(found.dials, **trend or {}))
+
+    def narrowed(self, count: int) -> "_Search":
+        """The same search, with weights among fewer items and fewer to rank."""
+        search = replace(self, among=min(count, self.among), counts=self.counts.commonest(count))
+        search.base = self.base[torch.searchsorted(self.items, search.items)]
+        return search
+
+    def shaped(self, start: Dials) -> _Trial:
+        found = self.climbed(start)
+        if self.past.time is not None:
             found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]
         penalties.append({"penalty": OTHER_PENALTY["ratings" if self.rated else "choices"]})
-        found = self.better(found, penalties)
-        if time is not None and trend is None:
-            found = _winner(found, self.trends(found.dials, time))
-        dials = replace(found.dials, **trend or {})
-        return self.sharpened(dials)
+        return self.better(found, penalties)
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
         """Each change is tried at its own best strength."""
@@ -188,11 +210,10 @@ class _Search:
         pull = pull.clamp_min_(0) if self.rated else pull
         share = history.of_items(history.share, self.items)[:, None]
 
+        base, room = self.base + share if self.rated else self.base, torch.empty_like(pull)
+
         def at(strength: float) -> _Trial:
-            if self.rated:
-                scores = share.add(pull, alpha=strength).add_(self.base)
-            else:
-                scores = self.base.add(pull, alpha=strength)
+            scores = torch.add(base, pull, alpha=strength, out=room)
             return _Trial(replace(dials, strength=strength), self.gains(scores))
 
         found = at(dials.strength)
@@ -220,9 +241,12 @@ class _Search:
         return score(self.past, self.held.user, self.items).add_(self.base)
 
     def gains(self, scores: Tensor) -> Tensor:
-        """Each user's mean of 1 / log2(1 + rank): NDCG with no cut-off, which is steadier."""
-        rank = (scores >= scores.gather(0, self.own)).sum(0, dtype=torch.int32)
-        return torch.bincount(self.owner, self.worth / torch.log2(rank + 1.0))
+        """Each user's mean of 1 / log2(1 + rank): NDCG with no cut-off, which is steadier.
+
+        It overwrites `scores`.
+        """
+        rank = scores.ge_(scores.gather(0, self.own)).sum(0)
+        return sums_by(self.owner, self.worth / torch.log2(rank + 1), self.owners)
 
     def sharpened(self, dials: Dials) -> Dials:
         """The sharpness under which the held-out rows are likeliest; for ratings, among all."""
@@ -241,7 +265,16 @@ class _Search:
 
 def _likeliest(logits: Tensor, own: Tensor, worth: Tensor) -> float:
     logits = logits - logits.gather(0, own)
-    return min(SHARPNESS, key=lambda sharpness: float((sharpness * logits).logsumexp(0) @ worth))
+    logits, room = logits.sub_(top := logits.amax(0)).clamp_min_(-1e4), torch.empty_like(logits)
+
+    def rising(sharpness: float) -> bool:
+        """Whether the loss, which is convex, rises here."""
+        chance = torch.mul(logits, sharpness, out=room).clamp_min_(-60).exp_()
+        total = chance.sum(0)
+        return bool((chance.mul_(logits).sum(0) / total + top) @ worth > 0)
+
+    between = [(low + high) / 2 for low, high in pairwise(SHARPNESS)]
+    return SHARPNESS[bisect_left(between, True, key=rising)]
 
 
 def _winner(holder: _Trial, trials: Iterable[_Trial]) -> _Trial:

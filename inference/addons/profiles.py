@@ -6,17 +6,17 @@ item's audience says as much about it. The priors of their vectors are regressio
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.sparse import csr_array, diags_array
 from torch import Tensor
 from torch.nn.functional import pad
 
 from bpfis.inference.addons.ridge import ridge
+from bpfis.inference.svi.team import SOLO, Team
+from bpfis.model.rng import generator_for
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 
-RANK = 64
+RANK, SPARE, ROUNDS = 64, 10, 5
 COUNT_WEIGHT = 0.5  # of the log of the number of rows, beside singular vectors of length about 1
 
 
@@ -32,26 +32,24 @@ class Profiles:
     items: Tensor  # (items, rank + 1) in half precision
 
     @classmethod
-    def fit(cls, rows: Observations, design: Design) -> "Profiles":
-        from sklearn.utils.extmath import randomized_svd  # slow to import
-
-        users, items = design.users, design.items
-        places = rows.user.cpu().numpy(), rows.item.cpu().numpy()
-        rated = csr_array((np.ones(len(rows), np.float32), places), (users, items))
-        # Damped, so that the heaviest users and items do not take all the directions.
-        left, right = (diags_array(np.maximum(rated.sum(axis), 1) ** -0.25) for axis in (1, 0))
-        rank = max(min(RANK, *(len(np.unique(codes)) // 4 for codes in places)), 1)
-        found = randomized_svd(left @ rated @ right, rank, n_iter=4, random_state=0)[2]
-        basis = torch.tensor(found.T, dtype=torch.float32, device=rows.user.device).contiguous()
-        by_user = Sparse.from_entries(rows.user, rows.item, None, (users, items))
-        basis = _scaled(by_user, basis).half()
-        of_users, centre = _centred(by_user, basis.float())
-        audience = torch.linalg.qr((of_users + centre * (by_user.lengths > 0)[:, None])[:, :-1]).Q
-        of_items, _ = _centred(by_user.T, _scaled(by_user.T, audience))
+    def fit(cls, rows: Observations, design: Design, team: Team = SOLO) -> "Profiles":
+        """From the rows of the whole team."""
+        by_user = Sparse.from_entries(rows.user, rows.item, None, (design.users, design.items))
+        raters = team.sum(by_user.T.lengths.long())[:, None]
+        users, items = team.total(int(by_user.lengths.count_nonzero())), raters.count_nonzero()
+        basis = _directions(by_user, raters, max(min(RANK, users // 4, int(items) // 4), 1), team)
+        size = team.sum(_sums(by_user, basis).square().sum()) / users
+        basis = (basis * size.clamp_min(1e-6).rsqrt()).half()
+        of_users = _profiles(_sums(by_user, basis.float()), by_user.lengths[:, None])
+        centre, audience = team.sum(of_users.sum(0)) / users, of_users[:, :-1]
+        audience = audience @ _axes(audience, team, -0.5)
+        sums = team.sum(by_user.T @ audience) * raters.clamp_min(1) ** -0.5
+        of_items = _profiles(sums * (sums.square().sum() / items).clamp_min(1e-6).rsqrt(), raters)
+        known = (raters > 0).float()
+        of_items = (of_items - of_items.sum(0) / items) * known
         # What gated features say of an item's audience is taken out. Otherwise items' vectors would
         # carry those features, and users' tastes for them would go round the gates.
         # Items count alike: weighing them by their rows predicts worse and finds no more tastes.
-        known = (by_user.T.lengths[:, None] > 0).float()
         of_items -= ridge([design.item_gated], of_items, known) * known
         return cls(basis, centre, of_items.half())
 
@@ -59,7 +57,8 @@ class Profiles:
         """By site, with a last row of zeros for code −1. Users' follow their present rows."""
         extra = (0, 0, 0, items + 1 - len(self.items))
         by_user = Sparse.from_entries(rows.user, rows.item, None, (users + 1, items + 1))
-        of_users, _ = _centred(by_user, pad(self.basis.float(), extra), self.centre)
+        count, sums = by_user.lengths[:, None], _sums(by_user, pad(self.basis.float(), extra))
+        of_users = (_profiles(sums, count) - self.centre) * (count > 0)
         return {"user": of_users, "item": pad(self.items.float(), extra)}
 
 
@@ -67,14 +66,26 @@ def _sums(rated: Sparse, basis: Tensor) -> Tensor:
     return (rated @ basis) * rated.lengths.clamp_min(1)[:, None] ** -0.5
 
 
-def _scaled(rated: Sparse, basis: Tensor) -> Tensor:
-    """`basis`, at the scale that gives its sums a mean squared length of 1."""
-    size = _sums(rated, basis).square().sum() / rated.lengths.count_nonzero()
-    return basis * size.clamp_min(1e-6).rsqrt()
+def _profiles(sums: Tensor, count: Tensor) -> Tensor:
+    return torch.cat([sums, COUNT_WEIGHT * count.clamp_min(1).log()], 1)
 
 
-def _centred(rated: Sparse, basis: Tensor, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    count = rated.lengths[:, None]
-    profiles = torch.cat([_sums(rated, basis), COUNT_WEIGHT * count.clamp_min(1).log()], 1)
-    centre = profiles.sum(0) / count.count_nonzero() if centre is None else centre
-    return (profiles - centre) * (count > 0), centre
+def _axes(table: Tensor, team: Team, power: float = 0.0) -> Tensor:
+    """The principal axes of the team's rows, the longest first, times a power of their variance."""
+    variance, axes = torch.linalg.eigh(team.sum(table.T @ table).double())
+    scale = torch.where(variance > 1e-6 * variance[-1], variance**power, 0)
+    return (axes * scale).flip(1).float()
+
+
+def _directions(rated: Sparse, raters: Tensor, rank: int, team: Team) -> Tensor:
+    """(items, rank): the leading right singular vectors, by subspace iteration.
+
+    The matrix is damped, so that the heaviest users and items do not take all the directions.
+    """
+    left, right = (count.clamp_min(1) ** -0.25 for count in (rated.lengths[:, None], raters))
+    shape, device = (rated.width, min(rank + SPARE, rated.width)), raters.device
+    basis = torch.randn(shape, generator=generator_for(device, 0), device=device)
+    for _ in range(ROUNDS):
+        image = right * team.sum(rated.T @ (left**2 * (rated @ (right * basis))))
+        basis = torch.linalg.qr(image).Q
+    return basis @ _axes(left * (rated @ (right * basis)), team)[:, :rank]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,11 @@ from bpfis.model.terms.scoring import Values
 
 DRAWS = 60  # kept, from all chains together
 # The sweeps after which the chains are checked; the last is the cap. Many rows have a cap alone.
-CHECKS, MANY_ROWS, SWEEPS_OF_MANY = (200, 300, 400), 50_000, 160
+CHECKS, MANY_ROWS, SWEEPS_OF_MANY = (200, 300, 400), 50_000, 120
 # The mean over kept draws of a cell's selection counts as at least this, in `_recentred`.
 SELDOM = 0.25
+ROWS_AT_ONCE, SWEEPS_AT_ONCE = 1_000_000, 10
+FULL_SWEEPS = 10  # at the start, in which every kernel has a turn
 # How many quantities of each kind are watched, and the share of all that may still fail.
 WATCHED, TOLERATED = 80, 0.05
 
@@ -63,30 +66,37 @@ class FullChains:
         best = rows.argsort(descending=True, stable=True)[: max(len(rows) // 5, WATCHED)]
         self._cells = spaced(best, WATCHED)
         self._of_users = list(of_users(first))
+        self._selects = first.system.selects and len(self._cells) > 0
         self.verdict: dict[str, Any] = {}
 
     def _rng(self, chain: int, number: int) -> torch.Generator:
         return generator_for(self.start.design.device, self.start.seed, number, 2**32 + chain)
 
     def sweeps(self) -> Iterator[None]:
-        """Run those that remain."""
+        """Run those that remain, a few at a time, so that threads seldom wait for each other."""
+        most = max(min(ROWS_AT_ONCE // len(self.start.rows), SWEEPS_AT_ONCE), 1)
         with side_by_side(len(self.chains)) as each:
             while not self._finished():
-                list(each(self._sweep, range(len(self.chains))))
-                self.done += 1
+                stop = min(self.done + most, *(n for n in self.checks if n > self.done))
+                list(each(partial(self._run, range(self.done, stop)), range(len(self.chains))))
+                self.done = stop
                 yield
+
+    def _run(self, sweeps: range, number: int) -> None:
+        for done in sweeps:
+            self._sweep(number, done)
 
     @property
     def _warm_up(self) -> int:
         """The sweeps that are left out."""
         return self.checks[0] // 4
 
-    def _sweep(self, number: int) -> None:
-        chain, done = self.chains[number], self.done
-        step = Step(self._rng(number, done), done < self._warm_up, number=done)
+    def _sweep(self, number: int, done: int) -> None:
+        chain, turn = self.chains[number], done if done >= min(FULL_SWEEPS, self._warm_up) else None
+        step = Step(self._rng(number, done), done < self._warm_up, number=turn)
         own = {name: chain.kernels[name] for name in self._of_users}
         chain.now, _ = sweep(own, chain.now, step)
-        if not step.warm_up and len(self._cells):  # while its conditionals are still those noted
+        if not step.warm_up and self._selects:  # while its conditionals are still those noted
             sets = done % TURNS["personal_pair_weight"][0] == 0
             chain.selections.add(observe(chain.target, chain.now, NEGLIGIBLE, sets))
         chain.now, _ = sweep(
@@ -106,7 +116,7 @@ class FullChains:
         """Samples of what the fit reports. Embeddings can turn, so only their products count."""
         target, values = chain.target, chain.now.values
         found = {"predictions": chain.now.score}
-        if target.system.selects and len(self._cells):
+        if self._selects:
             effect = mean_effects(target.system.terms, target.scope(chain.now), 1)
             found["personal effects"] = (values["gate"] * effect)[self._cells]
         parameters = target.likelihood.parameters(target.batch, values)
@@ -144,7 +154,7 @@ class FullChains:
             for state in _recentred([draws[place] for place in places], chain.weights.means())
         ]
         draws = Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
-        if not len(self._cells):
+        if not self._selects:
             return draws
         each = [chain.selections.means() for chain in self.chains]
         mean = {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}

@@ -2,6 +2,7 @@
 
 from bpfis.inference.mcmc.compiled.choices import ChosenSpikeAndSlab, CompiledLangevin
 from bpfis.inference.mcmc.compiled.personal import CompiledSpikeAndSlab
+from bpfis.inference.mcmc.compiled.stretch import CompiledStretch
 from bpfis.inference.mcmc.compiled.weights import CompiledRegression
 from bpfis.inference.mcmc.hyper import CoinRates, GateRates, Noise, ProfileSlopes, RatePools, Scales
 from bpfis.inference.mcmc.ordinal import Latent, Widths
@@ -12,6 +13,7 @@ from bpfis.inference.mcmc.sampler import Kernels, Occasional, Target
 from bpfis.inference.mcmc.selections import Groups, Selections
 from bpfis.inference.mcmc.sittings import SittingShift
 from bpfis.inference.mcmc.slopes import entries_of
+from bpfis.inference.mcmc.stretch import Stretch
 from bpfis.inference.mcmc.weights import Langevin, Offset, Regression
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.likelihoods.softmax import Softmax
@@ -25,7 +27,7 @@ TURNS = dict.fromkeys(("personal_pair_weight", "personal_triple_weight"), (2, 0)
 TURNS |= dict.fromkeys(("pairs/pair_population", "triples/triple_population"), (2, 0))
 TURNS |= dict.fromkeys(("population and items", "personal_weight/scale", "sitting shift"), (2, 1))
 TURNS |= dict.fromkeys(("personal_pair_weight/scale", "personal_triple_weight/scale"), (4, 1))
-TURNS |= {"widths": (4, 3)}
+TURNS |= {"widths": (4, 3), "user/stretch": (2, 1), "item/stretch": (2, 1)}
 
 
 def of_users(target: Target, learns: bool = False) -> Kernels:
@@ -68,6 +70,10 @@ def of_everything(target: Target) -> Kernels:
         kernels[f"{site.name}/scale"] = kind(target, site)
     for name in priors.design.profiles:
         kernels[f"{name}/slope"] = ProfileSlopes(target, system.weights[name])
+    for name in ("user", "item") if system.k else ():
+        kernels[f"{name}/stretch"] = (CompiledStretch if target.compiled else Stretch)(
+            target, system.weights[name]
+        )
     kernels["scales"] = Scales(target)
     if system.selects and priors.pools_rates:
         kernels["gate/pool"] = RatePools(target)

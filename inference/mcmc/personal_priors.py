@@ -12,7 +12,7 @@ from bpfis.inference.mcmc.schedule import Colour
 from bpfis.model.priors import POOL_RATE, POOL_STRENGTH, logit
 from bpfis.model.rng import gamma, normal, uniform
 from bpfis.model.sparse.batch import ORDER
-from bpfis.model.sparse.matrix import Sparse, take
+from bpfis.model.sparse.matrix import Sparse, dots, take
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
@@ -142,9 +142,9 @@ class SetScale:
 
         slope = target.batch.entries(self.site.space) @ (on * standard)
         response, of_rows = target.working(state, step)
-        residual, weighted = response - state.score + scale * slope, slope * of_rows
-        precision = (weighted * slope).sum(0) + 1  # the 1 keeps it proper, and is undone below
-        new = (weighted * residual).sum(0) / precision + normal(scale, rng) * precision.rsqrt()
+        residual, weighted = (response - state.score).addcmul_(slope, scale), slope * of_rows
+        precision = dots(weighted, slope) + 1  # the 1 keeps it proper, and is undone below
+        new = dots(weighted, residual) / precision + normal(scale, rng) * precision.rsqrt()
 
         def prior(x: Tensor) -> Tensor:
             return -(POOL_STRENGTH + 1) * x.log() - POOL_STRENGTH * pool / x**2 / 2 + x**2 / 2
@@ -152,7 +152,7 @@ class SetScale:
         accepted = uniform(new, rng).log() < prior(new) - prior(scale)
         new = torch.where(accepted, new, scale)
         drawn = {name: (new * standard)[..., None], f"{name}/scale": new[..., None]}
-        return state.moved(drawn, state.score + (new - scale) * slope), accepted[0].float()
+        return state.moved(drawn, slope.mul_(new - scale).add_(state.score)), accepted[0].float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,18 +176,19 @@ class ColumnScales:
         residual, stretch = response - state.score, torch.ones_like(old)
         for number, (entries, root) in enumerate(zip(parts, old, strict=True)):
             slope = entries @ (active / root)
-            precision = (of_rows * slope**2).sum(0) + 2 * POOL_RATE
-            change = ((of_rows * slope * residual).sum(0) - 2 * POOL_RATE * root) / precision
+            precision = dots(weighted := of_rows * slope, slope) + 2 * POOL_RATE
+            change = (dots(weighted, residual) - 2 * POOL_RATE * root) / precision
             change = change + normal(change, step.rng) * precision.rsqrt()
             change = change * (root + change > 0)
-            residual, stretch[number] = residual - change * slope, 1 + change / root
+            residual.addcmul_(slope, change, value=-1)
+            stretch[number] = 1 + change / root
         stretch = stretch[..., None]
         drawn = {
             name: values[name] * take(stretch, of_cells),
             f"{name}/scale": values[f"{name}/scale"] * stretch[column],
             f"{name}/pool": values[f"{name}/pool"] * stretch**2,
         }
-        return state.moved(drawn, response - residual), None
+        return state.moved(drawn, torch.sub(response, residual, out=residual)), None
 
     def _columns(self) -> tuple[Tensor, list[Sparse]]:
         """Each cell's column; and for each column, a (rows, cells) matrix of its entries."""

@@ -30,7 +30,7 @@ def with_alternatives(posterior: Posterior, rows: Observations) -> Observations:
     """Rows sorted by user; for implicit feedback, with what those users passed over too."""
     if not posterior.system.likelihood.chooses or not len(rows):
         return rows
-    proposal = Proposal.by_popularity(posterior.rows.item, posterior.design.items)
+    proposal = Proposal.by_popularity(posterior.item_counts)
     rng = generator_for(rows.user.device, posterior.seed, int(rows.user[0]))
     return choice_sets(rows, proposal, alternatives(posterior), rng)
 

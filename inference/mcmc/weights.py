@@ -11,7 +11,7 @@ from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import weight_slope
 from bpfis.model.rng import normal, uniform
-from bpfis.model.sparse.matrix import take
+from bpfis.model.sparse.matrix import dots, take
 from bpfis.model.terms.term import Site
 
 ACCEPTANCE, CLIMBS = 0.6, 5
@@ -195,6 +195,8 @@ class Offset:
         residual = response - state.score
         prior = target.system.points["offset"] ** -2
         precision = weight.sum(0) + prior
-        change = ((weight * residual).sum(0) - prior * old) / precision
+        change = (dots(weight, residual) - prior * old) / precision
         change = change + normal(old, step.rng) * precision.rsqrt()
-        return state.moved({"offset": old + change}, state.score + change), None
+        return state.moved(
+            {"offset": old + change}, torch.add(state.score, change, out=residual)
+        ), None

@@ -16,7 +16,6 @@ from bpfis.model.sparse.batch import (
     CELLS,
     Batch,
     Choices,
-    Grid,
     GridItems,
     GridQueries,
     Keys,
@@ -42,22 +41,21 @@ class Place:
         return table[index] if isinstance(index, slice) else table.index_select(0, index)
 
 
-def cut_points(user: Tensor, cost: Tensor, budget: float, multiple: int = 1) -> list[int]:
-    """Cut rows sorted by user into runs of whole users, each costing about `budget`.
+def cut_points(user: Tensor, size: int, team: Team) -> list[int]:
+    """Cut rows sorted by user into runs of whole users, each of about `size` rows.
 
-    The number of runs is a multiple of `multiple`.
+    Every worker gets as many: all that it cuts if it has a shard, or else its part of them.
     """
     if not len(user):
         return [0, 0]
     ends = user.unique_consecutive(return_counts=True)[1].cumsum(0)
+    multiple = 1 if team.sharded else team.size
     if len(ends) < multiple:
         raise ValueError(f"{multiple} workers cannot share {len(ends)} users")
-    total = cost.double().cumsum(0)[ends - 1]
-    runs = (
-        min(max(round(float(total[-1]) / budget / multiple), 1), len(ends) // multiple) * multiple
-    )
+    rows, users = team.holders.total(len(user)), min(team.holders.gather(len(ends)))
+    runs = min(max(round(rows / size / team.size), 1), users // multiple) * multiple
     steps = torch.arange(1, runs + 1, device=user.device)
-    last = torch.searchsorted(total, total[-1] * steps / runs - 1e-6)
+    last = torch.searchsorted(ends * runs, len(user) * steps)
     # One heavy user can fill several runs; every run still needs a user of its own.
     last = (last - steps).cummax(0).values.clamp(max=len(ends) - 1 - runs) + steps
     return [0, *ends[last].tolist()]
@@ -67,32 +65,33 @@ class Blocks:
     """This worker's blocks, and the keys that its tables need."""
 
     def __init__(
-        self, model: Model, rows: Observations, size: int, team: Team, chosen: Tensor | None = None
+        self, model: Model, rows: Observations, size: int, team: Team, counts: Tensor | None = None
     ) -> None:
         """`rows` are sorted by user. `size` is the number of rows in a block.
 
-        Alternatives are drawn by their popularity in `chosen`, or else in `rows`.
+        Alternatives are drawn by items' `counts`, or else by their popularity in all rows.
         """
         self.model, self.team = model, team
         system, design = model.system, model.design
         self.chooses = system.likelihood.chooses and rows.choice is None
         if self.chooses and rows.side.entries:
             size = min(size, 512)  # each row is then a column of the grid
-        cuts = cut_points(rows.user, torch.ones_like(rows.user), size, team.size)
-        self.total = len(cuts) - 1
+        cuts = cut_points(rows.user, size, team)
+        self.total = (len(cuts) - 1) * team.holders.size
         self.numbers = list(range(team.rank, self.total, team.size))
-        parts = (rows.between(cuts[number], cuts[number + 1]) for number in self.numbers)
+        mine = range(len(self.numbers)) if team.sharded else self.numbers
+        parts = (rows.between(cuts[run], cuts[run + 1]) for run in mine)
         self.private = {"users", "sittings", *(CELLS.values() if design.owner is None else ())}
         self.keys: Keys = {}
         self.places: list[dict[str, Place]] = [{} for _ in self.numbers]
         if self.chooses:
             self.chosen = list(parts)
-            self.queries = [
-                GridQueries(design, queries_of(part)[0], system.orders) for part in self.chosen
-            ]
+            occasions = [queries_of(part) for part in self.chosen]
+            self.queries = [GridQueries(design, rows, system.orders) for rows, _ in occasions]
+            self.query_of = [(query, query.bincount().float()) for _, query in occasions]
             self._place([queries.keys for queries in self.queries])
-            popular = rows.item if chosen is None else chosen
-            self._share_items(Proposal.by_popularity(popular, design.items))
+            counts = design.item_counts(rows) if counts is None else counts
+            self._share_items(Proposal.by_popularity(counts))
         else:
             self.batches = [make_batch(design, part, system.listed_orders) for part in parts]
             self._place([batch.keys for batch in self.batches])
@@ -112,7 +111,9 @@ class Blocks:
                     keys[space] = touched[places[space].index]  # a view, to free the copy
                     start += len(keys[space])
                 continue
-            self.keys[space], blocks = self.team.concatenate(touched).unique(return_counts=True)
+            own, counts = map(self.team.concatenate, touched.unique(return_counts=True))
+            self.keys[space], place = own.unique(return_inverse=True)
+            blocks = torch.zeros_like(self.keys[space]).index_add_(0, place, counts)
             for keys, places in zip(keys_of_blocks, self.places, strict=True):
                 index = torch.searchsorted(self.keys[space], keys[space])
                 places[space] = Place(index, 1 / blocks[index])
@@ -128,34 +129,30 @@ class Blocks:
                 reach = 1 - (1 - proposal.reach(OWN_ALTERNATIVES)) ** len(queries.owner)
             blocks += reach.index_fill(0, chosen.item, 1.0)
         self.item_share = 1 / self.team.sum(blocks)
-        self.keys["items"] = proposal.probability.nonzero()[:, 0]
+        self.keys["items"] = proposal.support
         self.exposure = -proposal.reach(SHARED_ALTERNATIVES).log()
 
     def get(self, block: int, rng: torch.Generator) -> tuple[Batch | Choices, dict[str, Place]]:
         """The batch of this worker's `block`; for choices, with fresh alternatives."""
         if not self.chooses:
             return self.batches[block], self.places[block]
-        chosen = self.chosen[block]
+        chosen, design, orders = self.chosen[block], self.model.design, self.model.system.orders
         batch: Batch | Choices
         if self.model.system.network is None:
             drawn = self.proposal.draw(1, SHARED_ALTERNATIVES, rng)[0]
-            items, item = torch.cat([chosen.item, drawn]).unique(return_inverse=True)
-            item, query = item[: len(chosen)], queries_of(chosen)[1]
-            counts = query.bincount().float()
+            of_items, item = GridItems.among(design, torch.cat([chosen.item, drawn]), orders)
+            items, item, (query, counts) = of_items.items, item[: len(chosen)], self.query_of[block]
             batch = Choices(
-                **vars(self._grid(block, items)),
+                **vars(self.queries[block].against(of_items)),
                 chosen=item * len(counts) + query,
                 counts=counts,
                 exposure=self.exposure[items].index_fill_(0, item, 0.0),
             )
         else:
             sets = choice_sets(chosen, self.proposal, OWN_ALTERNATIVES, rng)
-            items, item = sets.item.unique(return_inverse=True)
+            of_items, item = GridItems.among(design, sets.item, orders)
+            items, grid = of_items.items, self.queries[block].against(of_items)
             assert sets.choice is not None
-            batch = self._grid(block, items).rows(sets.choice, item, sets.response, sets.exposure)
+            batch = grid.rows(sets.choice, item, sets.response, sets.exposure)
         place = Place(torch.searchsorted(self.keys["items"], items), self.item_share[items])
         return batch, {**self.places[block], "items": place}
-
-    def _grid(self, block: int, items: Tensor) -> Grid:
-        of_items = GridItems(self.model.design, items, self.model.system.orders)
-        return self.queries[block].against(of_items)

@@ -11,7 +11,7 @@ from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
 from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma, slope_posterior, slope_precision
 from bpfis.model.rng import uniform
-from bpfis.model.sparse.matrix import Sparse
+from bpfis.model.sparse.matrix import Sparse, sums_by
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
@@ -70,7 +70,7 @@ def update_rates(guide: Guide, private: set[str], team: Team) -> None:
         rate = guide.hyper[f"{name}/rate"].flatten().expand(slots)
         for _ in range(3):
             probability = (evidence + logit(rate)[slot]).sigmoid()
-            sums = torch.stack([slot.bincount(probability, slots), slot.bincount(None, slots)])
+            sums = torch.stack([sums_by(slot, probability, slots), slot.bincount(None, slots)])
             sums = (team.sum(sums) if site.space in private else sums).float()
             on, off = priors.rate_posterior(name, *sums)
             rate = on / (on + off)
@@ -108,6 +108,7 @@ def update_groups(guide: Guide, team: Team, rng: torch.Generator, restart: bool)
     _, hyper["gate/rate"], members = max(results, key=lambda result: result[0])
     sizes = team.sum(members.sum(0, keepdim=True)) + 1
     hyper["group_share"] = sizes / sizes.sum()
-    fitted = team.sum(torch.zeros_like(hyper["membership"]).index_copy_(0, users, members))
+    fitted = torch.zeros_like(hyper["membership"]).index_copy_(0, users, members)
+    fitted = fitted if team.sharded else team.sum(fitted)
     prior = priors.group_prior(torch.arange(len(fitted), device=users.device), hyper)
     hyper["membership"] = torch.where(fitted.sum(1, keepdim=True) == 0, prior, fitted)

@@ -128,20 +128,24 @@ class Trainer:
         """Add up the workers' gradients of what they share. Users' own never leave a worker."""
         if self.team.size == 1:
             return gradients
-        summed: Gradients = {}
+        sent: Values = {}
         for name, (gradient, place) in gradients.items():
             if place is None:
-                gradient = self.team.sum(gradient)
+                sent[name] = gradient[None]
             elif isinstance(place.index, Tensor) and isinstance(place.share, Tensor):
-                index, row = self.team.concatenate(place.index).unique(return_inverse=True)
-                gathered, shares = (
-                    self.team.concatenate(gradient),
-                    self.team.concatenate(place.share),
-                )
-                gradient = gradient.new_zeros(len(index), *gradient.shape[1:])
-                gradient.index_add_(0, row, gathered)
-                place = Place(index, shares.new_zeros(len(index)).index_add_(0, row, shares))
-            summed[name] = gradient, place
+                sent |= {name: gradient, f"{name}/index": place.index, f"{name}/share": place.share}
+        received = dict(zip(sent, self.team.concatenate_each(list(sent.values())), strict=True))
+        summed = dict(gradients)
+        for name in gradients.keys() & received.keys():
+            if gradients[name][1] is None:
+                summed[name] = received[name].sum(0), None
+                continue
+            index, row = received[f"{name}/index"].unique(return_inverse=True)
+            gradient, share = (
+                x.new_zeros(len(index), *x.shape[1:]).index_add_(0, row, x)
+                for x in (received[name], received[f"{name}/share"])
+            )
+            summed[name] = gradient, Place(index, share)
         return summed
 
     def step(self, block: int, progress: float) -> Tensor:
@@ -286,9 +290,9 @@ class Trainer:
         self.records = state["records"].tolist()
 
     def collect(self) -> None:
-        """Give every worker every user, so that the fit is an ordinary one."""
+        """Where every worker has all the rows, give it every user, as in an ordinary fit."""
         guide, team = self.guide, self.team
-        if team.size == 1:
+        if team.size == 1 or team.sharded:
             return
         guide.keys = dict(guide.keys)
         for space in sorted(self.blocks.private & set(guide.keys)):

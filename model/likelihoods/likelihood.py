@@ -88,9 +88,10 @@ class Likelihood(Value):
     def best_constant(self, response: Tensor) -> Tensor:
         """(1,): the one score that fits best, from which a fit's offset starts."""
         scores = torch.linspace(-12, 12, 97, device=response.device)
-        sample = response[:: -(-len(response) // 50_000), None]
-        fit = self._log_prob(sample, scores, dict.fromkeys(self.points, scores.new_zeros(())))
-        return scores[fit.mean(0).nan_to_num(-torch.inf).argmax(0, keepdim=True)]
+        values, counts = response[:: -(-len(response) // 50_000)].unique(return_counts=True)
+        given = dict.fromkeys(self.points, scores.new_zeros(()))
+        fit = (counts[:, None] * self._log_prob(values[:, None], scores, given)).sum(0)
+        return scores[fit.nan_to_num(-torch.inf).argmax(0, keepdim=True)]
 
     def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         """Each row's part of the validation metric, which is `mean_loss` of their mean."""

@@ -109,7 +109,8 @@ class _Choice(dist.TorchDistribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         # Each set's probabilities add up to 1, so set n covers n to n + 1 of their running sum.
-        edges = self.log_chance.double().exp().cumsum(-1)
+        # It is summed in whole numbers, which a GPU does deterministically.
+        edges = (self.log_chance.double().exp() * 2**32).round().long().cumsum(-1).double() / 2**32
         edges = edges.expand(*sample_shape, *edges.shape).contiguous()
         spots = self.sets + torch.rand_like(
             edges[..., :1].expand(*edges.shape[:-1], len(self.sets))

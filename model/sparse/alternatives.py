@@ -1,6 +1,7 @@
 """The alternatives that a softmax choice is compared with."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,14 +20,23 @@ class Proposal:
     probability: Tensor  # (items,)
 
     @classmethod
-    def by_popularity(cls, chosen: Tensor, items: int) -> "Proposal":
+    def by_popularity(cls, counts: Tensor) -> "Proposal":
         """Items that nobody chose are left out: they may be new rather than unwanted."""
-        weight = chosen.bincount(minlength=items).double().sqrt()
+        weight = counts.double().sqrt()
         return cls(weight / weight.sum())
+
+    @cached_property
+    def support(self) -> Tensor:
+        return self.probability.nonzero()[:, 0]
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        """On the host, since a GPU has no deterministic running sum of floats."""
+        return self.probability.cpu().cumsum(0).to(self.probability.device)
 
     def covers(self, draws: int) -> bool:
         """Whether the catalogue is so small that all of it is used."""
-        return int(self.probability.count_nonzero()) <= draws
+        return len(self.support) <= draws
 
     def reach(self, draws: int) -> Tensor:
         """The probability that each item is among `draws` draws."""
@@ -37,8 +47,8 @@ class Proposal:
     def draw(self, sets: int, draws: int, rng: torch.Generator) -> Tensor:
         """(sets, at most `draws`), with repeats."""
         if self.covers(draws):
-            return self.probability.nonzero().T.expand(sets, -1)
-        edges = self.probability.cumsum(0)
+            return self.support.expand(sets, -1)
+        edges = self._edges
         points = torch.rand(sets, draws, generator=rng, device=edges.device).double()
         return torch.searchsorted(edges, points * edges[-1], right=True)
 

@@ -15,6 +15,7 @@ the keys that it touches, and numbers everything by position in those lists.
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -223,10 +224,31 @@ def make_batch(
 class GridItems:
     """What a grid needs of its items, for use in many grids."""
 
-    def __init__(self, design: Design, items: Tensor, orders: range) -> None:
-        self.items, self.sides = items, design.item_side.take(items)
-        self.sets = {1: design.item_gated.take(items)}
-        self.sets |= {order: design.item_sets(order)[1].take(items) for order in orders}
+    def __init__(
+        self, design: Design, items: Tensor, orders: range, sizes: list[int] | None = None
+    ) -> None:
+        """`sizes`, the entries that each matrix will have, spares a GPU a wait for each."""
+        matrices = _of_items(design, orders)
+        each = zip_longest(matrices, sizes or ())
+        self.items, (self.sides, *sets) = items, (matrix.take(items, n) for matrix, n in each)
+        self.sets = dict(enumerate(sets, 1))
+
+    @classmethod
+    def among(cls, design: Design, items: Tensor, orders: range) -> tuple["GridItems", Tensor]:
+        """For the distinct ones of `items`; and the place of each. The host waits only once."""
+        items, order = items.sort()
+        first = items.diff(prepend=items[:1] - 1) > 0
+        lengths = (x.starts[items + 1] - x.starts[items] for x in _of_items(design, orders))
+        count, *sizes = torch.stack([first.sum(), *((first * n).sum() for n in lengths)]).tolist()
+        place = first.cumsum(0) - 1
+        distinct = items.new_empty(count).scatter_(0, place, items)
+        return cls(design, distinct, orders, sizes), torch.empty_like(place).scatter_(
+            0, order, place
+        )
+
+
+def _of_items(design: Design, orders: range) -> list[Sparse]:
+    return [design.item_side, design.item_gated, *(design.item_sets(n)[1] for n in orders)]
 
 
 class GridQueries:

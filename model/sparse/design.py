@@ -43,6 +43,7 @@ class Design:
     sittings: Sittings | None = None
     # By site: (keys + 1, size), on which its prior's mean is a regression.
     profiles: dict[str, Tensor] = field(default_factory=dict)
+    elsewhere: Tensor | None = None  # (fitted items,) their rows in the other shards of a fit
     _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
 
     @property
@@ -75,6 +76,13 @@ class Design:
         length = self.item_gated.lengths[rows.item] + self.user_gated.lengths[rows.user]
         length = (length + rows.gated.lengths).long()
         return 1 + length + sum(length**order // math.factorial(order) for order in orders)
+
+    def item_counts(self, rows: "Observations") -> Tensor:
+        """(items,): how many rows each has, in all."""
+        counts = rows.item.bincount(minlength=self.items)
+        if self.elsewhere is not None:
+            counts[: len(self.elsewhere)] += self.elsewhere
+        return counts
 
     def with_users(self, users: int) -> "Design":
         """This design with more users, who have no features."""

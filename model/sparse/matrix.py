@@ -32,6 +32,16 @@ def find(keys: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return place, keys.index_select(0, place) == wanted
 
 
+def sums_by(code: Tensor, values: Tensor, size: int) -> Tensor:
+    """`code.bincount(values, size)`, which a GPU refuses when it must be deterministic."""
+    return values.new_zeros(size).index_add_(0, code, values)
+
+
+def dots(a: Tensor, b: Tensor) -> Tensor:
+    """`(a * b).sum(0)` for (rows, chains). One chain needs no room for the product."""
+    return a[:, 0].dot(b[:, 0])[None] if a.shape[1] == b.shape[1] == 1 else (a * b).sum(0)
+
+
 def like(column: Tensor, table: Tensor) -> Tensor:
     """`column`, with trailing dimensions of 1 so that it multiplies the rows of `table`."""
     return column.reshape(*column.shape, *[1] * (table.ndim - column.ndim))
@@ -43,9 +53,9 @@ def spaced(values: Tensor, most: int) -> Tensor:
     return values[torch.arange(count, device=values.device) * len(values) // max(count, 1)]
 
 
-def spans(first: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def spans(first: Tensor, lengths: Tensor, size: int | None = None) -> tuple[Tensor, Tensor]:
     """Concatenate `range(first[i], first[i] + lengths[i])`; return each element's i, and it."""
-    source = torch.repeat_interleave(lengths.long())
+    source = torch.repeat_interleave(lengths.long(), output_size=size)
     shift = first.long() - (lengths.cumsum(0) - lengths)
     return source, shift.index_select(0, source) + torch.arange(len(source), device=first.device)
 
@@ -134,13 +144,13 @@ class Sparse:
         """The same entries, placed in other columns."""
         return Sparse(self.starts, columns.int(), self.values, width)
 
-    def take(self, rows: Tensor) -> "Sparse":
+    def take(self, rows: Tensor, entries: int | None = None) -> "Sparse":
         """The given rows. Row -1 stands for an unknown user or item, and is empty."""
         if not self.entries:
             return Sparse.empty(len(rows), self.width, rows.device)
         first = self.starts[rows]
         lengths = torch.where(rows < 0, 0, self.starts[rows + 1] - first)
-        _, entry = spans(first, lengths)
+        _, entry = spans(first, lengths, entries)
         values = None if self.values is None else self.values.index_select(0, entry)
         return Sparse(starts_of(lengths), self.columns.index_select(0, entry), values, self.width)
 

@@ -1,14 +1,11 @@
 """Two real processes, joined by gloo on the loopback interface. Run as a script, this is one."""
 
-import os
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from workers import finish, start
 
 import bpfis
 from bpfis.data.splits import random_split
@@ -48,38 +45,18 @@ def gradients(kind, team):
     return found
 
 
-def start(arguments, folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    return [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=folder,
-            env=os.environ | shared | {"RANK": str(rank)},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-
-
-def finish(workers):
-    try:
-        errors = [worker.communicate(timeout=200)[1] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0], errors
-    return errors
+def message(rank):
+    """Tensors of several types, of which each worker has a different number of rows, or none."""
+    odd = torch.arange(3 + 6 * rank).half().view(-1, 3)
+    return [odd, torch.arange(2 * rank) << 40, torch.ones(0, 2), torch.full((1,), rank > 0)]
 
 
 @pytest.mark.slow
 def test_two_workers_find_the_gradient_of_one(tmp_path):
     finish(start([Path(__file__).resolve()], tmp_path))
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    joined = [torch.cat(parts) for parts in zip(message(0), message(1), strict=True)]
+    torch.testing.assert_close([first["joined"], second["joined"]], [joined, joined])
     for kind in KINDS:
         alone = gradients(kind, Team())
         assert not {key for key in first[kind] if key[0] == "user"} & second[kind].keys()
@@ -100,7 +77,7 @@ def test_a_fit_survives_a_killed_worker_and_matches_one_process(tmp_path):
     command += ["--groups", 2, "--learn-rates", "overall"]
 
     survivor, victim = start(command, tmp_path)
-    while not (tmp_path / "model.checkpoint").exists() and victim.poll() is None:
+    while not (tmp_path / "model.checkpoint/latest").exists() and victim.poll() is None:
         time.sleep(0.01)
     victim.kill()
     victim.communicate()
@@ -127,5 +104,7 @@ def test_a_fit_survives_a_killed_worker_and_matches_one_process(tmp_path):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
-    torch.save({kind: gradients(kind, Team(rank, 2)) for kind in KINDS}, f"{rank}.pt")
+    found = {kind: gradients(kind, Team(rank, 2)) for kind in KINDS}
+    found["joined"] = Team(rank, 2).concatenate_each(message(rank))
+    torch.save(found, f"{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -204,10 +204,11 @@ def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback,
 
 
 def test_the_gibbs_stage_resumes(interrupted):
-    run, offers = interrupted("ratings", "gibbs", 20, refine="gibbs", sweeps=30, epochs=10)
+    run, offers = interrupted("ratings", "gibbs", 2, refine="gibbs", sweeps=30, epochs=10)
     resumed, whole = run(), run(checkpoint=None)
-    assert offers == ["svi"] * 10 + ["gibbs"] * 30
+    assert offers == ["svi"] * 10 + ["gibbs"] * 3  # ten sweeps at a time
     np.testing.assert_array_equal(resumed.scores(whole.users), whole.scores(whole.users))
+    pd.testing.assert_frame_equal(resumed.inclusion(), whole.inclusion())
 
 
 def test_another_fits_checkpoint_is_refused_and_kept(interrupted, saved):

@@ -37,7 +37,7 @@ def test_likes_dislikes_and_what_everyone_shares_are_told_apart():
     assert (np.sign(found["effect"]) == found.index % 3 - 1).mean() > 0.9
     dogs = table[table["feature"] == "dogs"]
     assert dogs["population"].mean() == pytest.approx(0.5, abs=0.12)
-    assert dogs["matters"].mean() < 0.15
+    assert dogs["matters"].mean() < 0.2  # long chains give 0.12
 
 
 def test_tables_explanations_and_the_export_are_one_posterior():
@@ -57,6 +57,31 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     terms = tastes().explain(0, 0).set_index("term")  # item 0 has every feature
     assert terms.loc["war", "probability"] == pytest.approx(table.loc[(0, "war"), "probability"])
     assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
+
+
+def test_means_are_those_of_every_sweep_though_few_draws_are_kept(monkeypatch):
+    def answers(draws):
+        monkeypatch.setattr(full, "DRAWS", draws)
+        model = bpfis.Recommender(**QUICK | {"sweeps": 40}).fit(world().train, world().items)
+        return model.explain(0, 0).set_index("term")["population"].dropna(), model.inclusion()
+
+    (few, of_few), (every, of_every) = answers(4), answers(60)
+    np.testing.assert_allclose(few, every[few.index], atol=0.02)
+    columns = ["probability", "effect", "matters"]
+    pd.testing.assert_frame_equal(of_few[columns], of_every[columns])
+
+
+def test_chains_give_the_same_draws_in_threads_as_in_turn():
+    threads, found = torch.get_num_threads(), []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            model = bpfis.Recommender(**QUICK, history=False).fit(world().train, world().items)
+            found.append(model.scores(range(5)))
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    np.testing.assert_allclose(*found, atol=0.01)
 
 
 def test_chains_stop_when_they_converge_and_otherwise_at_the_cap(monkeypatch, capsys):

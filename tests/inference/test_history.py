@@ -25,7 +25,7 @@ def rows_of(chosen):
 
 
 ROWS = rows_of(CHOSEN)
-EASE = Cooccurrence.of(ROWS).solved(5.0, 0.2)
+EASE = Cooccurrence.of(ROWS, int(ROWS.item.max()) + 1).solved(5.0, 0.2)
 DIALS = Dials(3.0, 5.0, 0.2, half_life=2.0, power=0.5, trend=0.7, trend_half_life=2.0, now=5.0)
 
 

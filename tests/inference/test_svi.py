@@ -211,7 +211,7 @@ def test_sampled_alternatives_are_unbiased_and_their_shares_add_up(monkeypatch):
 
 def test_each_choice_set_has_an_unbiased_normaliser():
     model, users = plant(4000, 1, 30).model()[0], torch.arange(4000)
-    proposal = Proposal.by_popularity(torch.arange(30).repeat_interleave(torch.arange(1, 31)), 30)
+    proposal = Proposal.by_popularity(torch.arange(1, 31))
     chosen = Observations.of(model.design, users, users % 30)
     sets, score = choice_sets(chosen, proposal, 8, seeded(0)), torch.linspace(-1, 1, 30)
     totals = sets.choice.bincount((score[sets.item] + sets.exposure).exp())

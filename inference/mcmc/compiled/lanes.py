@@ -86,3 +86,18 @@ def total(_: Any, lanes: Any) -> Any:
         return builder.extract_element(sums, _INDEX(0))
 
     return types.float32(lanes), build
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, place: Any) -> Any:
+    """Start to bring a place into the cache. It may lie outside the array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(
+            _address(context, builder, signature, arguments), cgutils.voidptr_t
+        )
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
+        call = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        builder.call(call, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # to read and keep, as data
+
+    return types.void(array, types.intp), build

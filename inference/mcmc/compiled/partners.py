@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.compiled import Runs, by_chain, copy_by_chain, indices, runs_of
-from bpfis.inference.mcmc.compiled.lanes import LANES, load, padded, plus, store, zeros
+from bpfis.inference.mcmc.compiled.lanes import LANES, load, padded, plus, prefetch, store, zeros
 from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.slopes import uses
 from bpfis.model.compiled import compiled
@@ -33,28 +33,45 @@ def partners_of(target: Target, state: State, site: Site, entries: str) -> Partn
     for lookup, others in uses(target.system, site, entries):
         own = (Lookup("features", site, embedding=True),)
         lookups += own if lookup.multiplies else scope.present(others)
-    tables = by_level(scope.amount(lookup) for lookup in lookups if not lookup.order)
-    offset = state.values["offset"]
-    on = offset.new_ones(len(batch.keys["cells"]), offset.shape[1])
-    for lookup in (x for x in lookups if x.order):  # no system has two
-        tables["features"] = state.values[lookup.site.name][..., lookup.columns]
-        on = scope.selection(1) if scope.selects(lookup) else on
+    offset, plain = state.values["offset"], tuple(x for x in lookups if not x.order)
 
     def lanes(table: Tensor) -> np.ndarray:
         extra = padded(site.k) - site.k
         return copy_by_chain(pad(table, (0, extra)) if extra else table)
 
-    none = offset.new_zeros(0, offset.shape[1], site.k)
+    def of_levels() -> dict[str, np.ndarray]:
+        return {level: lanes(x) for level, x in by_level(map(scope.amount, plain)).items()}
+
+    tables = scope.cached(("partners", plain), [x.site.name for x in plain], of_levels)
+    features = none = np.zeros((offset.shape[1], 0, padded(site.k)), np.float32)
+    on = offset.new_zeros(0, offset.shape[1])
+    for lookup in (x for x in lookups if x.order):  # no system has two
+        features = lanes(state.values[lookup.site.name][..., lookup.columns])
+        every = offset.new_ones(len(batch.keys["cells"]), offset.shape[1])
+        on = scope.selection(1) if scope.selects(lookup) else every
     return Partners(
-        lanes(tables.get("queries", none)),
-        lanes(tables.get("items", none)),
-        lanes(tables.get("features", none)),
+        tables.get("queries", none),
+        tables.get("items", none),
+        features,
         indices(batch.query.columns),
         indices(batch.item.columns),
         runs_of(batch.entries("cells")),
         target.once("cells' features", lambda: indices(batch.cells[1].set_of)),
         by_chain(on),
     )
+
+
+@compiled
+def expect(partners: Partners, c: int, later: int, sooner: int) -> None:
+    """Fetch the keys of one row's partner, and the parts of another's, ahead of their use."""
+    queries, items, cells = partners.of_queries, partners.of_items, partners.cells
+    prefetch(partners.query, later)
+    prefetch(queries, (c * queries.shape[1] + partners.query[sooner]) * queries.shape[2])
+    if items.shape[1]:
+        prefetch(items, (c * items.shape[1] + partners.item[sooner]) * items.shape[2])
+    if partners.of_features.shape[1]:
+        prefetch(cells.starts, later)
+        prefetch(cells.place, cells.starts[sooner])
 
 
 @compiled

@@ -59,7 +59,7 @@ class CompiledSpikeAndSlab(SpikeAndSlab):
         _sweep(rows, cells, links, features, by_chain(precision), residual, others, fit, flags)
         values, notes = drawn(self, cells)
         values |= self._learned(state.values, features) if self.learns else {}
-        return state.moved(values, response - by_key(residual), **notes), None
+        return state.moved(values, by_key(residual).neg_().add_(response), **notes), None
 
     @property
     def _learns_rate(self) -> bool:

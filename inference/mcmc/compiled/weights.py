@@ -17,8 +17,8 @@ from bpfis.inference.mcmc.compiled import (
     runs_of,
 )
 from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
-from bpfis.inference.mcmc.compiled.lanes import padded
-from bpfis.inference.mcmc.compiled.partners import Partners, partners_of, put_partner
+from bpfis.inference.mcmc.compiled.lanes import padded, prefetch
+from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import uses
 from bpfis.model.compiled import compiled
@@ -28,6 +28,7 @@ from bpfis.model.terms.term import Lookup, Site
 
 # A vector with fewer entries than this does not repay a solve, and is drawn a number at a time.
 SOLVED = 32
+AHEAD = 8  # entries
 
 
 class Table(NamedTuple):
@@ -116,7 +117,7 @@ class CompiledRegression:
         else:
             _scalars(rows, table, every_key)
         notes = {f"{site.name}/centre": by_key(table.drawn)} if site.personal else {}
-        score = response - by_key(rows.residual)
+        score = by_key(rows.residual).neg_().add_(response)
         return state.moved({site.name: by_key(table.value)}, score, **notes), None
 
     def _cells(self, order: int) -> np.ndarray:
@@ -177,6 +178,11 @@ def _vectors(
                 continue
             count, curvature, gradient = 0, np.float32(0), np.float32(0)
             for e in range(first, last):
+                if e + 2 * AHEAD < len(runs.place):
+                    later = runs.place[e + 2 * AHEAD]
+                    prefetch(precision, later)
+                    prefetch(residual, later)
+                    expect(partners, c, later, runs.place[e + AHEAD])
                 row, x, after = runs.place[e], _strength(rows, c, e), np.uint32(e + 1)
                 curvature += precision[row] * x * x
                 gradient += precision[row] * x * residual[row]

@@ -1,0 +1,43 @@
+"""Which device a fit runs on, and which GPU each worker takes."""
+
+import os
+
+import torch
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name).partition(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device is {name!r}; it must be auto, cpu or cuda")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"device is {name!r}; it must be auto, cpu, cuda or cuda:N") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but PyTorch finds no such GPU; use cpu or auto")
+    return device
+
+
+def worker_device(name: str, command: bool = False) -> torch.device:
+    """The device of one of several workers, which becomes its current one.
+
+    A GPU with no number is the one that the program has set, or else that of the worker's rank on
+    its machine. Under a `command`, every worker has the same `name`, and NCCL is yet to start.
+    """
+    device, group = choose_device(name), torch.distributed
+    if device.type != "cuda":
+        return device
+    cards, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if device.index is not None and command and local > 1:
+        raise ValueError(f"`device={name!r}` puts {local} workers on one GPU; use `device='cuda'`")
+    if device.index is None:
+        if local > cards and (command or group.get_backend() == "nccl"):  # gloo lets them share
+            raise ValueError(
+                f"this machine has {local} workers and {cards} GPU{'s' * (cards > 1)}; start one "
+                "worker for each GPU, or use `device='cpu'`"
+            )
+        rank = os.environ.get("LOCAL_RANK") or (os.environ["RANK"] if command else group.get_rank())
+        device = torch.device("cuda", torch.cuda.current_device() or int(rank) % cards)
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,39 @@
+"""The twin of `stretch.Stretch`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, runs_of
+from bpfis.inference.mcmc.compiled.algebra import dot
+from bpfis.inference.mcmc.compiled.lanes import padded
+from bpfis.inference.mcmc.compiled.partners import Partners, partners_of, put_partner
+from bpfis.inference.mcmc.sampler import State
+from bpfis.inference.mcmc.stretch import Stretch
+from bpfis.model.compiled import compiled
+
+
+class CompiledStretch(Stretch):
+    def slopes(self, state: State, parts: list[Tensor]) -> list[Tensor]:
+        target, site, size = self.target, self.site, padded(self.site.k)
+        embeddings = torch.stack([part[..., site.scalar :] for part in parts], 2)
+        tables = by_chain(pad(embeddings, (0, size - site.k)))
+        slopes = np.zeros((len(parts), *state.score.T.shape), np.float32)
+        keys = runs_of(target.batch.entries(site.space))
+        partners = partners_of(target, state, site, site.space)
+        _slopes(keys, partners, tables, np.zeros((1, size), np.float32), slopes)
+        return [by_key(slope) for slope in slopes]
+
+
+@compiled
+def _slopes(
+    keys: Runs, partners: Partners, tables: np.ndarray, partner: np.ndarray, slopes: np.ndarray
+) -> None:
+    """`tables` is (chains, keys, parts, ·), and `slopes` (parts, chains, rows)."""
+    for c in range(len(tables)):
+        for row in range(slopes.shape[2]):
+            put_partner(partners, c, row, -1, np.float32(1), partner, 0)
+            for e in range(keys.starts[row], keys.starts[row + 1]):
+                for part in range(len(slopes)):
+                    slopes[part, c, row] += dot(tables[c, keys.place[e]], part, partner[0])
