@@ -138,16 +138,18 @@ def ials(
     threads: int = 1,
 ) -> Scorer:
     from implicit.cpu.als import AlternatingLeastSquares
+    from threadpoolctl import threadpool_limits
 
-    model = AlternatingLeastSquares(
-        factors=FACTORS,
-        regularization=penalty,
-        alpha=confidence,
-        iterations=epochs,
-        num_threads=threads,
-        random_state=seed,
-    )
-    model.fit(problem.matrix(), show_progress=False)
+    with threadpool_limits(1, "blas"):  # as its docs advise
+        model = AlternatingLeastSquares(
+            factors=FACTORS,
+            regularization=penalty,
+            alpha=confidence,
+            iterations=epochs,
+            num_threads=threads,
+            random_state=seed,
+        )
+        model.fit(problem.matrix(), show_progress=False)
     return problem.scorer(model.user_factors, model.item_factors)
 
 

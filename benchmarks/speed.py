@@ -1,19 +1,16 @@
-"""Speed and memory, as ratios within one run and with equal threads.
+"""Speed, as ratios within one run and with equal threads.
 
     python benchmarks/speed.py [PART ...] [--threads 2] [--device cuda]
 
-Run it with nothing else on the machine. `scale` needs about 4 GB and a few minutes.
+Run it with nothing else on the machine.
 """
 
 import argparse
-import multiprocessing
-import resource
 import statistics
-import tempfile
-import time
+import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import accuracy
@@ -22,12 +19,13 @@ import pandas as pd
 import peers
 import torch
 from long_tail import long_tailed
+from measure import run_parts, timed
+from threadpoolctl import threadpool_limits
 from torch.distributions import Independent, Normal, kl_divergence
 
 import bpfis
-from bpfis.analysis.evaluation import ranking_metrics
+from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.metrics import rmse
-from bpfis.data.tables import read_table
 from bpfis.fitting import reading, training
 from bpfis.inference.svi import trainer as svi
 from bpfis.inference.svi.elbo import Weights, elbo
@@ -39,49 +37,60 @@ from bpfis.settings import Settings
 # The peers' settings are those that benchmarks/accuracy.py chose on validation data.
 LIGHTFM: dict[str, Any] = {"feature_weight": 2.0, "penalty": 1e-3}
 MYFM: dict[str, Any] = {"initial_scale": 0.1, "normalise": True}
+IALS: dict[str, dict[str, Any]] = {
+    "movielens": {"confidence": 4, "penalty": 30},
+    "lastfm": {"confidence": 4, "penalty": 10},
+}
 RANKING, RATINGS = accuracy.PARTS["ranking"][:2], accuracy.PARTS["ratings"][0]
 
 
-def timed(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    started = time.perf_counter()
-    result = work(*arguments, **keywords)
-    wait()
-    return time.perf_counter() - started, result
+def quickest(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
+    """The best of three, which leaves out imports and most of a shared machine's noise."""
+    return min((timed(work, *arguments, **keywords) for _ in range(3)), key=lambda run: run[0])
 
 
-def to_accuracy(options: argparse.Namespace) -> None:
-    """Whole fits from DataFrames, of rising length, until one matches the peer on validation."""
+def figure(task: accuracy.Task, model: Any) -> float:
+    """On the validation rows. Higher is better."""
+    result = accuracy.score(task, model, 0, "validation")
+    if task.rated:
+        return -rmse(result["error"], 0 * result["error"])
+    return ranking_metrics(result)["full_ndcg@10"]
 
-    def race(
-        task: accuracy.Task, peer: str, seconds: float, goal: float, plans: list[dict]
-    ) -> None:
-        for plan in plans:
-            ours, model = timed(accuracy.ours, problem, 0, device=options.device, **plan)
-            if (reached := figure(task, model)) >= goal:
-                break
-        print(
-            f"{task.dataset}: {peer} {abs(goal):.4f} in {seconds:.1f} s; {plan} {abs(reached):.4f} "
-            f"in {ours:.1f} s; ratio {ours / seconds:.2f}; matched: {reached >= goal}"
-        )
 
-    def figure(task: accuracy.Task, model: Any) -> float:
-        result = accuracy.score(task, model, 0, "validation")
-        if task.kind == "ratings":
-            return -rmse(result["error"], 0 * result["error"])
-        return ranking_metrics(result)["full_ndcg@10"]
+def race(task: accuracy.Task, peer: Callable[..., Any], plans: list[dict], device: str) -> float:
+    """Whole fits of rising length, until one matches the peer. Returns the peer's time."""
+    problem = accuracy.prepare(task, 0)[0]
+    seconds, fitted = quickest(peer, problem, 0)
+    goal, fit = figure(task, fitted), partial(accuracy.ours, problem, 0, device=device)
+    for plan in plans:
+        if (reached := figure(task, fit(**plan))) >= goal:
+            break
+    ours = quickest(fit, **plan)[0]
+    print(
+        f"{task.dataset}: {peer.func.__name__} {abs(goal):.4f} in {seconds:.2f} s; "  # type: ignore[attr-defined]
+        f"{plan} {abs(reached):.4f} in {ours:.2f} s; ratio {ours / seconds:.2f}; "
+        f"matched: {reached >= goal}",
+        flush=True,
+    )
+    return seconds
 
+
+def to_ndcg(options: argparse.Namespace) -> None:
+    plans = [{"epochs": epochs} for epochs in (1, 2, 4, 6, 9, 14, 20)]
     for task in RANKING:
-        problem = accuracy.prepare(task, 0)[0]
-        seconds, scorer = timed(peers.lightfm, problem, 0, threads=options.threads, **LIGHTFM)
-        for history in (True, False):
-            plans = [{"epochs": epochs, "history": history} for epochs in (2, 4, 6, 9, 14, 20)]
-            race(task, "LightFM", seconds, figure(task, scorer), plans)
-    problem = accuracy.prepare(RATINGS, 0)[0]
-    seconds, predictor = timed(peers.myfm, problem, 0, threads=options.threads, **MYFM)
-    plans = [{"sweeps": sweeps, "history": False} for sweeps in (12, 25, 50, 100, 200)]
-    race(RATINGS, "myFM", seconds, figure(RATINGS, predictor), plans)
+        lightfm = partial(peers.lightfm, threads=options.threads, **LIGHTFM)
+        for peer in (lightfm, partial(peers.ials, threads=options.threads, **IALS[task.dataset])):
+            race(task, peer, plans, options.device)
+
+
+def to_rmse(options: argparse.Namespace) -> None:
+    """myFM makes no lists and takes no validation rows, so here neither do we."""
+    bare = {"history": False, "validate": False}
+    plans = [{"sweeps": sweeps} | bare for sweeps in (12, 16, 20, 24, 28, 32, 40, 50, 100)]
+    myfm = partial(peers.myfm, threads=options.threads, **MYFM)
+    seconds = race(RATINGS, myfm, plans, options.device)
+    ours, model = quickest(accuracy.ours, accuracy.prepare(RATINGS, 0)[0], 0, device=options.device)
+    print(f"default: {-figure(RATINGS, model):.4f} in {ours:.1f} s; ratio {ours / seconds:.2f}")
 
 
 def trainer_for(
@@ -188,7 +197,6 @@ def growth(options: argparse.Namespace) -> None:
 
 def serving(options: argparse.Namespace) -> None:
     from implicit.als import AlternatingLeastSquares
-    from threadpoolctl import threadpool_limits
 
     problem = accuracy.prepare(RANKING[1], 0)[0]
     seen = problem.matrix()[:-1]
@@ -231,67 +239,65 @@ def fold_in(options: argparse.Namespace) -> None:
     print(f"90% intervals cover {covered:.1%} of test ratings")
 
 
-def _write_tables(folder: Path, tenths: int) -> None:
-    ratings, items = long_tailed(1_000_000 * tenths, 10_000 * tenths, 5_000 * tenths)
-    ratings.to_csv(folder / "ratings.csv", index=False)
-    items.to_csv(folder / "items.csv", index=False)
+def choices_fold_in(options: argparse.Namespace) -> None:
+    """A tenth of the users arrive late, one at a time, with all their rows."""
+    for task in RANKING:
+        problem, split = accuracy.prepare(task, 0)
+        late = problem.train["user"] % 10 == 0
+        model = bpfis.Recommender(progress=False, device=options.device)
+        model.fit(problem.train[~late], problem.items, context=[])
+        _ask(task.dataset, model, model.users[:40])
+        times = [timed(model.fold_in, rows)[0] for _, rows in problem.train[late].groupby("user")]
+        theirs = replace(split, test=split.test[split.test["user"] % 10 == 0])
+        ndcg = ranking_metrics(rank_held_out(model.scores, theirs, problem.items["item"]))
+        print(
+            f"{task.dataset}: median {1e3 * statistics.median(times):.0f} ms over {len(times)} "
+            f"users, whose NDCG@10 is {ndcg['full_ndcg@10']:.4f}",
+            flush=True,
+        )
 
 
-def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
-    torch.set_num_threads(options.threads)
-    started = time.perf_counter()
-    model = bpfis.Recommender(progress=False, epochs=1, device=options.device)
-    rows = len(ratings := read_table(folder / "ratings.csv"))
-    model.fit(ratings, read_table(folder / "items.csv"))
-    del ratings
-    seconds = time.perf_counter() - started
-    posterior, _ = timed(model.inclusion, model.users[:100])
-    lists, _ = timed(model.recommend, model.users[:1000])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return (
-        f"{rows:,} rows, pairs {model.settings['pairs']}: read and one epoch {seconds:.1f} s "
-        f"({rows / seconds:,.0f} rows a second); 100 users' posteriors {posterior:.1f} s; "
-        f"1,000 users' top 10 {lists:.1f} s; peak {peak:.2f} GB"
-    )
+def first_answers(options: argparse.Namespace) -> None:
+    """Selections of users who have not been asked for, and what a very heavy user changes."""
+    problem = accuracy.prepare(RATINGS, 0)[0]
+    model = bpfis.Recommender(progress=False, device=options.device)
+    model.fit(problem.train, problem.items)
+    _ask("MovieLens", model, model.users[:40])
+    print(f"inclusion for all {len(model.users)}: {timed(model.inclusion)[0]:.2f} s")
+
+    ratings, items = long_tailed(100_000, 2000, 60_000, 20, 3)
+    heavy = pd.DataFrame({"user": 1000, "item": range(50_003)})
+    heavy["rating"] = np.random.default_rng(0).normal(size=len(heavy)).round(2)
+    rows = pd.concat([ratings[ratings["user"] != 1000], heavy[:50_000]]).sort_values("user")
+    for settings in ({"sweeps": 40}, {"refine": None, "epochs": 10}):
+        model = bpfis.Recommender(progress=False, device=options.device, **settings)
+        _ask(f"beside 50,000 rows, {settings}", model.fit(rows, items), [999, 1001, 500, 1500])
+        times = [timed(model.fold_in, heavy[n : n + 1])[0] for n in range(50_000, 50_003)]
+        again = timed(model.inclusion, 999)[0]
+        print(f"one more row of theirs: {max(times):.2f} s; a neighbour again: {again:.3f} s")
 
 
-def scale(options: argparse.Namespace) -> None:
-    """Each size runs in a process of its own, so that its peak memory is its own."""
-    context = multiprocessing.get_context("spawn")
-    for tenths in (1, 10):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh,
-        ):
-            fresh.submit(_write_tables, Path(folder), tenths).result()
-            print(fresh.submit(_one_epoch, Path(folder), options).result(), flush=True)
+def _ask(label: str, model: bpfis.Recommender, users: Any) -> None:
+    """The model's first answer of all loads compiled code, so it is for someone else."""
+    model.explain(model.users[-1], item := model.items[0])
+    times = {
+        "inclusion": [timed(model.inclusion, user)[0] for user in users[::2]],
+        "explain": [timed(model.explain, user, item)[0] for user in users[1::2]],
+    }
+    print(f"{label}: slowest first", ", ".join(f"{n} {max(x):.3f} s" for n, x in times.items()))
 
 
 PARTS = {
-    "scale": scale,
-    "to-accuracy": to_accuracy,
+    "to-rmse": to_rmse,
+    "to-ndcg": to_ndcg,
     "steps": steps,
     "growth": growth,
     "serving": serving,
     "fold-in": fold_in,
+    "choices-fold-in": choices_fold_in,
+    "first-answers": first_answers,
 }
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no part is named {unknown.pop()!r}")
-    torch.set_num_threads(options.threads)
-    for part in options.parts or PARTS:
-        print(f"\n{part}", flush=True)
-        PARTS[part](options)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", UserWarning)  # short chains say that they are short
+    run_parts(__doc__, PARTS)
