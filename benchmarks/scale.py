@@ -33,12 +33,18 @@ def planted(rows: int, features: tuple[int, int] = TAGS) -> tuple[Any, Any]:
     return long_tailed(rows, rows // 100, rows // 200, *features)
 
 
-def _main_command(folder: str) -> tuple[float, float]:
+def _main_command(folder: str) -> tuple[float, float, float]:
+    from numba.core.event import install_timer
+
     from bpfis.cli import main
 
-    with contextlib.redirect_stdout(io.StringIO()):
+    compiling = [0.0]
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        install_timer("numba:compile", compiling.append),
+    ):
         main(["run", "--dataset", "movielens", "--quiet", "--out", folder, "--overwrite"])
-    return peak_memory(), Path(folder, "model.bpfis").stat().st_size / 1e6
+    return sum(compiling), peak_memory(), Path(folder, "model.bpfis").stat().st_size / 1e6
 
 
 def command(options: argparse.Namespace) -> None:
@@ -46,8 +52,12 @@ def command(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NUMBA_CACHE_DIR"] = f"{folder}/compiled"
         for label in ("first run", "second run"):
-            seconds, [(peak, size)] = timed(apart, _main_command, (f"{folder}/run",))
-            print(f"{label}: {seconds:.0f} s, {peak:.2f} GB; a model of {size:.0f} MB", flush=True)
+            seconds, [(compiling, peak, size)] = timed(apart, _main_command, (f"{folder}/run",))
+            print(
+                f"{label}: {seconds:.0f} s, of which {compiling:.0f} compiling; {peak:.2f} GB; "
+                f"a model of {size:.0f} MB",
+                flush=True,
+            )
         del os.environ["NUMBA_CACHE_DIR"]
 
 
@@ -137,7 +147,7 @@ def _worker(folder: Path, name: str, rank: int, size: int, epochs: int) -> tuple
     return seconds, peak_memory(), model.curves["elbo"].iloc[-1]
 
 
-def shards(options: argparse.Namespace, rows: int = 5 * MILLION, epochs: int = 10) -> None:
+def shards(options: argparse.Namespace, rows: int = 8 * MILLION, epochs: int = 6) -> None:
     """One worker and then two, of a thread each. The fixed part is the peak with few rows."""
     with tempfile.TemporaryDirectory() as folder:
         apart(_write_folders, (Path(folder), rows))

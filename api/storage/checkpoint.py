@@ -127,7 +127,8 @@ class TeamCheckpoint(Checkpoint):
         from torch.distributed import checkpoint
 
         self.turn = TURNS[self.turn == TURNS[0]]
-        writer = checkpoint.FileSystemWriter(self.path / self.turn, overwrite=True)
+        Path(self.path, self.turn, ".metadata").unlink(missing_ok=True)  # or torch would warn
+        writer = checkpoint.FileSystemWriter(self.path / self.turn)
         try:
             with exchanging():
                 checkpoint.save(nested(**{str(self.team.rank): state}), storage_writer=writer)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -65,6 +67,7 @@ class Trainer:
         self.records: list[list[float]] = []  # by epoch: ELBO, validation loss, temperature
         self.best: Values = {}
         self.stretches: Values = {}  # this epoch's gradient for `stretch`
+        self._travelling: tuple[Future[Gradients], float] | None = None  # and their step size
 
     def points(self) -> Values:
         """The parameters that have no distribution in the guide."""
@@ -163,8 +166,28 @@ class Trainer:
         )
         for name, gradient in stretches.items():
             self.stretches[name] = gradient + self.stretches.get(name, 0)
-        rate, points = plan.learning_rate * (1 - progress), self.points()
-        for name, (gradient, place) in self.shared(gradients).items():
+        rate = plan.learning_rate * (1 - progress)
+        if self.team.size == 1:
+            self._ascend(gradients, rate)
+        else:
+            # Gradients travel while the next ones are computed, so that no worker waits for a
+            # slower one. What workers share is then one step behind.
+            self._catch_up()
+            self._travelling = self._courier.submit(self.shared, gradients), rate
+        return value
+
+    @cached_property
+    def _courier(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1)
+
+    def _catch_up(self) -> None:
+        if self._travelling:
+            (gradients, rate), self._travelling = self._travelling, None
+            self._ascend(gradients.result(), rate)
+
+    def _ascend(self, gradients: Gradients, rate: float) -> None:
+        plan, guide, epoch, points = self.plan, self.guide, len(self.records), self.points()
+        for name, (gradient, place) in gradients.items():
             selection = name in guide.sites and not guide.sites[name].width
             if plan.alternate and selection != bool(epoch % 2):
                 continue
@@ -177,7 +200,6 @@ class Trainer:
             else:
                 size = POINT_SPEED * rate / len(self.blocks) ** 0.5
                 self.optimizer.ascend(name, points[name], gradient, size)
-        return value
 
     def _step_rate(self, name: str, gradient: Tensor, size: float) -> None:
         """Move a pooled coins' rate on the scale of log-odds, under its Beta prior."""
@@ -213,6 +235,7 @@ class Trainer:
                 self.step(block, (epoch + position / blocks) / plan.epochs)
                 for position, block in enumerate(torch.randperm(blocks, generator=shuffle).tolist())
             ]
+            self._catch_up()
             total = float(self.team.sum(torch.stack(values).sum()))
             self._check(math.isfinite(total))
             with torch.no_grad():

@@ -129,7 +129,7 @@ def test_a_killed_worker_loses_only_the_work_since_the_checkpoint(tmp_path):
         "Resuming after epoch [1-9]", finish(start([*command, "resumed"], tmp_path))[0]
     )
     assert not (tmp_path / "resumed.checkpoint").exists()
-    finish(start([*command, "whole"], tmp_path))
+    assert not any("warning" in x.lower() for x in finish(start([*command, "whole"], tmp_path)))
     both = zip(*(bpfis.shards(tmp_path / name) for name in ("resumed", "whole")), strict=True)
     for (resumed, users), (whole, _) in both:
         np.testing.assert_array_equal(resumed.scores(users), whole.scores(users))
