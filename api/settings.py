@@ -38,6 +38,7 @@ Natural = Annotated[int, Ge(0), "a whole number, 0 or more"]
 Sweeps = Annotated[int, Ge(5), "a whole number, 5 or more"]
 Chains = Annotated[int, Ge(1), Le(30), "a whole number from 1 to 30"]
 Positive = Annotated[float, Gt(0), Lt(math.inf), "a number above 0"]
+Weight = Annotated[float, Ge(0), Lt(math.inf), "a number, 0 or more"]
 Rate = Annotated[float, Gt(0), Lt(1), "a probability above 0 and below 1"]
 Rates = Annotated[Mapping[Any, Rate], "a mapping from features to such probabilities"]
 Probability = Annotated[float, Ge(0), Le(1), "a probability"]
@@ -134,7 +135,7 @@ class Settings:
 
     epochs: Count | None = setting(None, FITTING, "passes of SVI")
     learning_rate: Positive | None = setting(None, FITTING, "first step, in priors' scales")
-    kl_weight: Positive | None = setting(None, FITTING, "below 1, tempers the weights' KL")
+    kl_weight: Weight | None = setting(None, FITTING, "below 1, tempers the weights' KL")
     batch_size: Count | None = setting(None, FITTING, "rows in a step")
     refine: Literal["auto", "gibbs", "none"] | None = setting(
         "auto", FITTING, "full Gibbs chains after SVI, for ratings and clicks"
@@ -195,7 +196,7 @@ class Settings:
                 "ordinal likelihood, without a preset"
             )
         defaults = DEFAULTS[feedback] | {"history": listed}
-        defaults |= {"kl_weight": 1.0} if self.preset else {}
+        defaults |= {"kl_weight": 0.0, "learning_rate": 0.1} if self.preset else {}
         plain = self.model == "bp-fm" and not (own_network or self.preset or self.share_selections)
         settings = self._filled(defaults | {"slab": "personal" if plain else "embedding"})
         return settings if self.refine == "auto" else settings.refined(feedback, bool(self.refine))

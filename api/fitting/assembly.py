@@ -54,12 +54,18 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
         if settings.likelihood == "ordinal":
             raise ValueError("`preset='paper'` has a Normal likelihood, not an ordinal one")
         extended = grouped or settings.learn_rates or settings.order > 2
-        if not personal or extended or settings.pairs == "pooled" or own:
+        if (
+            settings.model not in ("bp-fm", "bp-nfm", "fm", "nfm")
+            or extended
+            or settings.pairs == "pooled"
+            or own
+        ):
             raise ValueError(
-                "`preset='paper'` needs the model bp-fm or bp-nfm, with no groups, learned rates, "
-                "triples, pooled pairs, interaction or likelihood of your own"
+                "`preset='paper'` needs the model bp-fm, bp-nfm, fm or nfm, with no groups, "
+                "learned rates, triples, pooled pairs, interaction or likelihood of your own"
             )
-        recipe, likelihood = systems.PAPER, Normal(user_noise=False)
+        recipe = replace(systems.PAPER, selections=recipe.selections)
+        likelihood = Normal(user_noise=False)
     if interaction is not None and (recipe.network or not recipe.embeddings):
         raise ValueError("interaction needs a model with embeddings, and no network of its own")
 
@@ -180,7 +186,7 @@ def empty_guide(
     guide = Guide(model, priors.start(model.system), {}, {})
     if settings.preset:
         with seeded(settings.seed):
-            guide.pair_guide = PairGuide(design.features, settings.k, settings.model == "bp-nfm")
+            guide.pair_guide = PairGuide(design.features, settings.k, "nfm" in settings.model)
         for name in model.system.weights:
             guide.hyper[f"{name}/scale"].fill_(1)
     for module in guide.modules().values():
@@ -189,7 +195,7 @@ def empty_guide(
 
 
 def plan_for(settings: Settings) -> Plan:
-    assert settings.epochs and settings.learning_rate and settings.kl_weight
+    assert settings.epochs and settings.learning_rate and settings.kl_weight is not None
     steps = (settings.epochs, settings.learning_rate, settings.kl_weight, settings.seed)
     return Plan(*steps, learn_priors=not settings.preset, alternate=bool(settings.preset))
 

@@ -32,6 +32,8 @@ def upgraded(
         arrays[name] = array
     if meta["settings"]["refine"]:
         arrays = _as_draws(arrays, len(old["gated"]))
+    if "member0/pair_guide/mu" in arrays:
+        arrays["member0/pair_guide/version1"] = np.ones((), np.float32)
     layout, module = meta["layout"], meta["interaction"]
     for settings in (meta["asked"], meta["settings"]):
         # Any value was taken for these, and was true or false as Python has it.

@@ -31,7 +31,6 @@ CHECKS, MANY_ROWS, SWEEPS_OF_MANY = (200, 300, 400), 50_000, 120
 # The mean over kept draws of a cell's selection counts as at least this, in `_recentred`.
 SELDOM = 0.25
 ROWS_AT_ONCE, SWEEPS_AT_ONCE = 1_000_000, 10
-FULL_SWEEPS = 10  # at the start, in which every kernel has a turn
 # How many quantities of each kind are watched, and the share of all that may still fail.
 WATCHED, TOLERATED = 80, 0.05
 
@@ -89,11 +88,12 @@ class FullChains:
     @property
     def _warm_up(self) -> int:
         """The sweeps that are left out."""
-        return self.checks[0] // 4
+        return self.checks[-1] // 4
 
     def _sweep(self, number: int, done: int) -> None:
-        chain, turn = self.chains[number], done if done >= min(FULL_SWEEPS, self._warm_up) else None
-        step = Step(self._rng(number, done), done < self._warm_up, number=turn)
+        chain, warm_up = self.chains[number], done < self._warm_up
+        # No kernel rests during warm-up: where pairs matter, their scale has far to climb.
+        step = Step(self._rng(number, done), warm_up, number=None if warm_up else done)
         own = {name: chain.kernels[name] for name in self._of_users}
         chain.now, _ = sweep(own, chain.now, step)
         if not step.warm_up and self._selects:  # while its conditionals are still those noted

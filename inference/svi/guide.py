@@ -1,5 +1,6 @@
 """The mean-field guide: a table of parameters for each site of the model."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.svi.elbo import Weights
-from bpfis.inference.svi.paper_guide import PairGuide
+from bpfis.inference.svi.paper_guide import START_INCLUSION, START_SCALE, PairGuide
 from bpfis.model.generative import Model
 from bpfis.model.priors import logit
 from bpfis.model.rng import generator_for, normal
@@ -70,7 +71,11 @@ class Guide:
         """Start with small, distinct embeddings and with no evidence on any selection."""
         for name, site in self.sites.items():
             self.tables[name] = self.prior_rows(site, self.keys[site.space])
-            if site.width:
+            if self.pair_guide:
+                self._start_as_the_paper(
+                    site, generator_for(self.model.design.device, seed, *name.encode())
+                )
+            elif site.width:
                 log_scale = self.tables[name][:, 1]
                 # An embedding that stands alone is a factor of three, with no gradient near zero.
                 spread = log_scale.exp() * (0.1 if site.scalar else 0.7)
@@ -78,6 +83,14 @@ class Guide:
                 rng = generator_for(spread.device, seed, *name.encode())
                 loc = spread * normal(log_scale, rng)
                 self.tables[name] = torch.stack([loc, log_scale - 1.5], 1)
+
+    def _start_as_the_paper(self, site: Site, rng: torch.Generator) -> None:
+        table = self.tables[site.name]
+        if site.width:
+            table[:, 0], table[:, 1] = START_SCALE * normal(table[:, 0], rng), math.log(START_SCALE)
+        else:
+            prior = self.model.priors.rate(site.name, self.keys[site.space], self.hyper)
+            table += logit(torch.full_like(table, START_INCLUSION)) - logit(prior)
 
     def prior_rows(self, site: Site, keys: Tensor) -> Tensor:
         if not site.width:

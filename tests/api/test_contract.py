@@ -93,9 +93,8 @@ def test_it_learns(system, request):
     else:
         train, test = (rows.set_axis(["user", "item", "rating"], axis=1) for rows in (train, test))
         baseline = ((tuned_biases(train, test).predict(test) - test["rating"]) ** 2).mean()
-    if "preset" in system.settings:
-        chance = 0.5 if system.feedback == "implicit" else test["rating"].var()
-        assert system.loss(system.model, test) < 0.95 * chance
+    if "preset" in system.settings and system.feedback == "ratings":
+        assert system.loss(system.model, test) < 0.95 * test["rating"].var()
         request.applymarker(pytest.mark.xfail(reason="the preset is below these", strict=True))
     assert system.loss(system.model, test) < baseline
 

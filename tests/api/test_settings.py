@@ -26,7 +26,7 @@ def test_a_switch_means_what_it_says(given, meant):
         ({"population": "perhaps"}, "population is 'perhaps'; it must be true or false"),
         ({"k": 2.5}, "k is 2.5; it must be a whole number, 1 or more"),
         ({"groups": "many"}, "a whole number, 1 or more, or one of auto"),
-        ({"kl_weight": float("nan")}, "a number above 0"),
+        ({"kl_weight": float("nan")}, "a number, 0 or more"),
         ({"pi1": {"war": 2}}, "a mapping from features"),
         ({"model": "fm", "groups": 2}, "groups need personal selections"),
         ({"model": "fis", "refine": "gibbs"}, "shared selections"),

@@ -272,3 +272,9 @@ def test_row_adam_is_a_plain_adam_for_each_row():
             twin[row] += rate * units * first[row] / (second[row].sqrt() + 1e-6)
         assert_close(table, twin)
         assert (table != before).any(1).nonzero()[:, 0].tolist() == sorted(rows.tolist())
+
+
+@pytest.mark.parametrize("neural", [False, True])
+def test_a_pair_of_unlearned_features_adds_neither_weight_nor_noise(neural):
+    loc, log_scale = PairGuide(30, 16, neural)(torch.combinations(torch.arange(30)).T).unbind(1)
+    assert loc.abs().sum() < 1 and (2 * log_scale).exp().sum() < 1e-3
