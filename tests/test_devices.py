@@ -232,8 +232,7 @@ class Nondeterministic(TorchDispatchMode):
 
 @needs_gpu
 @pytest.mark.parametrize("name", FITS)
-def test_a_gpu_can_be_deterministic(name, planted, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+def test_a_gpu_can_be_deterministic(name, planted):
     torch.use_deterministic_algorithms(True)
     try:
         first, second = (whole_path(planted, name, "cuda")[0].scores([0, 11]) for _ in range(2))

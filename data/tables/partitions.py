@@ -61,7 +61,12 @@ class Partitions:
             expected = "expected a pandas DataFrame, or a folder of Parquet files"
             raise DataError(f"ratings: {expected}, not {self.source!r}")
         with _reading(self.source):
+            # A folder's value stays text, as a cell of CSV does: 007 is not 7.
             found = dataset.dataset(folder, format="parquet", partitioning="hive")
+            own = dataset.dataset(found.files[:1], format="parquet").schema.names
+            text = pa.schema((name, pa.string()) for name in found.schema.names if name not in own)
+            named = dataset.partitioning(text, flavor="hive")
+            found = dataset.dataset(folder, format="parquet", partitioning=named)
         self.parts = sorted(found.get_fragments(), key=lambda part: part.path)
         if not self.parts:
             raise DataError(f"{self.source}: this folder has no Parquet files")

@@ -14,7 +14,9 @@ from bpfis.data.tables.partitions import Partitions, hashes
 @pytest.fixture(scope="module")
 def rows():
     random = np.random.default_rng(0)
-    rows = pd.DataFrame({"user": random.integers(300, size=3000), "year": np.arange(3000) // 1000})
+    rows = pd.DataFrame(
+        {"user": random.integers(300, size=3000), "year": np.repeat(["007", "07", "7"], 1000)}
+    )
     return rows.assign(item=random.zipf(1.5, 3000), rating=random.integers(1, 6, 3000))
 
 
@@ -27,14 +29,14 @@ def folder(rows, tmp_path_factory):
 
 
 def test_a_folder_is_one_table_with_its_partitions_as_a_column(rows, folder):
-    whole = Partitions(folder).whole()
+    whole = Partitions(folder).whole().astype({"year": str})
     pd.testing.assert_frame_equal(whole[rows.columns], rows, check_dtype=False)
 
 
 @given(st.integers(1, 7))
 def test_shards_hold_every_row_once_and_each_user_whole(rows, folder, count):
     shards = [Partitions(folder).shard(number, count)[0] for number in range(count)]
-    joined = pd.concat(shards).sort_index()[rows.columns]
+    joined = pd.concat(shards).sort_index()[rows.columns].astype({"year": str})
     pd.testing.assert_frame_equal(joined, rows, check_dtype=False)
     assert sum(shard["user"].nunique() for shard in shards) == rows["user"].nunique()
     assert max(map(len, shards)) < 1.5 * len(rows) / count
