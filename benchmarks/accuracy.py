@@ -66,6 +66,7 @@ def ours(problem: Problem, seed: int, validate: bool = True, **settings: Any) ->
     return model if "rating" in problem.train else model.scores
 
 
+NO_PAIRS = bpfis.Heredity(none="off", some="off", all="off")
 NOISE = ["noise-ranking", "noise-ratings"]
 RATED, RANKED = ["ratings", "timed-ratings"], ["ranking", "time", "lists"]
 SYSTEMS = {
@@ -73,16 +74,17 @@ SYSTEMS = {
     "bpfis-alone": System(ours, [{"validate": False}], ["time", "cold"]),
     "bpfis-plays": System(ours, [{"weight": "plays"}], ["ranking"], "lastfm"),
     "bpfis-dense": System(ours, [{"model": "fm"}], ["ranking", "ratings", *NOISE]),
+    "bpfis-strong": System(ours, [{"heredity": "strong"}], ["ratings"]),
+    "bpfis-no-pairs": System(ours, [{"heredity": NO_PAIRS}], ["ratings"]),
+    "bpfis-embedding": System(ours, [{"slab": "embedding"}], ["ratings"]),
     "bpfis-svi": System(ours, [{"refine": None}], ["ratings"]),
     "popularity": System(peers.popularity, [{}], [*RANKED, "cold"]),
     "recent-popularity": System(peers.recent_popularity, peers.RECENT_GRID, ["time"]),
     "ease": System(peers.ease, peers.EASE_GRID, RANKED),
+    "recent-ease": System(peers.recent_ease, peers.RECENT_EASE_GRID, ["time"]),
     "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),
-    "lightfm-ids": System(peers.lightfm, peers.LIGHTFM_IDS_GRID, ["ranking"]),
-    "lightfm-features": System(
-        peers.lightfm, peers.LIGHTFM_FEATURES_GRID, ["ranking", "noise-ranking"]
-    ),
-    "lightfm-cold": System(peers.lightfm, peers.LIGHTFM_COLD_GRID, ["cold"]),
+    "lightfm": System(peers.lightfm, peers.LIGHTFM_GRID, ["ranking"]),
+    "lightfm-cold": System(partial(peers.lightfm, cold=True), peers.LIGHTFM_COLD_GRID, ["cold"]),
     "biases": System(peers.biases, [{}], ["ratings"]),
     "myfm": System(peers.myfm, peers.MYFM_GRID, ["ratings", "noise-ratings"]),
     "myfm-probit": System(peers.myfm_probit, peers.PROBIT_GRID, ["ratings"]),
@@ -178,7 +180,7 @@ def _errors(fitted: Any, rows: pd.DataFrame) -> dict[str, np.ndarray]:
         return {"error": np.asarray(found) - rating}
     levels, chances = found.columns.to_numpy(float), found.to_numpy()
     true = chances[rating[:, None] == levels]
-    return {"error": chances @ levels - rating, "log_probability": np.log(true)}
+    return {"error": chances @ levels - rating, "log_density": np.log(true)}
 
 
 def _lists(task: Task, scorer: Scorer, seed: int, part: str) -> pd.DataFrame:
@@ -233,6 +235,8 @@ def tune(task: Task, system: System, folder: Path) -> tuple[dict[str, Any], Any]
     tried = json.loads(path.read_text()) if path.exists() else {}
     best, best_model, best_loss = system.grid[0], None, np.inf
     for setting in system.grid:
+        if setting.get("user_features") and prepare(task, seed)[0].users is None:
+            continue
         model = None
         if _key(setting) not in tried:
             model = system.fit(prepare(task, seed)[0], seed, **setting)
@@ -273,7 +277,7 @@ def report(task: Task, out: Path, reference: str | None) -> str:
                 tables.append(_noise_table(name, clean, noisy))
     elif results:
         table = as_table(summarize(results, reference if reference in results else None))
-        for column in ("log_probability", "disliked_hits", "rare_share"):
+        for column in ("disliked_hits", "rare_share"):
             having = {n: frames for n, frames in results.items() if column in frames[0]}
             means = {n: np.mean([one[column].mean() for one in having[n]]) for n in having}
             table = table.assign(**{column: pd.Series(means).round(4)}) if means else table

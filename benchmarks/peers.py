@@ -9,17 +9,19 @@ Each library is imported by the function that needs it. None is a dependency of 
 import contextlib
 import io
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
 from bpfis.analysis import baselines
-from bpfis.analysis.evaluation import Scorer
+from bpfis.analysis.evaluation import Scorer, rank_held_out, ranking_metrics
+from bpfis.data.splits import Split
 
 Predictor = Callable[[pd.DataFrame], np.ndarray]
 FACTORS = 64
@@ -74,6 +76,13 @@ class Problem:
                 fields.append(sparse.csr_matrix(entries, (count, len(distinct))))
         return fields
 
+    def validation_ndcg(self, scorer: Scorer, cold: bool) -> float:
+        """For stopping early. Cold items are ranked among themselves, as in their test."""
+        split = Split(self.train, self.validation, self.validation[:0])
+        items = self.validation["item"] if cold else self.item_ids
+        ranks = rank_held_out(scorer, split, items, part="validation", max_users=2000)
+        return ranking_metrics(ranks)["full_ndcg@10"]
+
     def scorer(self, user_vectors: np.ndarray, item_vectors: np.ndarray) -> Scorer:
         def score(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
             scores = user_vectors[self.user_positions(users)] @ item_vectors.T
@@ -108,20 +117,48 @@ def biases(problem: Problem, seed: int) -> Predictor:
 EASE_GRID = grid(penalty=(20, 50, 100, 200, 400, 800))
 
 
-def ease(problem: Problem, seed: int, penalty: float) -> Scorer:
+def ease(
+    problem: Problem, seed: int, penalty: float, histories: sparse.csr_matrix | None = None
+) -> Scorer:
     """Steck's item × item regression, solved in the space of users, who are far fewer.
 
-    The scores are X - XP / diag(P), with P = inv(X'X + penalty I). By Woodbury's identity,
-    XP = inv(XX' + penalty I) X and penalty P = I - X'XP, so no item × item matrix is formed.
+    Histories H, by default the training matrix X, score H - HP / diag(P), where P is
+    inv(X'X + penalty I). By Woodbury's identity, penalty P = I - X' inv(XX' + penalty I) X, so no
+    item × item matrix is formed.
     """
     x = problem.matrix()
+    histories = x if histories is None else histories
     inverse = linalg.inv((x @ x.T).toarray().astype(float) + penalty * np.eye(x.shape[0]))
     xp = (x.T @ inverse.astype(np.float32)).T
     diagonal = (1 - np.asarray(x.multiply(xp).sum(axis=0)).ravel()) / penalty
 
     def score(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
-        rows = problem.user_positions(users)
-        return (x[rows].toarray() - xp[rows] / diagonal)[:, problem.item_ids.get_indexer(items)]
+        own = histories[problem.user_positions(users)]
+        hp = (own.toarray() - (own @ x.T).toarray() @ xp) / penalty
+        return (own.toarray() - hp / diagonal)[:, problem.item_ids.get_indexer(items)]
+
+    return score
+
+
+RECENT_EASE_GRID = grid(penalty=(100, 400), half_life=(1, 2, 5, 20, 80), share=(0.02, 0.05, 0.2))
+
+
+def recent_ease(
+    problem: Problem, seed: int, penalty: float, half_life: float, share: float
+) -> Scorer:
+    """EASE on histories in which a row's weight halves with every `half_life` later rows.
+
+    A user with no history gets recent popularity.
+    """
+    train, shape = problem.train, problem.matrix().shape
+    later = train.groupby("user")["timestamp"].rank(ascending=False) - 1
+    at = problem.user_positions(train["user"]), problem.item_ids.get_indexer(train["item"])
+    weights = sparse.csr_matrix((0.5 ** (later / half_life), at), shape, np.float32)
+    known, new = ease(problem, seed, penalty, weights), recent_popularity(problem, seed, share)
+
+    def score(users: Sequence[Any], items: Sequence[Any]) -> np.ndarray:
+        has_rows = pd.Index(users).isin(problem.user_ids)[:, None]
+        return np.where(has_rows, known(users, items), new(users, items))
 
     return score
 
@@ -153,45 +190,56 @@ def ials(
     return problem.scorer(model.user_factors, model.item_factors)
 
 
-LIGHTFM_IDS_GRID = grid(penalty=(1e-5, 1e-4, 1e-3), epochs=(15, 40))
-LIGHTFM_FEATURES_GRID = grid(penalty=(1e-5, 1e-4, 1e-3), feature_weight=(0.5, 2.0))
-LIGHTFM_COLD_GRID = grid(
-    penalty=(1e-5, 1e-4, 1e-3), item_ids=(False, True), feature_weight=(2.0,), warm_only=(True,)
-)
+LIGHTFM_GRID = [
+    *grid(features=(None, "shared"), penalty=(1e-5, 1e-4, 1e-3), max_sampled=(100,)),
+    *grid(features=("raw",), penalty=(1e-6, 1e-4), max_sampled=(100,)),
+    *grid(features=("shared",), penalty=(1e-3,), max_sampled=(10,)),
+    *grid(features=("shared",), penalty=(1e-3,), max_sampled=(10, 100), user_features=(True,)),
+]
+LIGHTFM_COLD_GRID = [
+    *grid(features=("raw", "shared"), penalty=(1e-6, 1e-5, 1e-4), item_ids=(False, True)),
+    *grid(features=("raw",), penalty=(1e-5,), user_features=(True,)),
+]
+LIGHTFM_CHECKS, LIGHTFM_PATIENCE = (1, 2, 3, 5, 8, 12, 18, 27, 40), 2
+LIGHTFM_COLD_CHECKS = (*LIGHTFM_CHECKS, 60, 90)
 
 
 def lightfm(
     problem: Problem,
     seed: int,
+    features: Literal["raw", "shared"] | None,
     penalty: float,
-    epochs: int = 25,
-    feature_weight: float = 0.0,
+    max_sampled: int = 10,
     item_ids: bool = True,
-    warm_only: bool = False,
+    user_features: bool = False,
+    cold: bool = False,
+    epochs: int | None = None,
     threads: int = 1,
-    callback: Callable[[int, Scorer], bool] | None = None,
 ) -> Scorer:
-    """LightFM with the WARP loss. An id weighs 1, and a row's features share `feature_weight`.
+    """LightFM with the WARP loss. Without `epochs` it keeps its best epoch on the validation rows.
 
-    `warm_only` keeps items without training rows from being drawn as negatives, which would teach
-    the model to dislike the very items of a cold-start test. `callback(epoch, scorer)` runs after
-    each epoch, and stops the fit by returning True.
+    An id weighs 1. So does each raw feature, while shared ones divide 2 among a row's. `cold` keeps
+    items without training rows from being drawn as negatives, which would teach the model to
+    dislike the very items of a cold-start test.
     """
     from lightfm import LightFM
 
     def design(role: str, with_ids: bool) -> sparse.csr_matrix:
         ids, *fields = problem.fields(role)
-        if not fields or not feature_weight:
+        if not fields or not features or (role == "user" and not user_features):
             return ids
-        features = feature_weight * _sharing_one(sparse.hstack(fields))
-        return sparse.hstack([ids, features] if with_ids else [features], "csr", np.float32)
+        own = sparse.hstack(fields)
+        own = own if features == "raw" else 2 * _sharing_one(own)
+        return sparse.hstack([ids, own] if with_ids else [own], "csr", np.float32)
 
     users, items, x = design("user", True), design("item", item_ids), problem.matrix()
-    shown = np.flatnonzero(x.getnnz(axis=0) >= warm_only)
-    interactions, shown_items = x[:, shown].tocoo(), items[shown]
-    model = LightFM(FACTORS, loss="warp", item_alpha=penalty, user_alpha=penalty, random_state=seed)
+    shown = np.flatnonzero(x.getnnz(axis=0) >= cold)
+    rows = x[:, shown].tocoo(), users, items[shown]
+    penalties = {"item_alpha": penalty, "user_alpha": penalty}
+    model = LightFM(FACTORS, loss="warp", max_sampled=max_sampled, random_state=seed, **penalties)
 
-    def scorer() -> Scorer:
+    def after(more: int) -> Scorer:
+        model.fit_partial(*rows, epochs=more, num_threads=threads)
         _, user_vectors = model.get_user_representations(users)
         item_bias, item_vectors = model.get_item_representations(items)
         return problem.scorer(
@@ -199,11 +247,17 @@ def lightfm(
             np.column_stack([item_vectors, item_bias]),
         )
 
-    for epoch in range(1, epochs + 1):
-        model.fit_partial(interactions, users, shown_items, num_threads=threads)
-        if callback is not None and callback(epoch, scorer()):
+    if epochs:
+        return after(epochs)
+    scorers, figures, checks = [], [], LIGHTFM_COLD_CHECKS if cold else LIGHTFM_CHECKS
+    for more in np.diff(checks, prepend=0).tolist():
+        scorers.append(after(more))
+        figures.append(problem.validation_ndcg(scorers[-1], cold))
+        if len(figures) - np.argmax(figures) > LIGHTFM_PATIENCE:
             break
-    return scorer()
+    best = int(np.argmax(figures))
+    print(f"LightFM: {figures[best]:.4f} at epoch {checks[best]}", file=sys.stderr)
+    return scorers[best]
 
 
 MYFM_GRID = grid(initial_scale=(0.03, 0.1, 0.3), normalise=(False, True))
@@ -216,13 +270,11 @@ def myfm(
     normalise: bool = False,
     epochs: int = 200,
     threads: int = 1,
-    callback: Callable[[int, np.ndarray], bool] | None = None,
 ) -> Predictor:
     """myFM's Gibbs sampler, with a prior for each field, on its quick relational blocks.
 
-    `normalise` makes a row's values in each field add up to 1. `callback(sweep, predictions)` gets
-    the posterior mean so far on the validation rows after each sweep past the burn-in, and stops
-    the fit by returning True. The sampler has one thread: `threads` serves prediction only.
+    `normalise` makes a row's values in each field add up to 1. The sampler has one thread:
+    `threads` serves prediction only.
     """
     from myfm import MyFMRegressor, RelationBlock
 
@@ -239,15 +291,6 @@ def myfm(
             RelationBlock(problem.item_ids.get_indexer(frame["item"]), items),
         ]
 
-    watched, total = blocks(problem.validation), np.zeros(len(problem.validation))
-
-    def after_sweep(index: int, draw: Any, *_: Any) -> tuple[bool, None]:
-        if callback is None or index < MYFM_BURN_IN:
-            return False, None
-        total[:] += draw.predict_score(sparse.csr_matrix((len(total), 0)), watched)
-        mean = np.clip(total / (index + 1 - MYFM_BURN_IN), *bounds)
-        return bool(callback(index + 1, mean)), None
-
     model = MyFMRegressor(rank=MYFM_RANK, init_stdev=initial_scale, random_seed=seed)
     with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
         model.fit(
@@ -257,7 +300,7 @@ def myfm(
             n_iter=epochs,
             n_kept_samples=epochs - MYFM_BURN_IN,
             group_shapes=[field.shape[1] for side in fields for field in side],
-            callback=after_sweep,
+            callback=lambda *_: (False, None),
         )
     workers = threads if threads > 1 else None
     return lambda frame: np.clip(model.predict(None, blocks(frame), n_workers=workers), *bounds)

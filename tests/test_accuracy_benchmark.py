@@ -34,6 +34,18 @@ def test_ease_equals_its_item_by_item_form(accuracy):
     assert not scorer([99], range(150)).any()
 
 
+def test_recent_ease_halves_old_rows_and_gives_new_users_what_is_recent(accuracy):
+    x, rows = (TASTE > 0.8).astype(float), LIKED.assign(timestamp=LIKED["item"])
+    inverse = np.linalg.inv(x.T @ x + 5 * np.eye(150))
+    later = x[:, ::-1].cumsum(1)[:, ::-1] - 1
+    expected = (x * 0.5 ** (later / 3)) @ (np.eye(150) - inverse / np.diag(inverse))
+    problem = accuracy.Problem(rows, rows[:0], ITEMS, None)
+    scorer = accuracy.peers.recent_ease(problem, 0, penalty=5, half_life=3, share=0.1)
+    assert scorer(range(20), range(150)) == approx(expected, abs=1e-4)
+    new = scorer([99], range(150))[0]
+    assert not new[:120].any() and new[140:] == approx(x.sum(0)[140:])
+
+
 def test_fields_line_up_with_their_ids(accuracy):
     ids, genres = accuracy.Problem(LIKED, LIKED[:0], ITEMS[::-1], None).fields("item")
     assert ids.shape == (150, 150)

@@ -39,12 +39,26 @@ SYSTEMS: dict[str, dict[str, Any] | None] = {
     "popularity": None,
     **{name: {"model": name, "history": False} for name in reversed(MODELS)},
     "bp-fm-strong": {"heredity": "strong", "history": False},
+    "bp-fm-personal": {"slab": "personal", "history": False},
+    "bp-fm-personal-strong": {"slab": "personal", "heredity": "strong", "history": False},
     "bp-fm-history": {},
     "bp-fm-paper": {"preset": "paper"},
     "bp-nfm-paper": {"preset": "paper", "model": "bp-nfm"},
 }
-SIZED = ("fm", "bp-fm", "nfm", "bp-nfm")
-ABLATED = ("fm", "fis", "bp-fm", "bp-fm-strong", "nfm", "bp-nfm")
+SIZED = ("fm", "sfm", "afm", "nfm", "bp-fm", "bp-nfm")  # the paper's six
+CURVES = ("fm", "bp-fm", "nfm", "bp-nfm")
+ABLATED = ("fm", "fis", "bp-fm", "bp-fm-strong", "bp-fm-personal", "nfm", "bp-nfm")
+# What each of the paper's claims needs: that the first system of each pair beats the second.
+CLAIMS = {
+    "selection helps": [
+        ("bp-fm", "fm"),
+        ("bp-fm-personal", "fm"),
+        ("bp-nfm", "nfm"),
+    ],
+    "personal beats common": [("bp-fm", "fis"), ("bp-fm-personal", "fis"), ("bp-fm", "sfm")],
+    "a network helps": [("bp-nfm", "bp-fm"), ("bp-nfm-paper", "bp-fm-paper")],
+    "weak beats strong": [("bp-fm", "bp-fm-strong"), ("bp-fm-personal", "bp-fm-personal-strong")],
+}
 QUICK_USERS, QUICK_ITEMS = 40, 150
 
 
@@ -132,13 +146,13 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
             _log.info("%s: %s, k = %d, seed %d", data.name, system, k, seed)
             scorer, curves = popularity(split.train), None
             if settings is not None:
-                # The paper's systems share their weights among users.
-                slab = "auto" if "preset" in settings else "embedding"
-                asked = Settings(k=k, seed=seed, slab=slab, **plan.settings | settings)
+                # The paper's systems share their weights among users, and its features are items'.
+                slab, theirs = ("auto", None) if "preset" in settings else ("embedding", users)
+                asked = Settings(k=k, seed=seed, **{"slab": slab} | plan.settings | settings)
                 # Every system is given the same sizes, whether or not it has a use for them.
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".* has no effect")
-                    fit = fit_tables(asked, split.train, items, users, validation=split.validation)
+                    fit = fit_tables(asked, split.train, items, theirs, validation=split.validation)
                 scorer, curves = _scorer(fit), fit.curves
             if (system, k, seed) == ("bp-fm", plan.sizes[0], plan.seeds[0]):
                 figure = showcase.case_study(fit, *showcase.choose(fit))
@@ -151,13 +165,21 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
 
 
 def _tables(plan: Study, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Write results.csv and ablation.csv, and yield their parts for reading."""
-    results, ablations = [], []
+    """Write results.csv, claims.csv and ablation.csv, and yield their parts for reading."""
+    results, claims, ablations = [], [], []
     for name in names:
         runs = {s: frames for s in SYSTEMS if (frames := plan.results(name, s, plan.sizes[0]))}
         summary = summarize(runs)
         results.append(summary.assign(dataset=name))
         yield name, as_table(summary)
+        if tests := list(_claims(runs)):
+            table = pd.concat(tests)
+            claims.append(table.assign(dataset=name))
+            cells = table.assign(gain=table["difference"].map("{:+.4f}".format) + table["mark"])
+            gains = cells.pivot(
+                index=["claim", "system", "versus"], columns="metric", values="gain"
+            )
+            yield f"{name}: the paper's claims", gains
         ablated = {system: runs[system] for system in ABLATED if system in runs}
         if "fm" not in ablated or len(ablated) == 1:
             continue
@@ -173,9 +195,17 @@ def _tables(plan: Study, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]
             summary = summarize(within, "fm")
             ablations.append(summary.assign(dataset=name, users=label))
             yield f"{name}, {label}: each against fm", as_table(summary)
-    for file, frames in (("results.csv", results), ("ablation.csv", ablations)):
+    for file, frames in {"results": results, "claims": claims, "ablation": ablations}.items():
         if frames:
-            write_csv(pd.concat(frames), plan.out / file)
+            write_csv(pd.concat(frames), plan.out / f"{file}.csv")
+
+
+def _claims(runs: dict[str, list[pd.DataFrame]]) -> Iterator[pd.DataFrame]:
+    """The paired test behind each claim, as far as its systems have been run."""
+    for claim, pairs in CLAIMS.items():
+        for system, rival in (pair for pair in pairs if set(pair) <= set(runs)):
+            summary = summarize({system: runs[system], rival: runs[rival]}, rival)
+            yield summary[summary["system"] == system].assign(claim=claim)
 
 
 def _draw(plan: Study, names: list[str]) -> None:
@@ -197,7 +227,7 @@ def _draw(plan: Study, names: list[str]) -> None:
         save_figure(figure, plan.out / "embedding_sizes.png")
     for name in names:
         curves = {}
-        for system in SIZED:
+        for system in CURVES:
             for ranks in plan.results(name, system, plan.sizes[0])[:1]:
                 curves[system] = pd.DataFrame(ranks.attrs["curves"])
                 curves[system].attrs = ranks.attrs["about"]

@@ -76,6 +76,13 @@ def test_the_quick_study_covers_every_system_and_resumes(real_data, tmp_path, ca
     results = pd.read_csv(tmp_path / "results.csv")
     assert set(results["system"]) == set(SYSTEMS)
     assert results["mean"].between(0, 1).all()
+    means = results.set_index(["system", "metric"])["mean"]
+    claims = pd.read_csv(tmp_path / "claims.csv")
+    assert claims["claim"].nunique() == 4
+    for row in claims.itertuples():
+        gap = means[row.system, row.metric] - means[row.versus, row.metric]
+        assert row.difference == pytest.approx(gap, abs=1e-5)
+    assert pd.read_csv(tmp_path / "embedding_sizes.csv")["system"].nunique() == 6
     assert pd.read_csv(tmp_path / "ablation.csv")["users"].nunique() == 3
     figures = {path.stem for path in tmp_path.glob("*.png")}
     assert figures == {"case_study-movielens", "embedding_sizes", "training-movielens"}
