@@ -126,6 +126,7 @@ class Placement(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("name", FITS)
+@pytest.mark.slow
 def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, monkeypatch):
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
     with Placement() as placement, Nondeterministic() as refused:

@@ -26,3 +26,15 @@ def test_the_week_runs_on_real_data(real_data):
     assert names["best"]["known_user"].all()
     assert names["best"]["reason"].str.startswith("because you chose").all()
     assert names["neighbours"]["shared"].str.contains("Children|Adventure").sum() >= 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatch):
+    picture = tmp_path / "genres.png"
+    monkeypatch.setattr("sys.argv", ["genres.py", "--sweeps", "40", "--out", str(picture)])
+    names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "genres.py"))
+    real, shuffled = ((names[name]["taste"] != 0).mean() for name in ("both", "control"))
+    assert real > 0.03 and shuffled < real / 5
+    assert {"Animation", "Horror"} <= set(names["table"].index[-5:])
+    assert picture.read_bytes().startswith(b"\x89PNG")

@@ -76,6 +76,7 @@ def test_chains_differ_and_respect_heredity():
         assert (posterior["pair_selected"].sel(pair=pair) == parents).all()
 
 
+@pytest.mark.slow
 def test_arviz_summarises_compares_and_plots():
     data = export()
     assert {"mean", "r_hat"} <= set(az.summary(data).columns)

@@ -78,6 +78,7 @@ def test_a_formula_stays_text(run):
 
 
 @pytest.mark.parametrize("form", ["european", "gzip", "parquet"])
+@pytest.mark.slow
 def test_other_forms_of_a_table_give_the_same_model(run, folder, tmp_path, form):
     ratings = pd.read_csv(folder / "ratings.csv", dtype={"user": str}, keep_default_na=False)
     path = tmp_path / {"european": "r.csv", "gzip": "r.tsv.gz", "parquet": "r.parquet"}[form]
@@ -135,6 +136,7 @@ def test_the_report_holds_the_model_s_users(run, tmp_path):
     assert "exists" in run("report", "model", "--out", tmp_path / "page.html", fails=True)
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_scorer_of_your_own(run, folder):
     (folder / "flat.py").write_text(
         "def system(train, items, users, seed):\n"
@@ -165,6 +167,7 @@ def test_evaluate_takes_ratings_as_ratings_unless_told_not_to(run):
     assert {"full_ndcg@5", "rmse"} & set(run(*flags, "--implicit")["metric"]) == {"full_ndcg@5"}
 
 
+@pytest.mark.slow
 def test_the_commands_of_a_day(run, folder):
     (folder / "today.csv").write_text("user,item,rating\nnew,1,2\nnew,=late,3\n007,=late,1\n")
     (folder / "late.csv").write_text("item,features\n=late,f1|fresh\n")
@@ -197,6 +200,7 @@ def test_help_imports_nothing_heavy():
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_checkpoint_that_the_same_command_resumes(run, folder, tmp_path):
     out, checkpoint = tmp_path / "model", tmp_path / "model.checkpoint"
     command = ["fit", "ratings.csv", "--items", "items.csv", "--out", str(out), "--epochs", "150"]

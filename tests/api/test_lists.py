@@ -36,6 +36,7 @@ def critic():
     return bpfis.Recommender(progress=False, device="cpu").fit(cinema())
 
 
+@pytest.mark.slow
 def test_lists_hold_what_a_user_would_choose_and_like():
     lists = critic().recommend([0, 2, 5], 5)
     assert (lists["item"] % 2 == lists["user"] % 2).all()

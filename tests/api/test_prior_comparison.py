@@ -20,6 +20,7 @@ def test_it_picks_the_heredity_that_made_the_data(truth):
     assert found.verdict.startswith(f"{truth} predicts")
 
 
+@pytest.mark.slow
 def test_it_says_so_when_nothing_tells_the_priors_apart():
     planted = bpfis.plant(**SMALL)
     # With one feature on an item there are no pairs for heredity to govern.

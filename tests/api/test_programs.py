@@ -73,6 +73,7 @@ def test_a_choice_falls_among_its_users_rows_as_often_as_the_softmax_says():
     )
 
 
+@pytest.mark.slow
 def test_conditioning_a_gate_on_real_data_moves_only_that_users_rows_with_that_feature(real_data):
     data = datasets.load("movielens", real_data)
     rows, items = data.interactions.query("user <= 40"), data.features()[0]

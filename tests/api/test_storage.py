@@ -222,6 +222,7 @@ def test_another_fits_checkpoint_is_refused_and_kept(interrupted, saved):
     run()
 
 
+@pytest.mark.slow
 def test_a_failed_save_keeps_the_checkpoint(tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError("disk full")

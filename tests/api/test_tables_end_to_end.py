@@ -45,6 +45,7 @@ def test_merged_genres_guide_the_recommendations(run):
     assert (best["user"] % 3 == best["item"] % 3).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     RATED.assign(extra="x").to_csv("r.txt", sep="^", header=False, index=False)
     ITEMS.replace("War", "Война").to_csv(

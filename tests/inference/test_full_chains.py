@@ -29,6 +29,7 @@ def tastes():
     return bpfis.Recommender(progress=False).fit(rows.drop(columns="tags"), items)
 
 
+@pytest.mark.slow
 def test_likes_dislikes_and_what_everyone_shares_are_told_apart():
     table = tastes().inclusion()
     found = tastes().discoveries()
@@ -108,6 +109,7 @@ def test_a_given_pi1_is_honoured_and_otherwise_rates_are_learned():
 
 
 @pytest.mark.filterwarnings("ignore:Fitted by SVI")
+@pytest.mark.slow
 def test_ratings_with_no_noise_do_not_break_the_chains():
     rows = pd.DataFrame({"user": np.repeat(range(12), 9), "item": np.arange(108) * 7 % 20})
     rows["rating"] = np.resize([1, 6, 8, 9], 108)

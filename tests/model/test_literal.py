@@ -69,6 +69,7 @@ def fitted(arguments, loss, steps, rate, **sides):
 
 
 @pytest.mark.usefixtures("stock")
+@pytest.mark.slow
 def test_stock_svi_recovers_selections():
     problem = plant(12, 60, 60, 5, k=1, density=0.4, weight_scale=2.0, noise=0.3, binary=True)
     arguments = (problem.story, problem.user, problem.item, problem.x, problem.response)
