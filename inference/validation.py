@@ -24,6 +24,11 @@ class Validation:
         stride = -(-len(rows) * team.size // limit) or 1
         self.rows = rows.take(torch.arange(0, len(rows), stride, device=rows.user.device))
         self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
+        self.count = int(team.sum(rows.user.new_tensor(len(self.rows))))
+
+    def margin(self, loss: float) -> float:
+        """A bound on the standard error of NDCG, which jumps when one rank does; else 0."""
+        return 0.0 if self.likelihood else (-loss * (1 + loss) / self.count) ** 0.5
 
     def __call__(self, posterior: Posterior) -> float:
         rows = self.rows

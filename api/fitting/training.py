@@ -97,6 +97,7 @@ def prepare(
     trainer = Trainer(guide, blocks, assembly.plan_for(settings))
     if (check := _validation(settings, job, tensorizer, guide)) is not None:
         trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
+        trainer.margin = check.margin
     return settings, tensorizer, rows, trainer
 
 

@@ -64,6 +64,7 @@ class Trainer:
         """`validate` returns a loss: lower is better."""
         self.guide, self.blocks, self.plan = guide, blocks, plan
         self.validate, self.team, self.optimizer = validate, blocks.team, RowAdam()
+        self.margin: Callable[[float], float] = lambda loss: 0.0  # how far chance moves a loss
         self.records: list[list[float]] = []  # by epoch: ELBO, validation loss, temperature
         self.best: Values = {}
         self.stretches: Values = {}  # this epoch's gradient for `stretch`
@@ -284,7 +285,7 @@ class Trainer:
         if self.validate is None or not due:
             return math.nan
         loss = self.validate(self.guide)
-        if epoch + 1 >= WARM_UP * self.plan.epochs and all(loss < old for old, _ in self._losses()):
+        if epoch + 1 >= WARM_UP * self.plan.epochs and loss < self._bar():
             self.best = {name: tensor.clone() for name, tensor in self.guide.state().items()}
         return loss
 
@@ -296,9 +297,17 @@ class Trainer:
             if epoch >= WARM_UP * self.plan.epochs and not math.isnan(loss)
         ]
 
+    def _bar(self) -> float:
+        """Steps shrink as a fit goes on, so a later state wins unless it is clearly worse."""
+        least = min(self._losses(), default=None)
+        return math.inf if least is None else least[0] + self.margin(least[0])
+
     @property
     def best_epoch(self) -> int:
-        return min(self._losses())[1] if self._losses() else len(self.records)
+        if not (losses := self._losses()):
+            return len(self.records)
+        bar = self._bar()
+        return max((epoch for loss, epoch in losses if loss < bar), default=min(losses)[1])
 
     def _stalled(self) -> bool:
         return sum(epoch > self.best_epoch for _, epoch in self._losses()) >= PATIENCE

@@ -20,8 +20,9 @@ from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.elbo import elbo
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.paper_guide import PairGuide
-from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.validation import Validation
 from bpfis.model import slabs
 from bpfis.model.sparse.alternatives import Proposal, choice_sets
 from bpfis.model.sparse.batch import CELLS
@@ -254,6 +255,28 @@ def test_early_stopping_restores_the_best_state():
     assert trainer.best_epoch == best
     assert_close(trainer.guide.state(), states[best - 1], atol=0, rtol=0)
     assert not torch.equal(states[-1]["table/item"], states[best - 1]["table/item"])
+
+
+def test_a_lucky_check_does_not_end_a_fit_but_a_clear_fall_does():
+    lucky = int(svi.WARM_UP * svi.VALIDATIONS) + 1
+
+    def fit(later):
+        trainer, states = trainer_for(plant(), plan=Plan(svi.VALIDATIONS, 0.2)), []
+
+        def validate(guide):
+            states.append(guide.tables["item"].clone())
+            return -0.2 if len(states) <= lucky else later
+
+        people = torch.zeros(200, dtype=torch.long)
+        held = Observations.of(trainer.guide.model.design, people, people)
+        trainer.validate, trainer.margin = validate, Validation(held, None, SOLO, False).margin
+        list(trainer.epochs())
+        assert torch.equal(trainer.guide.tables["item"], states[trainer.best_epoch - 1])
+        return trainer.best_epoch
+
+    # An NDCG of 0.2 on 200 rows has a standard error of 0.028 at most.
+    assert fit(-0.18) == svi.VALIDATIONS
+    assert fit(-0.16) == lucky
 
 
 def test_row_adam_is_a_plain_adam_for_each_row():
