@@ -35,7 +35,10 @@ from bpfis.model.sparse.batch import Batch
 from bpfis.settings import Settings
 
 # The peers' settings are those that benchmarks/accuracy.py chose on validation data.
-LIGHTFM: dict[str, Any] = {"feature_weight": 2.0, "penalty": 1e-3}
+LIGHTFM: dict[str, dict[str, Any]] = {
+    "movielens": {"features": "shared", "max_sampled": 100, "penalty": 1e-3, "epochs": 40},
+    "lastfm": {"features": "shared", "max_sampled": 100, "penalty": 1e-4, "epochs": 18},
+}
 MYFM: dict[str, Any] = {"initial_scale": 0.1, "normalise": True}
 IALS: dict[str, dict[str, Any]] = {
     "movielens": {"confidence": 4, "penalty": 30},
@@ -78,7 +81,7 @@ def race(task: accuracy.Task, peer: Callable[..., Any], plans: list[dict], devic
 def to_ndcg(options: argparse.Namespace) -> None:
     plans = [{"epochs": epochs} for epochs in (1, 2, 4, 6, 9, 14, 20)]
     for task in RANKING:
-        lightfm = partial(peers.lightfm, threads=options.threads, **LIGHTFM)
+        lightfm = partial(peers.lightfm, threads=options.threads, **LIGHTFM[task.dataset])
         for peer in (lightfm, partial(peers.ials, threads=options.threads, **IALS[task.dataset])):
             race(task, peer, plans, options.device)
 

@@ -148,7 +148,8 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
             if settings is not None:
                 # The paper's systems share their weights among users, and its features are items'.
                 slab, theirs = ("auto", None) if "preset" in settings else ("embedding", users)
-                asked = Settings(k=k, seed=seed, **{"slab": slab} | plan.settings | settings)
+                given: dict[str, Any] = {"slab": slab} | plan.settings | settings
+                asked = Settings(k=k, seed=seed, **given)
                 # Every system is given the same sizes, whether or not it has a use for them.
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".* has no effect")

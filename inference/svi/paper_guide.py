@@ -23,9 +23,10 @@ class PairGuide(nn.Module):
     def __init__(self, features: int, k: int, neural: bool) -> None:
         super().__init__()
         self.embedding = nn.Parameter(START_SCALE * torch.randn(features, k))
-        self.network: Any = nn.ModuleList([nn.Linear(k, k)] if neural else [])
-        for layer in self.network:
+        layers = [nn.Linear(k, k)] if neural else []
+        for layer in layers:
             nn.init.eye_(layer.weight)
+        self.network: Any = nn.ModuleList(layers)
         self.mu = nn.Parameter(torch.ones(k))
         self.sigma = nn.Parameter(torch.full((k,), 0.1))
         self.register_buffer("version1", torch.zeros(()))
