@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 LANES = 16
+AHEAD = 8  # entries between a prefetch and its use
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 _FAST = ("contract",)
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its types keep

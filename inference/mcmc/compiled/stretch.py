@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, runs_of
 from bpfis.inference.mcmc.compiled.algebra import dot
-from bpfis.inference.mcmc.compiled.lanes import padded
-from bpfis.inference.mcmc.compiled.partners import Partners, partners_of, put_partner
+from bpfis.inference.mcmc.compiled.lanes import AHEAD, LANES, padded, prefetch
+from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State
 from bpfis.inference.mcmc.stretch import Stretch
 from bpfis.model.compiled import compiled
@@ -31,8 +31,14 @@ def _slopes(
     keys: Runs, partners: Partners, tables: np.ndarray, partner: np.ndarray, slopes: np.ndarray
 ) -> None:
     """`tables` is (chains, keys, parts, ·), and `slopes` (parts, chains, rows)."""
+    size = tables.shape[2] * tables.shape[3]
     for c in range(len(tables)):
         for row in range(slopes.shape[2]):
+            if row + 2 * AHEAD < slopes.shape[2]:
+                expect(partners, c, row + 2 * AHEAD, row + AHEAD)
+                for e in range(keys.starts[row + AHEAD], keys.starts[row + AHEAD + 1]):
+                    for lane in range(0, size, LANES):
+                        prefetch(tables, (c * tables.shape[1] + keys.place[e]) * size + lane)
             put_partner(partners, c, row, -1, np.float32(1), partner, 0)
             for e in range(keys.starts[row], keys.starts[row + 1]):
                 for part in range(len(slopes)):

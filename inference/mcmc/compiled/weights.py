@@ -17,7 +17,7 @@ from bpfis.inference.mcmc.compiled import (
     runs_of,
 )
 from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
-from bpfis.inference.mcmc.compiled.lanes import padded, prefetch
+from bpfis.inference.mcmc.compiled.lanes import AHEAD, padded, prefetch
 from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import uses
@@ -28,7 +28,6 @@ from bpfis.model.terms.term import Lookup, Site
 
 # A vector with fewer entries than this does not repay a solve, and is drawn a number at a time.
 SOLVED = 32
-AHEAD = 8  # entries
 
 
 class Table(NamedTuple):
