@@ -77,6 +77,9 @@ SYSTEMS = {
     "bpfis-strong": System(ours, [{"heredity": "strong"}], ["ratings"]),
     "bpfis-no-pairs": System(ours, [{"heredity": NO_PAIRS}], ["ratings"]),
     "bpfis-embedding": System(ours, [{"slab": "embedding"}], ["ratings"]),
+    "bpfis-embedding-strong": System(
+        ours, [{"slab": "embedding", "heredity": "strong"}], ["ratings"], "anime"
+    ),
     "bpfis-svi": System(ours, [{"refine": None}], ["ratings"]),
     "popularity": System(peers.popularity, [{}], [*RANKED, "cold"]),
     "recent-popularity": System(peers.recent_popularity, peers.RECENT_GRID, ["time"]),
