@@ -308,6 +308,7 @@ def test_a_view_survives_a_reload_and_can_be_linked_to(show):
         ("implicit", {}, "#pairs"),
     ],
 )
+@pytest.mark.slow
 def test_the_reports_of_real_fits(show, feedback, settings, view):
     told = world(feedback)
     page = show(

@@ -20,9 +20,13 @@ CASES = [
     *((feedback, {}) for feedback in FEEDBACK),
     *((FEEDBACK[n % 3], {"model": name}) for n, name in enumerate(MODELS) if name != "bp-fm"),
     ("ratings", {"preset": "paper"}),
+    ("ratings", {"heredity": "strong"}),
+    ("ratings", {"refine": "gibbs", "sweeps": 10}),
+    ("implicit", {"slab": "personal"}),
+]
+RARER_CASES = [
     ("implicit", {"preset": "paper", "model": "bp-nfm", "epochs": 50}),
     ("implicit", {"model": "bp-nfm", "heredity": "strong", "history": False}),
-    ("ratings", {"heredity": "strong"}),
     ("clicks", {"heredity": "none"}),
     ("ratings", {"heredity": COIN_PAIRS}),
     ("implicit", {"pairs": "pooled"}),
@@ -33,10 +37,9 @@ CASES = [
     ("ratings", {"groups": 2, "share_selections": True}),
     ("implicit", {"segments": "town", "share_selections": True}),
     ("ratings", {"learn_rates": "feature"}),
-    ("ratings", {"refine": "gibbs", "sweeps": 10}),
     ("ratings", {"model": "pfm", "refine": "gibbs", "sweeps": 10}),
     ("clicks", {"slab": Heavy()}),
-    *((feedback, {"slab": "personal"}) for feedback in FEEDBACK),
+    *((feedback, {"slab": "personal"}) for feedback in ("ratings", "clicks")),
     ("ratings", {"slab": "personal", "refine": "gibbs", "sweeps": 10, "order": 3}),
     ("ratings", {"interaction": Pooled}),
     ("clicks", {"interaction": PerPair}),
@@ -79,7 +82,11 @@ def _name(case):
     return "-".join([case[0], *parts])
 
 
-@pytest.fixture(scope="module", params=CASES, ids=_name)
+@pytest.fixture(
+    scope="module",
+    params=[*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in RARER_CASES)],
+    ids=_name,
+)
 def system(request):
     return System(*request.param)
 

@@ -148,6 +148,7 @@ def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_default_chains_on_eight_features(seed):
     problem = plant(3, 40, 100, 8, k=4, density=0.3, binary=True, seed=seed)
     assert errors(problem, summary.by_gibbs(problem.known(), USERS, None, 0.1)).mean() < 0.01

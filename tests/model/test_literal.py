@@ -88,6 +88,7 @@ def test_stock_svi_recovers_selections():
 @pytest.mark.usefixtures("stock")
 @pytest.mark.filterwarnings("ignore:Failed to verify mean field")
 @pytest.mark.parametrize("loss", [Trace_ELBO, TraceMeanField_ELBO])
+@pytest.mark.slow
 def test_stock_svi_returns_the_prior_on_no_data(loss):
     nobody = torch.zeros(0, dtype=torch.long)
     arguments = (Story(3, 2, k=1, pi1=0.2, pi2=0.7), nobody, nobody, torch.zeros(0, 3))
