@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import PerPair
+from worlds import Counts, Heavy, PerPair
 
 import bpfis
 
@@ -26,7 +26,16 @@ def test_a_stored_model_gives_the_predictions_stored_with_it(name):
     assert model.recommend("new", k=1)["known_user"].all()
 
 
-ANSWERS = json.loads((FIXTURES / "v1-answers.json").read_text())
+ANSWERS = {
+    f"{version}-{name}": answers
+    for version in ("v1", "v2")
+    for name, answers in json.loads((FIXTURES / f"{version}-answers.json").read_text()).items()
+}
+PARTS = {
+    "own-module": {"interaction": PerPair()},
+    "own-likelihood": {"likelihood": Counts()},
+    "own-slab": {"slab": Heavy()},
+}
 PAIRS = pd.DataFrame(
     {
         "user": ["u0", "u3", "u8", "stranger"],
@@ -38,26 +47,29 @@ PAIRS = pd.DataFrame(
 
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", ANSWERS)
-def test_every_system_gives_the_answers_that_version_1_gave(name, saved_again, tmp_path):
+def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again, tmp_path):
     """User u8 was folded in before each of these was saved."""
-    parts = {"interaction": PerPair()} if name == "own-module" else {}
-    model = bpfis.load(FIXTURES / f"v1-{name}.bpfis", **parts)
+    parts, stored = PARTS.get(name[3:], {}), ANSWERS[name]
+    model = bpfis.load(FIXTURES / f"{name}.bpfis", **parts)
     if saved_again:
         model.save(tmp_path / "model")
         model = bpfis.load(tmp_path / "model", **parts)
-    predicted, inclusion = model.predict(PAIRS), model.inclusion("u8", source="guide")
-    found = {
-        "mean": predicted["mean"],
-        "sd": predicted["sd"],
-        "scores": model.scores(["u0", "u8", "stranger"], range(0, 14, 2)),
-        "selected": inclusion["probability"],
-        "effect": inclusion["effect"],
-        "rates": model.rates()["rate"],
+    answers = {
+        "mean": lambda: model.predict(PAIRS)["mean"],
+        "sd": lambda: model.predict(PAIRS)["sd"],
+        "scores": lambda: model.scores(["u0", "u8", "stranger"], range(0, 14, 2)),
+        "selected": lambda: model.inclusion("u8", source="guide")["probability"],
+        "effect": lambda: model.inclusion("u8", source="guide")["effect"],
+        "rates": lambda: model.rates()["rate"],
+        "tallied": lambda: model.inclusion("u0")["probability"],
+        "tallied pairs": lambda: model.pair_inclusion("u0")["probability"],
     }
-    for answer, values in found.items():
-        np.testing.assert_allclose(values, ANSWERS[name][answer], 1e-4, 1e-4, err_msg=answer)
+    for answer in stored.keys() - {"terms", "features"}:
+        np.testing.assert_allclose(answers[answer](), stored[answer], 1e-4, 1e-4, err_msg=answer)
+    if "features" in stored:  # among them one that every item has, and a copy of another
+        assert model.rates()["feature"].unique().tolist() == stored["features"]
     terms = model.explain("u8", 9).set_index("term")["contribution"].to_dict()
-    assert unitemised(terms) == pytest.approx(unitemised(ANSWERS[name]["terms"]), abs=1e-4)
+    assert unitemised(terms) == pytest.approx(unitemised(stored["terms"]), abs=1e-4)
 
 
 def unitemised(terms):
@@ -69,10 +81,9 @@ def unitemised(terms):
     return rest | {"choices": sum(terms[name] for name in chosen)}
 
 
-@pytest.mark.parametrize("name", ANSWERS)
-def test_a_file_of_version_1_can_be_updated_and_stays_its_own_kind_of_model(name):
-    parts = {"interaction": PerPair()} if name == "own-module" else {}
-    model = bpfis.load(FIXTURES / f"v1-{name}.bpfis", **parts)
+@pytest.mark.parametrize("name", [name for name in ANSWERS if name != "v2-serving"])
+def test_an_old_file_can_be_updated_and_stays_its_own_kind_of_model(name):
+    model = bpfis.load(FIXTURES / f"{name}.bpfis", **PARTS.get(name[3:], {}))
     settings, before = model.settings, model.scores("u0")
     response = model.columns.query("kind == 'response'")["column"]
     model.update(PAIRS.assign(**dict.fromkeys(response, 1)))
