@@ -100,12 +100,18 @@ class Recommender:
 
     @property
     def features(self) -> pd.DataFrame:
-        """Every feature: its name, column and side, and whether it is gated."""
+        """Every feature: its name, column and side, whether it is gated, and its `label`.
+
+        The label is what tables call it. Features that the rows cannot tell apart share one, and
+        a feature that is the same in every row is left out, and has none.
+        """
         fit = self._fit
         features = fit.encoding.features
-        gated = np.isin(np.arange(len(features)), fit.tensorizer.gated)
+        place = features["name"].map(fit.tensorizer.places(fit.encoding))
+        label = place.map(pd.Series(fit.labels.features)).fillna(features["name"])
+        label = label.mask(np.isin(np.arange(len(features)), fit.tensorizer.constant))
         table = {"feature": features["name"], "column": features["field"], "side": features["side"]}
-        return pd.DataFrame(table | {"gated": gated})
+        return pd.DataFrame(table | {"gated": place.notna(), "label": label})
 
     @property
     def users(self) -> pd.Index:

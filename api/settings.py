@@ -42,6 +42,7 @@ Weight = Annotated[float, Ge(0), Lt(math.inf), "a number, 0 or more"]
 Rate = Annotated[float, Gt(0), Lt(1), "a probability above 0 and below 1"]
 Rates = Annotated[Mapping[Any, Rate], "a mapping from features to such probabilities"]
 Probability = Annotated[float, Ge(0), Le(1), "a probability"]
+Share = Annotated[float, Gt(0), Le(1), "a probability above 0"]
 Switch = Annotated[bool, "true or false"]
 Text = Annotated[str, "text"]
 OwnHeredity = Annotated[Heredity, "a bpfis.Heredity"]
@@ -67,8 +68,9 @@ ANY_RATINGS = Needs("ratings", lambda _, system: system.likelihood.feedback == "
 GIBBS = Needs("full Gibbs chains", lambda s, _: s.refine)
 POPULATION = Needs(
     "a model with population effects",
-    lambda s, system: (system.selects or system.pooled_sites) and not s.preset,
+    lambda s, system: (system.selects or system.tastes) and not s.preset,
 )
+PERSONAL = Needs("the personal slab", lambda _, system: system.tastes)
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
 PI1 = 0.5
@@ -105,6 +107,9 @@ class Settings:
     order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
     population: Switch = setting(True, MODEL, "an ungated effect beside each gated one", POPULATION)
     user_noise: Switch = setting(True, MODEL, "a noise for each user", RATINGS, NO_PRESET)
+    heavy_tails: Switch = setting(
+        True, MODEL, "Student-t noise, which features can widen", RATINGS, NO_PRESET
+    )
     who_rated: Switch = setting(
         True, MODEL, "who rated what informs the priors", ANY_RATINGS, NO_PRESET
     )
@@ -117,6 +122,14 @@ class Settings:
         None, SELECTION, f"a gate's prior (default: learned, or {PI1})", SELECTS
     )
     pi2: Probability = setting(0.5, SELECTION, "prior probability of a pair's coin", COINS)
+    pair_rate: Share | None = setting(
+        None,
+        SELECTION,
+        "how often an allowed pair is on (default: learned)",
+        SELECTS,
+        PAIRS,
+        PERSONAL,
+    )
     learn_rates: Literal["overall", "feature"] | None = setting(
         None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
     )
@@ -168,6 +181,8 @@ class Settings:
         from bpfis.model.names import part
 
         value, names = getattr(self, name), {"likelihood": LIKELIHOODS, "slab": SLABS}[name]
+        if name == "likelihood" and value in RATED:
+            return part(names, value)(self.user_noise, self.heavy_tails and not self.preset)
         return part(names, value)() if isinstance(value, str) else value
 
     def changed(self) -> dict[str, Any]:
@@ -206,7 +221,7 @@ class Settings:
         # Before chains, SVI only has to find them a start, which with groups takes longer.
         start = 20 if self.groups or self.segments else 5
         defaults: dict[str, Any] = {"epochs": start if gibbs else EPOCHS[feedback]}
-        if self.slab != "personal" or not gibbs:  # which learns it unless it is given
+        if self.slab != "personal":  # which learns it unless it is given
             defaults["pi1"] = PI1
         return replace(self._filled(defaults), refine="gibbs" if gibbs else None)
 

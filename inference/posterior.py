@@ -15,7 +15,7 @@ from bpfis.model.priors import logit
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.sparse.matrix import find, like, take
+from bpfis.model.sparse.matrix import Sparse, find, like, take
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
 
@@ -114,17 +114,23 @@ class Posterior(ABC):
     def draw(self, keys: Keys, draw: int) -> Values:
         return _unstacked(self.draws(keys, [draw]))[0]
 
-    def parameters(self, user: Tensor) -> Uncertain:
-        """The likelihood's own parameters, for rows of these users."""
+    def parameters(self, rows: Observations) -> Uncertain:
+        """The likelihood's own parameters, for some rows."""
         likelihood, found = self.system.likelihood, {}
         for name in likelihood.points:
-            mean = self.stacked_hyper[name].expand(len(user), -1)
+            mean = self.stacked_hyper[name].expand(len(rows), -1)
             found[name] = mean, mean.new_zeros(()).expand_as(mean)
-            if site := likelihood.personal.get(name):
-                users, place = user.unique(return_inverse=True)
-                loc, sd = self.marginals({"users": users})[site.name]
-                spread = found[name][1] if sd is None else take(sd[..., 0], place)
-                found[name] = mean + take(loc[..., 0], place), spread
+        for site, name in likelihood.parts.items():
+            if site.space == "users":
+                keys, place = rows.user.unique(return_inverse=True)
+                entries = Sparse.pick(place, len(keys))
+            else:
+                entries = self.design.gated(rows)
+                keys = torch.arange(entries.width, device=rows.user.device)
+            (mean, spread), (loc, sd) = found[name], self.marginals({site.space: keys})[site.name]
+            if sd is not None:
+                spread = (spread.square() + entries.power(2) @ sd[..., 0].square()).sqrt()
+            found[name] = mean + entries @ loc[..., 0], spread
         return found
 
     def mood(self, user: Tensor, time: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
+from bpfis.inference.devices import HOST, moved
 from bpfis.inference.errors import Diverged
 from bpfis.inference.mcmc.full import kept_draw
 from bpfis.inference.mcmc.kernels import of_everything
@@ -79,15 +80,15 @@ def by_gibbs(old: Draws, share: float) -> Draws:
     For the same work, the draws stay as far apart as the whole fit made them, where running its
     chains on would give a few that are nearly alike.
     """
-    old, members = _with_everyone(old), old.members
+    device, old, members = old.design.device, moved(_with_everyone(old), HOST), old.members
     first = Target(old.model, make_batch(old.design, old.rows, old.system.orders))
     keys, sweeps = first.batch.keys, 1 + math.floor(MORE_SWEEPS * share)
     places = places_of(old.keys, keys)
 
     @torch.no_grad()
-    def moved(member: int) -> Values:
+    def swept(member: int) -> Values:
         target = first.twin()
-        rng = generator_for(old.design.device, old.seed, len(old.rows), 2**33 + member)
+        rng = generator_for(HOST, old.seed, len(old.rows), 2**33 + member)
         state, kernels = (
             target.start(old.draws(keys, [old.numbers[member]], places)),
             of_everything(target),
@@ -99,8 +100,8 @@ def by_gibbs(old: Draws, share: float) -> Draws:
         return kept_draw(target, state)
 
     with side_by_side(members) as each:
-        states = list(each(moved, range(members)))
-    return Draws.of(old.model, keys, old.rows, old.seed, states, old.chains)
+        states = list(each(swept, range(members)))
+    return moved(Draws.of(old.model, keys, old.rows, old.seed, states, old.chains), device)
 
 
 @torch.no_grad()

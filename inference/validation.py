@@ -36,9 +36,7 @@ class Validation:
             losses = -self._gains(posterior)
         else:
             assert rows.response is not None
-            given = {
-                name: loc.mean(1) for name, (loc, _) in posterior.parameters(rows.user).items()
-            }
+            given = {name: loc.mean(1) for name, (loc, _) in posterior.parameters(rows).items()}
             losses = self.likelihood.loss(rows.response, row_scores(posterior, rows), given)
         total, count = self.team.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))]))
         mean = float(total / count)

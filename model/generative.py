@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bpfis.model.priors import Priors, logit
 from bpfis.model.selection import Selection
-from bpfis.model.sparse.batch import CELLS, Batch, Choices, Keys
+from bpfis.model.sparse.batch import Batch, Choices, Keys
 from bpfis.model.sparse.design import Design
 from bpfis.model.system import System
-from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.terms.scoring import Values
 
 Shares = Mapping[str, Tensor | float]
 
@@ -32,17 +32,12 @@ class Model:
         system, priors, keys = self.system, self.priors, batch.keys
         plate, drawn = Plates(keys, shares), {}
 
-        # Each user switches features on or off.
-        if system.selects:
-            with plate("cells"):
-                rate = priors.rate("gate", keys["cells"], hyper)
-                drawn["gate"] = pyro.sample("gate", _selections(rate, keys["cells"]))
-
-        # A pair follows its features' gates, and a coin where the heredity leaves it open.
-        for order in system.coin_orders:
-            with plate(CELLS[order]):
-                coin, cells = SELECTIONS[order], keys[CELLS[order]]
-                drawn[coin] = pyro.sample(coin, _selections(priors.rate(coin, cells, hyper), cells))
+        # Each user switches features on or off. Their gates, and a coin where the heredity leaves
+        # it open, say which pairs are allowed; of those, they use some.
+        for name, site in system.selections.items():
+            with plate(site.space):
+                cells = keys[site.space]
+                drawn[name] = pyro.sample(name, _selections(priors.rate(name, cells, hyper), cells))
 
         # Weights are Normal. Features' have the slab's prior, which by default is Normal too.
         for name, site in system.weights.items():

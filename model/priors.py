@@ -10,21 +10,24 @@ dimension of chains after the first.
 | SITE/slope_scale         | (1, width)                    |
 | gate/rate                | (features or 1, groups)       |
 | coin2/rate, coin3/rate   | (features² or 1,)             |
+| used2/rate, used3/rate   | (sets + 1 or 1,)              |
 | group_share, membership  | (1, groups), (users, groups)  |
-| SITE/pool, gate/pool     | (fields, 1)                   |
 | offset, log_noise, …     | (1,)                          |
 """
 
+import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.design import Design
-from bpfis.model.sparse.matrix import Sparse, like, take
+from bpfis.model.sparse.matrix import Sparse, find, like, take
 from bpfis.model.sparse.sittings import WIDTHS
 from bpfis.model.system import System
-from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.terms.scoring import SELECTIONS, USED, Values
 from bpfis.model.terms.term import Site
 
 # A learned rate has a Beta prior whose mean is the given pi, worth this many observations.
@@ -36,13 +39,28 @@ SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # RATE holds a column of five features to a scale of about 0.07, which is too much for a useless
 # one. Gibbs gives this rate instead to the sites that the slab calls faint.
 FAINT_RATE = 0.001
-# Under the personal slab, a feature's precision ~ Gamma(s / 2, s pool / 2) and its rate ~
-# Beta(s pool, s (1 − pool)), with s = POOL_STRENGTH and a pool for each column. A pool of variances
-# has a Gamma(1 / 2, POOL_RATE) prior, under which scales are half-Normal and can fall to 0.
-POOL_STRENGTH, POOL_RATE = 4.0, 2.0
-# A pool of rates has a Beta prior around pi1, worth this many observations. Rows say next to
-# nothing of a useless column's rate, and under a flat prior each chain would keep its own.
-RATE_POOL_STRENGTH = 30.0
+# Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
+# triple is used where it is allowed. A useless one goes quiet by its rate.
+GATE_PRIOR, USED_PRIOR = (1.0, 3.0), (0.1, 10.0)
+# By order: how many weights the prior of their scale is worth. Rows say little of pairs' scale.
+SCALE_STRENGTH = {1: 4.0, 2: 40.0, 3: 40.0}
+USED_ORDER = {name: order for order, name in USED.items()}
+
+
+class ScalePrior(NamedTuple):
+    """scale⁻² ~ Gamma(strength / 2, strength centre² / 2), given that scale ≥ floor."""
+
+    floor: float
+    centre: float
+    strength: float
+
+    @classmethod
+    def of(cls, system: System, site: Site) -> "ScalePrior":
+        """For one of `system.tastes`. Where everything is on, no gate needs a floor."""
+        if not system.selects:
+            return cls(0.0, site.scales[0], SCALE_STRENGTH[1])
+        floor = site.floor * system.likelihood.floor_unit
+        return cls(floor, floor, SCALE_STRENGTH[ORDER[site.space]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,60 +68,55 @@ class Priors:
     design: Design
     pi1: Tensor  # (1,) or (features,)
     pi2: float
-    learn_rates: str | None = None  # "overall", "feature", or "column" to pool features' rates
+    learn_rates: str | None = None  # "overall", "feature", or "gates" for GATE_PRIOR alone
     groups: int = 1
+    pair_rate: float | None = None  # how often an allowed set is used; None learns it for each
+    # By order: the sorted keys of the sets with a rate of their own. All others share a last one.
+    sets: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    # The personal slab's scales stay as they are. A file of format version 2 has them below the
+    # floors, and one for each feature.
+    holds_scales: bool = False
 
     def start(self, system: System) -> Values:
         """The hyperparameters at which a fit begins, for a response of unit scale."""
         design, zero = self.design, self.pi1.new_zeros(1)
         hyper = {name: zero.clone() for name in ("offset", *system.points)}
         for name, site in system.weights.items():
-            field = design.fields(site.space)
-            fields = int(field.max()) + 1 if field is not None and len(field) else 1
+            column = design.fields(site.space)
+            fields = int(column.max()) + 1 if column is not None and len(column) else 1
             if design.sittings and site.space == "sittings":
                 fields = len(design.sittings.seconds)
             weight, embedding = system.likelihood.starting_scales.get(name, site.scales)
             scale = zero.new_tensor([weight] * site.scalar + [embedding] * site.k).repeat(fields, 1)
-            if site.pooled:
-                hyper[f"{name}/pool"] = scale.square().expand(self.pools(site)[1], 1).clone()
-                scale = scale.repeat(len(self.pools(site)[0]), 1)
+            if site.floor:
+                centre = ScalePrior.of(system, site).centre
+                scale = zero.new_full((len(self.columns(site)[0]), 1), centre)
             hyper |= {f"{name}/loc": torch.zeros_like(scale), f"{name}/scale": scale}
             if name in design.profiles:
                 hyper[f"{name}/slope"] = zero.new_zeros(design.profiles[name].shape[1], site.width)
                 hyper[f"{name}/slope_scale"] = scale / 2
         hyper |= {f"{SELECTIONS[order]}/rate": zero + self.pi2 for order in system.orders}
+        for name in (USED[order] for order in system.used_orders):
+            rate = self.pair_rate or USED_PRIOR[0] / sum(USED_PRIOR)
+            hyper[f"{name}/rate"] = zero.new_full((self.slots(name),), rate)
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
-        rate = (
-            self.pi1[:, None]
-            .expand(self.slots("gate") if grouped or self.pools_rates else -1, self.groups)
-            .clone()
-        )
+        gates = self.pi1[:, None].expand(self.slots("gate"), self.groups).clone()
         membership = share.repeat(design.users if grouped else 0, 1)
-        if self.pools_rates:
-            hyper["gate/pool"] = self.pi1.expand(self.columns, 1).clone()
-        return hyper | {"gate/rate": rate, "group_share": share, "membership": membership}
+        return hyper | {"gate/rate": gates, "group_share": share, "membership": membership}
 
-    @property
-    def pools_rates(self) -> bool:
-        return self.learn_rates == "column" and self.design.features > 0
+    def columns(self, site: Site) -> tuple[Tensor, int]:
+        """For each scale of a site of tastes, the source column that shares it; and their number.
 
-    @property
-    def columns(self) -> int:
-        """How many source columns the gated features come from."""
-        return int(self.design.gated_field.max()) + 1 if self.design.features else 1
-
-    def pools(self, site: Site) -> tuple[Tensor, int]:
-        """For each scale of a pooled site, its pool; and the number of pools."""
-        field = self.design.gated_field
-        return (
-            (field, self.columns)
-            if site.space == "cells" and len(field)
-            else (field.new_zeros(1), 1)
-        )
+        All pairs share one scale, and so do all triples.
+        """
+        column = self.design.gated_field
+        if site.space == "cells" and len(column):
+            return column, int(column.max()) + 1
+        return column.new_zeros(1), 1
 
     def fields(self, site: Site, keys: Tensor) -> Tensor | None:
         """Each key's row of the site's hyperparameters; None where there is only one."""
-        if site.pooled and site.space == "cells":
+        if site.floor and site.space == "cells":
             return keys % max(self.design.features, 1)
         if site.space == "sittings":
             return keys % WIDTHS
@@ -134,7 +147,8 @@ class Priors:
     def rate(self, name: str, keys: Tensor, hyper: Values) -> Tensor:
         """The prior probability of some gates or coins: (keys, ...), or (1, ...) if shared."""
         rate = hyper[f"{name}/rate"]
-        rate = rate if len(rate) == 1 else take(rate, keys % len(rate))
+        if len(rate) > 1:
+            rate = take(rate, self.slot(name, keys) if name in USED_ORDER else keys % len(rate))
         if name != "gate":
             return rate
         if self.groups == 1:
@@ -159,18 +173,38 @@ class Priors:
         known = (users >= 0) & (users < len(fitted))
         return torch.where(like(known, prior), fitted[users * known], prior)
 
+    def learns(self, name: str) -> bool:
+        """Whether the rates of a site of selections are learned."""
+        if name in USED_ORDER:
+            return self.pair_rate is None
+        if name == "gate":
+            return self.learn_rates is not None or self.groups > 1
+        return self.learn_rates in ("overall", "feature")
+
     def slots(self, name: str) -> int:
-        """How many rates a site has when they are learned. A key's is number `key % slots`."""
+        """How many rates a site has when they are learned."""
         features = max(self.design.features, 1)
+        if name in USED_ORDER:
+            return len(self.sets.get(USED_ORDER[name], ())) + 1
         if name == "gate":
             by_feature = (
-                self.learn_rates in ("feature", "column") or len(self.pi1) > 1 or self.groups > 1
+                self.learn_rates in ("feature", "gates") or len(self.pi1) > 1 or self.groups > 1
             )
             return features if by_feature else 1
         return features**2 if self.learn_rates == "feature" and name == "coin2" else 1
 
+    def slot(self, name: str, keys: Tensor) -> Tensor:
+        """Which of those rates is each cell's, or each set's."""
+        if (order := USED_ORDER.get(name)) not in self.sets:
+            return keys % self.slots(name)
+        place, known = find(self.sets[order], keys % max(self.design.features, 1) ** order)
+        return place.masked_fill_(~known, len(self.sets[order]))
+
     def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         """The Beta posterior of each rate, when `on` of its `count` selections are on."""
+        if name in USED_ORDER or (name == "gate" and self.learn_rates == "gates"):
+            first, second = GATE_PRIOR if name == "gate" else USED_PRIOR
+            return on + first, count - on + second
         mean = like(self.pi1, on) if name == "gate" else self.pi2
         return on + RATE_STRENGTH * mean, count - on + RATE_STRENGTH * (1 - mean)
 
@@ -180,12 +214,6 @@ class Priors:
         if field is None or fields == 1:
             return table.sum(0, keepdim=True)
         return Sparse.pick(field, fields).T @ table
-
-    def pool_posterior(self, site: Site, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The shape and the rate of each pool's Gamma, given its features' scales."""
-        members = Sparse.pick(*self.pools(site)).T
-        shape = (1 + POOL_STRENGTH * (members @ torch.ones_like(scale))) / 2
-        return shape, POOL_RATE + POOL_STRENGTH / 2 * (members @ scale**-2)
 
 
 def slope_posterior(site: Site, evidence: Tensor, hyper: Values) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,7 +19,7 @@ class Slab(Value):
     """
 
     # The sites whose prior mean is 0, and is not learned.
-    centred: ClassVar[tuple[str, ...]] = ("sitting",)
+    centred: ClassVar[tuple[str, ...]] = ("sitting", "feature_noise")
     # The sites whose scale may fall to next to nothing.
     faint: ClassVar[tuple[str, ...]] = ()
 
@@ -61,7 +61,7 @@ class Personal(Slab):
 
     # A mean that a column's embeddings shared would pass a user's bias off as a taste for each.
     centred = (
-        "sitting",
+        *Slab.centred,
         *("user", "item", "feature", "pair_population", "triple_population"),
         *("personal_weight", "personal_pair_weight", "personal_triple_weight"),
     )

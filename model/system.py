@@ -9,11 +9,11 @@ from torch import Tensor
 from bpfis.model.heredity import Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
-from bpfis.model.sparse.batch import CELLS, Batch, Grid
+from bpfis.model.sparse.batch import CELLS, ORDER, Batch, Grid
 from bpfis.model.terms.grid import grid_scores
 from bpfis.model.terms.networks import Interaction, network_scores
 from bpfis.model.terms.parts import parts
-from bpfis.model.terms.scoring import SELECTIONS, Scope, Values, by_level
+from bpfis.model.terms.scoring import SELECTIONS, USED, Scope, Values, by_level
 from bpfis.model.terms.term import Lookup, Site, Term
 
 # The scale of the offset's Normal prior: wide enough for the log-odds of a rare click.
@@ -28,6 +28,7 @@ class System:
     heredity: Heredity | None = None  # None: everything is on
     network: Interaction | None = None  # it takes the terms that have embeddings
     pooled: bool = False  # each coin is replaced by its mean
+    sparse_sets: bool = False  # only some of the sets that the heredity allows are used
 
     @property
     def selects(self) -> bool:
@@ -52,6 +53,10 @@ class System:
         return self.orders if tossed else range(0)
 
     @property
+    def used_orders(self) -> range:
+        return self.orders if self.sparse_sets else range(0)
+
+    @property
     def listed_orders(self) -> range:
         """The orders whose cells must be listed one by one, because they do not pool."""
         products = all(x.multiplies for x in self.lookups if x.order > 1)
@@ -60,17 +65,25 @@ class System:
 
     @cached_property
     def weights(self) -> dict[str, Site]:
-        sites = [lookup.site for lookup in self.lookups] + list(self.likelihood.personal.values())
+        sites = [lookup.site for lookup in self.lookups] + list(self.likelihood.parts)
         return {site.name: site for site in sites}
 
     @property
-    def pooled_sites(self) -> list[Site]:
-        return [site for site in self.weights.values() if site.pooled]
+    def tastes(self) -> list[Site]:
+        """The personal slab's own weights: of features, then of pairs, then of triples."""
+        return [site for site in self.weights.values() if site.floor]
 
     @cached_property
     def selections(self) -> dict[str, Site]:
-        orders = (1, *self.coin_orders) if self.selects else ()
-        return {SELECTIONS[o]: Site(SELECTIONS[o], CELLS[o], scalar=False) for o in orders}
+        orders = {SELECTIONS[order]: order for order in (1, *self.coin_orders) if self.selects}
+        orders |= {USED[order]: order for order in self.used_orders}
+        return {name: Site(name, CELLS[order], scalar=False) for name, order in orders.items()}
+
+    @cached_property
+    def switches(self) -> dict[str, str]:
+        """For some of `tastes`, by name: a selection without which it is in no score."""
+        found = {site.name: USED.get(ORDER[site.space], "gate") for site in self.tastes}
+        return {name: switch for name, switch in found.items() if switch in self.selections}
 
     @cached_property
     def sites(self) -> dict[str, Site]:

@@ -38,6 +38,8 @@ SHARED = {
     "rate": ("feature",),
     "group_rate": ("feature", "group"),
     "coin_rate": ("pair",),
+    "pair_rate": ("pair",),
+    "noise_factor": ("feature",),
     "scale": ("feature",),
     "pair_scale": (),
 }

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+TWIN_SEPARATOR = " / "  # between the names of features that count as one
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:

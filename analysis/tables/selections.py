@@ -23,7 +23,7 @@ from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_members
 from bpfis.model.sparse.matrix import Sparse, take
-from bpfis.model.terms.scoring import SELECTIONS
+from bpfis.model.terms.scoring import SELECTIONS, USED
 
 MAX_CELLS = 50_000_000
 TALLIED_CELLS = 10_000  # that are read at once
@@ -178,6 +178,8 @@ class Selections:
         gates = first["probability"]
         coin = posterior.model.priors.rate(SELECTIONS[order], keys, draws).mean(1).expand(len(keys))
         on = (rule or STRONG).select(list(gates[batch.parents(order)]), coin)
+        if order in posterior.system.used_orders:
+            on = on * posterior.model.priors.rate(USED[order], keys, draws).mean(1)
         columns = {name: found[name].new_zeros(len(keys)) for name in found} | {"key": keys}
         tossed = coin if rule and rule.has_coin else None
         scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
@@ -203,12 +205,15 @@ class Selections:
 def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """The largest set of rows whose expected share of false claims is at most `fdr`.
 
-    Rows are taken in order of `matters`; those with no evidence are never claimed. The column
-    `fdr` is the rate at which each row would first be included.
+    Rows are taken in order of `matters`; those with no evidence are never claimed. Nor is a row
+    whose own chance of being false is over twice `fdr`: sure rows would otherwise buy room for
+    doubtful ones, which are those that a wrong slab misjudges. The column `fdr` is the rate at
+    which each row would first be included.
     """
     if not 0 < fdr < 1:
         raise ValueError(f"fdr is {fdr!r}; it must be above 0 and below 1")
     evidence = table["rows"] + table.get("expected", 0)
     ranked = table[evidence >= 0.5].sort_values("matters", ascending=False, kind="stable")
     rate = (1 - ranked["matters"]).cumsum() / np.arange(1, len(ranked) + 1)
+    rate = np.maximum(rate, (1 - ranked["matters"]) / 2)
     return ranked.assign(fdr=rate)[rate <= fdr].reset_index(drop=True)

@@ -141,9 +141,12 @@ class Tracer:
         if system.selects and features:
             rate = values["gate/rate"].expand(features, -1, -1).transpose(1, 2).flatten(0, 1)
             seen["rate" if self.priors.groups == 1 else "group_rate"] = rate
-        if system.coin_orders and len(self.pair_keys):
-            rate = self.priors.rate("coin2", self.pair_keys, values)
-            seen["coin_rate"] = rate.expand(len(self.pair_keys), -1)
+        for name, site in {"coin_rate": "coin2", "pair_rate": "used2"}.items():
+            if site in system.selections and len(self.pair_keys):
+                rate = self.priors.rate(site, self.pair_keys, values)
+                seen[name] = rate.expand(len(self.pair_keys), -1)
+        if "feature_noise" in values and features:
+            seen["noise_factor"] = values["feature_noise"][..., 0].exp()
         for name, site in {
             "scale": "personal_weight",
             "pair_scale": "personal_pair_weight",
@@ -156,16 +159,20 @@ class Tracer:
         return seen
 
     def _pair_selections(self, values: Values) -> Tensor:
-        """(users × pairs, chains). The coin of a pair that a user never met follows its prior."""
+        """(users × pairs, chains). A pair that a user never met follows its priors."""
         assert self.system.heredity is not None
         gates = values["gate"].view(len(self.users), self.batch.features, -1)
         parents = [gates[:, member].flatten(0, 1) for member in self.pairs]
         keys = (self.users[:, None] * self.batch.features**2 + self.pair_keys).flatten()
-        coin = bernoulli(self.priors.rate("coin2", keys, values).expand_as(parents[0]), self.rng)
-        if self.system.coin_orders:
-            place, found = find(self.batch.keys["pair_cells"], keys)
-            coin = torch.where(found[:, None], values["coin2"][place], coin)
-        return self.system.heredity.select(parents, coin)
+        place, found = find(self.batch.keys["pair_cells"], keys)
+
+        def switch(name: str) -> Tensor:
+            prior = bernoulli(self.priors.rate(name, keys, values).expand_as(parents[0]), self.rng)
+            listed = name in self.system.selections
+            return torch.where(found[:, None], values[name][place], prior) if listed else prior
+
+        allowed = self.system.heredity.select(parents, switch("coin2"))
+        return allowed * switch("used2") if self.system.used_orders else allowed
 
 
 def _stacked(seen: list[Values]) -> Trace:

@@ -211,7 +211,7 @@ def _everything_selected(asked: Settings) -> Settings | None:
     if name is None or asked.preset:
         return None
     of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
-    of_selection |= {"heredity", "pi1", "pi2", "pairs"} | (
+    of_selection |= {"heredity", "pi1", "pi2", "pair_rate", "pairs"} | (
         {"slab"} if asked.slab == "personal" else set()
     )
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}

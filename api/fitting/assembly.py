@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,13 +21,14 @@ from bpfis.inference.svi.trainer import Plan
 from bpfis.model import names, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
-from bpfis.model.priors import Priors
+from bpfis.model.priors import GATE_PRIOR, Priors
 from bpfis.model.rng import generator_for, seeded
+from bpfis.model.sparse.batch import SETS, Keys
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.system import System
 from bpfis.model.terms import ids
 from bpfis.model.terms.networks import Interaction
-from bpfis.settings import PI1, RATED, Settings
+from bpfis.settings import PI1, Settings
 
 # Past this many listed pairs and triples, each about 50 bytes, pairs="auto" pools the coins.
 MAX_LISTED_CELLS = 30_000_000
@@ -47,8 +49,6 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
     personal, grouped = recipe.selections == "personal", settings.groups or settings.segments
     if grouped and not personal:
         raise ValueError("groups need personal selections: the model bp-fm or bp-nfm")
-    if settings.likelihood in RATED:
-        likelihood = replace(likelihood, user_noise=settings.user_noise)
     if settings.preset:
         own = interaction is not None or not isinstance(settings.likelihood, str)
         if settings.likelihood == "ordinal":
@@ -79,6 +79,8 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
     heredity = settings.rule if recipe.selections else None
     pooled = settings.pairs == "pooled" and heredity is not None and heredity.has_coin
     system = System(tuple(terms), slab, likelihood, heredity, network, pooled)
+    if system.selects and system.tastes and settings.pair_rate != 1:
+        system = replace(system, sparse_sets=True)
     if settings.refine == "gibbs" and (need := gibbs_needs(settings, system)):
         raise ValueError(f"`refine='gibbs'` {need}")
     return system
@@ -151,15 +153,20 @@ def with_groups(
     return replace(design, owner=owner)
 
 
-def _pi1(settings: Settings, encoding: Encoding, gated: np.ndarray) -> list[float]:
+def _pi1(settings: Settings, encoding: Encoding, tensorizer: Tensorizer) -> list[float]:
     if not isinstance(settings.pi1, Mapping):
         return [settings.pi1 or PI1]
-    for name in set(settings.pi1) - set(gated):
-        known = name in set(encoding.features["name"])
-        raise DataError(
-            f"pi1 names {name!r}, which {'has no selection' if known else 'is not a feature'}"
-        )
-    return [settings.pi1.get(name, PI1) for name in gated] or [PI1]
+    places, given = tensorizer.places(encoding), dict[int, float]()
+    for name, rate in settings.pi1.items():
+        if name not in places:
+            known = name in set(encoding.features["name"])
+            raise DataError(
+                f"pi1 names {name!r}, which {'has no selection' if known else 'is not a feature'}"
+            )
+        if given.setdefault(places[name], rate) != rate:
+            merged = tensorizer.gated_names(encoding)[places[name]]
+            raise DataError(f"pi1 gives two rates to {merged!r}, which the rows show to be one")
+    return [given.get(place, PI1) for place in range(len(set(places.values())))] or [PI1]
 
 
 def empty_guide(
@@ -168,20 +175,22 @@ def empty_guide(
     tensorizer: Tensorizer,
     design: Design,
     interaction: Interaction | None,
+    **stored: Any,
 ) -> Guide:
-    """A guide over a new model, with no rows yet."""
+    """A guide over a new model, with no rows yet. `stored` are a saved one's fields of `Priors`."""
     assert settings.k is not None
     groups = len(segment_features(settings, encoding)) if settings.segments else settings.groups
     groups = 1 if settings.share_selections or not design.features else int(groups or 1)
-    rates = _pi1(settings, encoding, tensorizer.gated_names(encoding))
-    pi1 = torch.tensor(rates, device=design.device)
     system = system_for(settings, interaction)
     terms = (*system.terms, *[ids.sitting_bias()] * bool(design.sittings))
     system = replace(system, terms=terms, likelihood=tensorizer.fitted(system.likelihood))
     learn_rates: str | None = settings.learn_rates
-    if settings.pi1 is None and settings.refine and groups == 1 and system.pooled_sites:
-        learn_rates = learn_rates or "column"
-    priors = Priors(design, pi1, settings.pi2, learn_rates, groups)
+    rates = _pi1(settings, encoding, tensorizer)
+    if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):
+        rates, learn_rates = [GATE_PRIOR[0] / sum(GATE_PRIOR)], learn_rates or "gates"
+        learn_rates = settings.learn_rates if groups > 1 else learn_rates
+    pi1 = torch.tensor(rates, device=design.device)
+    priors = Priors(design, pi1, settings.pi2, learn_rates, groups, settings.pair_rate, **stored)
     model = Model(system, priors)
     guide = Guide(model, priors.start(model.system), {}, {})
     if settings.preset:
@@ -192,6 +201,15 @@ def empty_guide(
     for module in guide.modules().values():
         module.to(design.device).eval().requires_grad_(False)
     return guide
+
+
+def over(guide: Guide, keys: Keys) -> Guide:
+    """An empty guide for the keys that some rows touch. Each set among them gets its own rate."""
+    system, priors = guide.model.system, guide.model.priors
+    if not system.used_orders or priors.pair_rate is not None:
+        return replace(guide, keys=keys)
+    priors = replace(priors, sets={order: keys[SETS[order]] for order in system.used_orders})
+    return replace(guide, model=Model(system, priors), hyper=priors.start(system), keys=keys)
 
 
 def plan_for(settings: Settings) -> Plan:

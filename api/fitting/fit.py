@@ -143,6 +143,16 @@ class Fit:
             raise DataError(f"the model does not know the {role} {one!r}; add {them} with fold_in")
         return self.codes(codes)
 
+    def feature_codes(self, names: Any) -> Tensor:
+        """The model's codes, in order, of some features that must be gated."""
+        places, asked = (
+            self.once("places", lambda: self.tensorizer.places(self.encoding)),
+            listed(names),
+        )
+        for name in (name for name in asked if name not in places):
+            raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
+        return self.codes(np.array([places[name] for name in asked]))
+
     def selections(
         self, source: str = "gibbs", sweeps: int | None = None, epsilon: float | None = None
     ) -> Selections:

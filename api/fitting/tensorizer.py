@@ -1,17 +1,20 @@
 """From encoded tables to the model's tensors: which features get selections, and the units."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.sparse import csr_array, eye_array, hstack
+from scipy.sparse import csr_array, diags_array, eye_array, hstack
 
 from bpfis.analysis.metrics import FEW_LEVELS
+from bpfis.analysis.tables.labels import TWIN_SEPARATOR
 from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
+from bpfis.fitting import twins
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.svi.team import Team
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -38,6 +41,9 @@ class Tensorizer:
     sittings: tuple[float, ...] = ()  # their lengths in seconds
     profiles: Profiles | None = None
     elsewhere: torch.Tensor | None = None  # each item's rows in the other shards
+    # (twins, 3): a feature, the gated one that stands for it, and −1 if they are opposites, else 1
+    merged: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
+    constant: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # left out
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
@@ -72,19 +78,35 @@ class Tensorizer:
         A user's own features are the same in all their rows, so their embedding would absorb a
         gate. Under the softmax the context's terms cancel in the same way. The paper's preset
         gates every feature all the same, and the ids too.
+
+        A feature that nearly every row has would take users' biases for a taste, so a gate needs
+        rows without its feature too.
         """
         units = _units(rows, team) if settings.own("likelihood").standardised else (0.0, 1.0)
         if settings.preset:
             gated = _in_model_order(encoding, np.arange(len(encoding.features)))
             return cls(gated, *units, (len(encoding.items), len(encoding.users)))
-        side = encoding.features["side"].to_numpy()
+        side, numeric = (encoding.features[name].to_numpy() for name in ("side", "numeric"))
         eligible = (side == "item") | ((side == "context") & (encoding.feedback != "choices"))
         of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
-        support = np.bincount(rows.item, minlength=len(encoding.items)) @ of_items
-        support = team.total(support + np.bincount(of_rows.indices, minlength=len(side)))
+        counts, total = np.bincount(rows.item, minlength=len(encoding.items)), team.total(len(rows))
+        values = encoding.item_features.astype(float), rows.context.astype(float)
+
+        def over_rows(items: csr_array, context: csr_array) -> np.ndarray:
+            return team.total(counts @ items + context.sum(0, dtype=float))
+
+        support, sums = over_rows(of_items, of_rows), over_rows(*values)
+        constant = eligible & twins.constant(sums, over_rows(*(x * x for x in values)), total)
+        informed = np.where(numeric, support, np.minimum(support, total - support))
+        eligible &= ~constant & (informed >= max(settings.min_support, 1))
         ranked = np.argsort(-support, kind="stable")
-        eligible &= support >= max(settings.min_support, 1)
-        ranked = ranked[eligible[ranked]][: settings.max_gated]
+        assert settings.max_gated is not None
+        ranked = ranked[eligible[ranked]][: 2 * settings.max_gated]  # twins make room for more
+        items, context = (_columns(matrix, ranked) for matrix in values)
+        gram = team.total(items.T @ diags_array(counts * 1.0) @ items + context.T @ context)
+        merged = twins.twins(csr_array(gram), sums[ranked], total, side[ranked])
+        merged[:, :2] = ranked[merged[:, :2]]
+        ranked = ranked[~np.isin(ranked, merged[:, 0])][: settings.max_gated]
 
         def longest(count: int) -> int:
             chosen = np.isin(np.arange(len(side)), ranked[:count]).astype(np.float32)
@@ -93,14 +115,36 @@ class Tensorizer:
 
         most = MAX_GATED_IN_ROW[settings.order]
         count = bisect_right(range(1, len(ranked) + 1), most, key=longest)
-        return cls(_in_model_order(encoding, ranked[:count]), *units)
+        gated, merged = ranked[:count], merged[np.isin(merged[:, 1], ranked[:count])]
+        left_out: dict[str, Any] = {"merged": merged, "constant": np.flatnonzero(constant)}
+        return cls(_in_model_order(encoding, gated), *units, **left_out)
+
+    def renumbered(self, codes: np.ndarray) -> "Tensorizer":
+        """For an encoding in which each feature has another code."""
+        merged = np.column_stack([codes[self.merged[:, :2]], self.merged[:, 2]])
+        return replace(self, gated=codes[self.gated], merged=merged, constant=codes[self.constant])
 
     def side(self, encoding: Encoding) -> np.ndarray:
         """The codes of the features that are always on."""
-        return np.setdiff1d(np.arange(len(encoding.features)), self.gated)
+        others = np.concatenate([self.gated, self.merged[:, 0], self.constant])
+        return np.setdiff1d(np.arange(len(encoding.features)), others)
+
+    def _twin_places(self) -> np.ndarray:
+        return pd.Index(self.gated).get_indexer(self.merged[:, 1])
+
+    def places(self, encoding: Encoding) -> dict[str, int]:
+        """The model's code of each gated feature, by its whole name and by each twin's."""
+        names, places = encoding.features["name"].to_numpy(object), self._twin_places().tolist()
+        found = {name: place for place, name in enumerate(self.gated_names(encoding))}
+        for codes in self.merged[:, :2].T:
+            found |= zip(names[codes], places, strict=True)
+        return found
 
     def gated_names(self, encoding: Encoding) -> np.ndarray:
-        names = encoding.features["name"].to_numpy(object)[self.gated]
+        every = encoding.features["name"].to_numpy(object)
+        names = every[self.gated]
+        for place, (twin, _, sign) in zip(self._twin_places(), self.merged, strict=True):
+            names[place] += f"{TWIN_SEPARATOR}{'not ' * (sign < 0)}{every[twin]}"
         if self.ids is None:
             return names
         items = [f"item={item}" for item in encoding.items[: self.ids[0]]]
@@ -116,10 +160,25 @@ class Tensorizer:
         kinds = np.concatenate([np.zeros(self.ids[0]), context, np.zeros(self.ids[1])])
         return np.argsort(kinds, kind="stable")
 
+    def _merged(self, encoding: Encoding, matrix: csr_array) -> csr_array:
+        """The gated columns. A later item may have only some of some twins, and gets that share."""
+        numeric, (twin, first, sign) = encoding.features["numeric"].to_numpy(), self.merged.T
+        alike = (sign > 0) & ~numeric[twin] & ~numeric[first]
+        if not alike.any() or not matrix.nnz:
+            return _columns(matrix, self.gated)
+        codes = np.concatenate([self.gated, twin[alike]])
+        places = np.concatenate([np.arange(len(self.gated)), self._twin_places()[alike]])
+        means = (1 / np.bincount(places)[places], (codes, places))
+        return (
+            (matrix @ csr_array(means, (matrix.shape[1], len(self.gated))))
+            .astype(np.float32)
+            .sorted_indices()
+        )
+
     def _gated(self, encoding: Encoding, matrix: csr_array, side: str) -> csr_array:
-        matrix = _columns(matrix, self.gated)
         if self.ids is None:
-            return matrix
+            return self._merged(encoding, matrix)
+        matrix = _columns(matrix, self.gated)
         items, users = (
             eye_array(matrix.shape[0], count)
             if side == mine
@@ -130,8 +189,8 @@ class Tensorizer:
 
     def design(self, encoding: Encoding, device: torch.device) -> Design:
         side = self.side(encoding)
-        field = pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
-        gated_field = pd.factorize(field[self.gated])[0]
+        column = pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
+        gated_field = pd.factorize(column[self.gated])[0]
         if self.ids is not None:
             gated_field = np.zeros(len(self.gated) + sum(self.ids), int)
         return Design(
@@ -140,7 +199,7 @@ class Tensorizer:
             _sparse(_columns(encoding.item_features, side), device),
             _sparse(_columns(encoding.user_features, side), device),
             torch.tensor(gated_field, dtype=torch.long, device=device),
-            torch.tensor(pd.factorize(field[side])[0], dtype=torch.long, device=device),
+            torch.tensor(pd.factorize(column[side])[0], dtype=torch.long, device=device),
             elsewhere=self.elsewhere,
         )
 

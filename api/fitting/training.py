@@ -28,7 +28,7 @@ from bpfis.inference.svi.trainer import Trainer
 from bpfis.inference.validation import Validation
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.terms.networks import Attentional, Interaction
-from bpfis.settings import Settings
+from bpfis.settings import PI1, Settings
 from bpfis.storage.checkpoint import Checkpoint
 
 _log = logging.getLogger("bpfis")
@@ -76,7 +76,7 @@ def prepare(
     settings = _sized(settings, design, rows, job)
     pooled = settings.pairs == "pooled" and settings.rule.has_coin
     if any_slab and pooled and settings.slab == "personal":
-        settings = replace(settings, slab="embedding")
+        settings = replace(settings, slab="embedding", pi1=settings.pi1 or PI1)
         _log.warning(
             "Pooled pairs are not listed, so this fit has the embedding slab, whose selections are "
             "less true. `slab='personal'` lists a weight for each user and pair."
@@ -89,7 +89,7 @@ def prepare(
     if settings.history and rows.response is None and job.data.validation is None:
         training = set_aside(rows, settings.seed)[0]  # the history's strength is judged on the rest
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
-    guide.keys = blocks.keys
+    guide = assembly.over(guide, blocks.keys)
     guide.initialise(settings.seed)
     if training.response is not None:
         constant = guide.model.system.likelihood.best_constant(training.response)
@@ -173,12 +173,12 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
     could_gate = design.item_side.entries or (rows.side.entries and rows.response is not None)
     if system.selects and could_gate and settings.max_gated and not design.features:
         warnings.warn(
-            f"No feature has a selection, because none is in {settings.min_support} rows. "
-            "A lower `min_support=` gives some of them one.",
+            f"No feature has a selection, because none is in {settings.min_support} rows and out "
+            "of as many. A lower `min_support=` gives some of them one.",
             stacklevel=7,
         )
     if system.pooled:
-        learns = settings.learn_rates and not system.pooled_sites
+        learns = settings.learn_rates and not system.tastes
         learned = " One pi2 is learned for all pairs." if learns else ""
         _log.warning(
             "Pairs are pooled: training replaces each pair's coin by its mean, an approximation."

@@ -12,7 +12,7 @@ from bpfis.fitting.fit import Fit
 def widened(fit: Fit, encoding: Encoding) -> Fit:
     """The same fit, over `encoding`'s features. Its design is for the caller to complete."""
     old, codes = fit.posterior, encoding.codes_of(fit.encoding)
-    tensorizer = replace(fit.tensorizer, gated=codes[fit.tensorizer.gated])
+    tensorizer = fit.tensorizer.renumbered(codes)
     design = replace(tensorizer.design(encoding, fit.device), owner=old.design.owner)
     sides = codes[fit.tensorizer.side(fit.encoding)]
     place = fit.codes(np.searchsorted(tensorizer.side(encoding), sides))

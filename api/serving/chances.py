@@ -1,11 +1,12 @@
 """What lists are ordered by: the score, or the chance that a user chooses an item and likes it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.analysis.metrics import lowest_liked_level
 from bpfis.fitting.fit import Fit
@@ -33,21 +34,25 @@ def least_liked(fit: Fit) -> float:
     return lowest_liked_level(levels) if levels else fit.tensorizer.centre
 
 
-def shown(fit: Fit, user: Tensor, score: Tensor) -> Tensor:
-    """The model's scores, as users see them but for the units. `user` indexes the last axis."""
-    return fit.likelihood.shown(score, _parameters(fit, user))
+def shown(fit: Fit, rows: Observations, score: Tensor) -> Tensor:
+    """The model's scores of some rows, as users see them but for the units."""
+    return fit.likelihood.shown(score, _parameters(fit, rows))
 
 
-def _parameters(fit: Fit, user: Tensor) -> dict[str, Tensor]:
-    """The likelihood's, at their means. Those that users share have one value."""
-    likelihood, means = (
-        fit.posterior.system.likelihood,
-        fit.posterior.stacked_means({"users": user}),
-    )
-    found = {name: means[name].mean(1) for name in likelihood.points}
-    for name, site in likelihood.personal.items():
-        found[name] = found[name] + means[site.name].mean((1, 2))
-    return found | {"mood": fit.posterior.mood(user[:1])}
+def _parameters(fit: Fit, rows: Observations) -> dict[str, Tensor]:
+    """The likelihood's, at their means. Those that all rows share have one value."""
+    varied, found = set(fit.posterior.system.likelihood.parts.values()), {}
+    for name, (mean, _) in fit.posterior.parameters(rows).items():
+        found[name] = (mean if name in varied else mean[:1]).mean(1)
+    return found | {"mood": fit.posterior.mood(rows.user[:1])}
+
+
+def _item_noise(fit: Fit) -> Tensor:
+    """(items + 1,): what each item's features add to the log of the noise; last, 0 for code −1."""
+    design = fit.posterior.design
+    features = torch.arange(design.features, device=fit.device)
+    means = fit.posterior.stacked_means({"features": features})["feature_noise"]
+    return pad(design.item_gated @ means.mean((1, 2)), (0, 1))
 
 
 @dataclass(eq=False)
@@ -55,10 +60,14 @@ class Scores:
     """Some queries against some items. Tables are (items, queries), and chances are logs."""
 
     fit: Fit
-    user: Tensor
+    queries: Observations
     items: Tensor
     raw: Tensor
     scope: Scope | None  # of the fit's whole catalogue, where that gave the scores
+
+    @property
+    def user(self) -> Tensor:
+        return self.queries.user
 
     @cached_property
     def _choose(self) -> Tensor:
@@ -68,7 +77,13 @@ class Scores:
 
     @cached_property
     def _given(self) -> dict[str, Tensor]:
-        return _parameters(self.fit, self.user)
+        """The likelihood's parameters, each of which broadcasts against the tables."""
+        fit, queries = self.fit, self.queries
+        given = _parameters(fit, replace(queries, item=torch.full_like(queries.user, -1)))
+        if "feature_noise" in fit.posterior.system.weights:
+            of_items = fit.once("items' noise", lambda: _item_noise(fit))[self.items]
+            given["log_noise"] = given["log_noise"] + of_items[:, None]
+        return given
 
     def _like(self, given: dict[str, Tensor], raw: Tensor) -> Tensor:
         fit, units = self.fit, self.fit.tensorizer
@@ -78,8 +93,11 @@ class Scores:
 
     def ordering(self, name: str) -> Tensor:
         """A table that rises with the column `name`, and may be written to."""
-        if name in ("score", "like"):
-            return self.raw
+        if name == "score":  # on a scale of levels, a noisier item lies nearer the middle
+            bent = self.fit.tensorizer.levels and self._given["log_noise"].ndim > 1
+            return self.fit.likelihood.shown(self.raw, self._given) if bent else self.raw
+        if name == "like":
+            return self._like(self._given, self.raw)
         if name == "choose":
             return self._choose
         return self._like(self._given, self.raw).add_(self._choose)
@@ -92,7 +110,8 @@ class Scores:
         raw, given = self.raw[places] if places else self.raw, {}
         if units.levels or {*names} - {"score"}:
             given = {
-                n: x[places[1]] if places and len(x) > 1 else x for n, x in self._given.items()
+                n: x.expand_as(self.raw)[places] if places and x.numel() > 1 else x
+                for n, x in self._given.items()
             }
         if "score" in names:
             score = fit.likelihood.shown(raw, given)
@@ -112,7 +131,16 @@ def chunks(
         every = len(items) == len(fit.encoding.items) and bool(items[0] >= 0)
         catalogue = fit.catalogue if every else Catalogue(fit.posterior, items, fit.in_score)
         for span, raw, scope in catalogue.scoped(queries, draw):
-            yield span, Scores(fit, queries.user[span], items, raw, scope if every else None)
+            yield (
+                span,
+                Scores(
+                    fit,
+                    queries.between(span.start, span.stop),
+                    items,
+                    raw,
+                    scope if every else None,
+                ),
+            )
 
 
 def orderings(fit: Fit, users: Tensor, items: Tensor) -> Tensor:

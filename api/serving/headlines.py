@@ -88,7 +88,7 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
 def _tastes(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> list[str]:
     """The feature of each item that its user favours most over other users, if any matters."""
     system, design, names = fit.posterior.system, fit.posterior.design, [""] * len(item)
-    if not system.pooled_sites or not design.features:  # other slabs' gates hold no tastes
+    if not system.tastes or not design.features:  # other slabs' gates hold no tastes
         return names
     gated = [term for term in system.terms if all(x.gated and x.order == 1 for x in term.left)]
     held, best = design.item_gated.take(item), [NEGLIGIBLE] * len(item)

@@ -45,7 +45,7 @@ def _uncertain(
         if len(rows) and draws
         else 1 + 0 * mean
     )
-    given = fit.posterior.parameters(rows.user)
+    given = fit.posterior.parameters(rows)
     given = {name: given[name] for name in fit.likelihood.points}
     if fit.posterior.design.sittings:
         mood = fit.posterior.mood(rows.user, rows.time)

@@ -113,7 +113,11 @@ class _InUnits(Messenger):
         given = message["fn"]
         if isinstance(inner := getattr(given, "base_dist", given), Levels):  # a plate wraps it
             stars = Levels(
-                inner.levels.new_tensor(self.levels), inner.cuts, inner.centre, inner.noise
+                inner.levels.new_tensor(self.levels),
+                inner.cuts,
+                inner.centre,
+                inner.noise,
+                inner.tails,
             )
             message["fn"] = stars.expand(given.batch_shape)
         else:

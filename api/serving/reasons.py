@@ -53,7 +53,7 @@ def _onto_scale(fit: Fit, rows: Observations, terms: pd.DataFrame) -> pd.DataFra
     """Terms add up on an open scale. This is what bending their sum onto the levels changes."""
     units, total = fit.tensorizer, terms.groupby("row")["contribution"].sum().to_numpy()
     raw = torch.tensor((total - units.centre) / units.spread, device=fit.device)
-    bend = (chances.shown(fit, rows.user, raw) - raw) * units.spread
+    bend = (chances.shown(fit, rows, raw) - raw) * units.spread
     return _frame("scale", "rating scale", contribution=bend)
 
 

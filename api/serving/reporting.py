@@ -118,7 +118,7 @@ def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
         note(True, "The shared weights come from a variational fit, not from the sampler.")
     if settings.pairs == "pooled":
         note(False, "Training pooled the pairs' coins, which is an approximation.")
-    mirrored = fit.posterior.system.selects and not fit.posterior.system.pooled_sites
+    mirrored = fit.posterior.system.selects and not fit.posterior.system.tastes
     if mirrored:
         note(
             False,

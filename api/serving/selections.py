@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from bpfis.data.errors import DataError
-from bpfis.fitting.fit import Fit, listed
+from bpfis.fitting.fit import Fit
 from bpfis.serving.predictions import Context, has_rows, in_context
 from bpfis.serving.reasons import reasons
 
@@ -21,11 +21,7 @@ def inclusion(
         raise ValueError(f"order is {order!r}, and this model goes up to {orders[-1]}")
     wanted = None
     if features is not None:
-        names = listed(features)
-        codes = pd.Index(fit.labels.features).get_indexer(names)
-        for name in names[codes < 0]:
-            raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
-        wanted = fit.codes(codes)
+        wanted = fit.feature_codes(features)
     return fit.selections(**sampling).table(fit.known(users), order, wanted)
 
 

@@ -25,10 +25,11 @@ from bpfis.isolation import out_of_memory
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
-from bpfis.storage import archive, shards, version1
+from bpfis.storage import archive, shards, version1, version2
 
-VERSION = 2
+VERSION = 3
 SCALES = ("levels", "shares", "sittings")
+FEATURES = ("gated", "merged", "constant")
 Arrays = dict[str, np.ndarray]
 
 
@@ -51,6 +52,8 @@ def save(fit: Fit, path: archive.Path) -> None:
         "owner": posterior.design.owner,
         "elsewhere": tensorizer.elsewhere,
     }
+    priors = posterior.model.priors
+    tensors |= nested(rated_sets={str(order): keys for order, keys in priors.sets.items()})
     if isinstance(posterior, Draws):
         tensors |= nested(tallies=posterior.tallies)
     if tensorizer.profiles:
@@ -71,12 +74,13 @@ def save(fit: Fit, path: archive.Path) -> None:
         "gated_ids": tensorizer.ids,
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
+        "holds_scales": priors.holds_scales,
         "whole": fit.whole,
         "history": asdict(history.dials) if history else None,
         "curves": fit.curves.attrs,
     }
     path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
-    arrays |= {"gated": tensorizer.gated}
+    arrays |= {name: getattr(tensorizer, name) for name in FEATURES}
     archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
 
 
@@ -98,6 +102,8 @@ def load(path: archive.Path, device: str, **parts: Any) -> Fit:
     try:
         if meta["version"] == 1:
             meta, arrays = version1.upgraded(meta, arrays)
+        if meta["version"] <= 2:
+            meta, arrays = version2.upgraded(meta, arrays)
         given = _own(**parts)
         for name, wanted in meta["own"].items():
             # A module is checked by its parameters instead, which come from the file.
@@ -132,7 +138,8 @@ def _rebuilt(
     ids = meta["gated_ids"] and tuple(meta["gated_ids"])
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
-    tensorizer = Tensorizer(arrays["gated"], ids=ids, profiles=profiles, **meta["units"], **scales)
+    scales |= meta["units"] | {name: arrays[name] for name in FEATURES}
+    tensorizer = Tensorizer(ids=ids, profiles=profiles, **scales)
     if encoding.shard:
         tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
     design, columns = tensorizer.design(encoding, device), tensors("rows")
@@ -143,7 +150,9 @@ def _rebuilt(
     design = tensorizer.with_rows(design, rows)
     owner = torch.from_numpy(arrays["owner"]).to(device) if "owner" in arrays else None
     design = assembly.with_groups(settings, encoding, design, rows, owner)
-    guide = assembly.empty_guide(settings, encoding, tensorizer, design, interaction)
+    sets = {int(order): keys for order, keys in tensors("rated_sets").items()}
+    stored = {"sets": sets, "holds_scales": meta["holds_scales"]}
+    guide = assembly.empty_guide(settings, encoding, tensorizer, design, interaction, **stored)
     guide.keys, states = tensors("keys"), [tensors(f"member{n}") for n in range(meta["members"])]
     posterior: Posterior
     if settings.refine:

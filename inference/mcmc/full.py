@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference import tally
+from bpfis.inference.devices import HOST, moved
 from bpfis.inference.errors import Diverged
 from bpfis.inference.mcmc.convergence import converged
 from bpfis.inference.mcmc.kernels import TURNS, of_everything, of_users
@@ -53,6 +54,7 @@ class FullChains:
     """
 
     def __init__(self, start: Posterior, count: int, sweeps: int | None) -> None:
+        self.device, start = start.design.device, moved(start, HOST)
         checks = (SWEEPS_OF_MANY,) if len(start.rows) > MANY_ROWS else CHECKS
         self.start, self.checks, self.done = start, (sweeps,) if sweeps else checks, 0
         first = Target(start.model, make_batch(start.design, start.rows, start.system.orders))
@@ -69,7 +71,7 @@ class FullChains:
         self.verdict: dict[str, Any] = {}
 
     def _rng(self, chain: int, number: int) -> torch.Generator:
-        return generator_for(self.start.design.device, self.start.seed, number, 2**32 + chain)
+        return generator_for(HOST, self.start.seed, number, 2**32 + chain)
 
     def sweeps(self) -> Iterator[None]:
         """Run those that remain, a few at a time, so that threads seldom wait for each other."""
@@ -125,7 +127,11 @@ class FullChains:
         named = {"population": "population effects"}
         if target.priors.groups == 1 and target.priors.learn_rates:
             named["gate/rate"] = "rates"
-        named |= {"personal_weight/scale": "scales"}
+        if self._selects and target.system.tastes:
+            first = target.priors.columns(target.system.tastes[0])[0].diff(
+                prepend=torch.tensor([-1])
+            )
+            found["scales"] = values["personal_weight/scale"][first != 0]
         found |= {label: values[name] for name, label in named.items() if name in values}
         return {label: spaced(value.flatten(), WATCHED) for label, value in found.items()}
 
@@ -155,10 +161,11 @@ class FullChains:
         ]
         draws = Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
         if not self._selects:
-            return draws
+            return moved(draws, self.device)
         each = [chain.selections.means() for chain in self.chains]
         mean = {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}
-        return replace(draws, tallies=tally.kept(target.system, target.batch, mean))
+        draws = replace(draws, tallies=tally.kept(target.system, target.batch, mean))
+        return moved(draws, self.device)
 
     def state(self) -> Values:
         state = {"done": torch.tensor(self.done)}
@@ -171,7 +178,7 @@ class FullChains:
         return state
 
     def restore(self, state: Values) -> None:
-        self.done = int(state["done"])
+        self.done, state = int(state["done"]), moved(state, HOST)
         for number, chain in enumerate(self.chains):
             mine = under(str(number), state)
             chain.now = State(under("values", mine), mine["score"], under("notes", mine))

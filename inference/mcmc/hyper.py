@@ -10,10 +10,8 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
+from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import (
-    POOL_STRENGTH,
-    RATE_POOL_STRENGTH,
-    logit,
     normal_gamma,
     slope_precision,
     slopes_on_axes,
@@ -75,34 +73,53 @@ class Noise:
 
         new = mode + width * logistic(old, step.rng)
         accepted = uniform(old, step.rng).log() < importance(new) - importance(old.double())
-        least = self._least(state) + new - old
+        least = self._least(state, step) + new - old
         accepted &= (least > math.log(LEAST_NOISE)) | (new > old)
         state = state.moved({self.name: torch.where(accepted, new.float(), old)})
         return state, accepted.float().mean(0).flatten()
 
-    def _least(self, state: State) -> Tensor:
+    def _least(self, state: State, step: Step) -> Tensor:
         """The log of the lowest noise that each value bears on."""
-        shared, own = state.values["log_noise"], state.values.get("user_noise")
-        if own is None:
-            return shared
-        return shared + own[..., 0].amin(0) if self.name == "log_noise" else shared[..., None] + own
+        old = state.values[self.name]
+        of_rows = self.target.parameters(state, step, given_weights=False)["log_noise"]
+        if self.name == "log_noise":
+            return of_rows.amin(0, keepdim=True)
+        user = self.target.batch.entries("users").columns.long()[:, None].expand_as(of_rows)
+        return torch.zeros_like(old[..., 0]).scatter_reduce_(0, user, of_rows, "amin")[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class RowWeights:
+    """An exact draw of the Gamma weight on each row's precision that makes Student's t a Normal.
+
+    It follows the latent values, if there are any, and notes `row_noise`: what each weight adds to
+    the log of its row's noise.
+    """
+
+    target: Target
+
+    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+        log_noise = self.target.parameters(state, step, given_weights=False)["log_noise"]
+        standard = (self.target.response(state) - state.score).mul_((-log_noise).exp_())
+        # A χ² of DEGREES + 1 is twice three exponentials, and a squared Normal.
+        first, second, third = (1 - uniform(standard, step.rng) for _ in range(3))
+        chi_square = (
+            normal(standard, step.rng).square_().sub_((first * second * third).log_(), alpha=2)
+        )
+        inverse = standard.square_().add_(DEGREES).div_(chi_square.clamp_min_(1e-6))
+        return state.moved({}, row_noise=inverse.log_().mul_(0.5)), None
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """An exact draw of every field's mean and precision, from their Normal-Gamma conditional.
-
-    For a site whose scales are pooled, it draws the pools.
-    """
+    """An exact draw of every field's mean and precision, from their Normal-Gamma conditional."""
 
     target: Target
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         drawn = {}
         for name, site in self.target.system.weights.items():
-            if site.pooled:
-                shape, rate = self.target.priors.pool_posterior(site, state.values[f"{name}/scale"])
-                drawn[f"{name}/pool"] = gamma(shape, step.rng) / rate
+            if site.floor:
                 continue
             kind = (name in self.target.system.slab.centred, name in self.target.system.slab.faint)
             centre, strength, shape, rate = normal_gamma(*self._moments(state, site), *kind)
@@ -174,34 +191,10 @@ class GateRates:
 
 
 @dataclass(frozen=True, eq=False)
-class RatePools:
-    """The mean rate of each column's features, by a Metropolis step on its log-odds."""
-
-    target: Target
-
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
-        priors, rate, old = self.target.priors, state.values["gate/rate"], state.values["gate/pool"]
-        of_features = Sparse.pick(priors.design.gated_field, len(old))
-
-        def density(pool: Tensor) -> Tensor:
-            on, off = RATE_POOL_STRENGTH * priors.pi1, RATE_POOL_STRENGTH * (1 - priors.pi1)
-            mean = POOL_STRENGTH * (of_features @ pool)
-            each = mean * logit(rate) - mean.lgamma() - (POOL_STRENGTH - mean).lgamma()
-            return of_features.T @ each + on * pool.log() + off * (-pool).log1p()
-
-        stride = 2 * (of_features.T.lengths[:, None, None] + RATE_POOL_STRENGTH / 4) ** -0.5
-        new = (logit(old) + stride * normal(old, step.rng)).sigmoid()
-        accepted = uniform(old, step.rng).log() < density(new) - density(old)
-        return state.moved({"gate/pool": torch.where(accepted, new, old)}), accepted.float().mean(
-            (0, 2)
-        )
-
-
-@dataclass(frozen=True, eq=False)
 class CoinRates:
     """An exact draw of the rates of one order's coins from their Betas.
 
-    Coins that their features overrule say nothing of the rate and would only slow the chain, so
+    Coins that have no say tell nothing of the rate and would only slow the chain, so
     the rate is drawn without them and they are then drawn afresh.
     """
 

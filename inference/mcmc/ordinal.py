@@ -14,9 +14,9 @@ from bpfis.model.likelihoods.ordinal import (
     edges_of,
     ends,
     nearest,
-    normal_cdf,
     places_in,
 )
+from bpfis.model.likelihoods.tails import NORMAL
 from bpfis.model.rng import normal, uniform
 
 
@@ -41,7 +41,8 @@ def _standard(
 class Latent:
     """An exact draw of each row's latent value (Albert and Chib, 1993).
 
-    It opens a sweep, whose other kernels take that value as a Normal response.
+    It opens a sweep, whose other kernels take that value as a Normal response. Under heavy tails
+    the rows' weights are summed out, and must be drawn next.
     """
 
     target: Target
@@ -49,14 +50,15 @@ class Latent:
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, score = self.target, state.score
-        edges = edges_of(self.likelihood.cuts(target.parameters(state, step)))
-        edges, root = edges.expand(1, score.shape[1], -1), target.working(state, step)[1].sqrt()
+        given, tails = target.parameters(state, step, given_weights=False), self.likelihood.tails
+        edges = edges_of(self.likelihood.cuts(given)).expand(1, score.shape[1], -1)
+        root = (-given["log_noise"].expand_as(score)).exp_()
         low, high, _ = _standard(target, self.likelihood, state, edges, root)
         # It is drawn mirrored into the lower tail, where floats are fine.
         middle, low, high = low + high, low.minimum(-high), high.minimum(-low)
-        above = normal_cdf(high)
-        drawn = normal_cdf(low).lerp_(above, uniform(score, step.rng).clamp_min_(1e-7))
-        drawn = torch.special.ndtri(drawn).clamp_(max=6).clamp_(low, high)
+        above = tails.cdf(high)
+        drawn = tails.cdf(low).lerp_(above, uniform(score, step.rng).clamp_min_(1e-7))
+        drawn = tails.quantile(drawn).clamp_(low, high)
         drawn = torch.where(above > 1e-30, drawn, high)
         return state.moved({}, latent=score.addcdiv(drawn, root.copysign_(middle), value=-1)), None
 
@@ -97,7 +99,7 @@ class Widths:
         edges = edges_of(cuts.detach())
         low, high, place = _standard(self.target, likelihood, state, edges, root)
         low, high = low.clamp_(-12, 12), high.clamp_(-12, 12)
-        mass = normal_cdf(high.minimum(-low)).sub_(normal_cdf(low.minimum(-high))).clamp_min_(1e-30)
+        mass = NORMAL.cdf(high.minimum(-low)).sub_(NORMAL.cdf(low.minimum(-high))).clamp_min_(1e-30)
         slopes, unit = torch.zeros_like(edges), (root / mass).mul_(1 / math.sqrt(2 * math.pi))
         for n, edge in enumerate((low, high)):
             height = edge.square_().mul_(-0.5).exp_().mul_(unit).flatten()

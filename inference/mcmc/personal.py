@@ -6,21 +6,39 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.personal_priors import Quadratic, feature_priors, population_shift
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
 from bpfis.inference.mcmc.slopes import heeded, selection_slope
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import logit
-from bpfis.model.rng import logistic, normal, uniform
+from bpfis.model.rng import bernoulli, logistic, normal, uniform
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.matrix import take
-from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.terms.scoring import SELECTIONS, USED, Values
 from bpfis.model.terms.term import Site
 
 # Damped Newton steps towards a weight's mode, where the likelihood is not Normal.
 NEWTON_STEPS, NEWTON_LIMIT = 2, 1.0
+
+
+class Quadratic(NamedTuple):
+    """What a cell's log-likelihood gains by being on with weight a: c + b a − h a² / 2."""
+
+    c: Tensor
+    b: Tensor
+    h: Tensor
+
+    def at(self, weight: Tensor) -> Tensor:
+        return self.c + weight * (self.b - self.h * weight / 2)
+
+    def posterior(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Under a Normal prior: the weight's mean and precision; the gain with it summed out."""
+        prior = scale**-2
+        precision = self.h + prior
+        mean = (self.b + prior * loc) / precision
+        evidence = self.c + (precision * mean**2 - prior * loc**2 - (precision / prior).log()) / 2
+        return mean, precision, evidence
 
 
 class _Rows(NamedTuple):
@@ -49,14 +67,6 @@ class _Rows(NamedTuple):
         b, h = (b, h) if self.x is None else (b * self.x, h * self.x**2)
         return self.colour.total @ b, self.colour.total @ h
 
-    def marginal(self, off: Tensor, active: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """Each cell's gradient and curvature in a shift of its rows, with its weight summed out."""
-        b, h = self._derivatives(
-            off + self.of_cells(active) * self.change(torch.zeros_like(active))
-        )
-        absorbed = 1 + active * h * scale**2
-        return b / absorbed, h / absorbed
-
     def quadratic(self, off: Tensor, loc: Tensor, scale: Tensor) -> Quadratic:
         """Fitted near the weight's mode. It depends on the other cells alone."""
         weight = loc
@@ -82,22 +92,21 @@ class SpikeAndSlab:
     start far out in a tail. It notes `SITE/on`, a draw of the weight given that it is on,
     and `SITE/centre`, its conditional mean.
 
-    With `learns`, each feature's population effect, rate and scale are drawn just before its cells.
+    A set that is on only if it is used is drawn with its coin and its use summed out, and they are
+    then drawn given the outcome. The probability of its being on is noted as `SITE/probability`.
     """
 
     target: Target
     site: Site
-    learns: bool = False
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
         target, site, rng = self.target, self.site, step.rng
-        name, schedule = SELECTIONS[ORDER[site.space]], target.schedule(site.space)
-        tossed = self.tossed
+        schedule, tossed = target.schedule(site.space), self.tossed
         corrects = not target.likelihood.conjugate and f"{site.name}/on" in state.notes
         cells = (take(part, schedule.order) for part in self.cells(state))
         weight, loc, scale, active, heeds, odds = cells
         without = state.moved({site.name: torch.zeros_like(state.values[site.name])})
-        slope = selection_slope(target, without, ORDER[site.space]) if tossed else None
+        slope = selection_slope(target, without, 1) if tossed and site.space == "cells" else None
         likelihood, response = target.likelihood, target.response(state)
         if likelihood.conjugate:
             response, precision = target.working(state, step)
@@ -109,7 +118,7 @@ class SpikeAndSlab:
 
         forced, on, score = active * (1 - heeds), active.clone(), state.score.clone()
         standard, needed = normal(weight, rng), logistic(weight, rng)
-        evidence, accepted, learned = torch.zeros_like(on), torch.ones_like(on), Values()
+        evidence, accepted = torch.zeros_like(on), torch.ones_like(on)
         centre = torch.zeros_like(on)
         for colour in schedule.colours:
             keys, entries = colour.keys, colour.entries
@@ -119,17 +128,7 @@ class SpikeAndSlab:
             rows = _Rows(likelihood, colour, response[entries], known, x, others)
             before = rows.change(weight[keys])
             off = colour.of_rows(score).addcmul_(rows.of_cells(active[keys]), before, value=-1)
-            if self.learns and "population" in state.values:
-                marginal = rows.marginal(off, active[keys], scale[keys])
-                shift, drawn = population_shift(
-                    target, colour, *marginal, state.values | learned, step
-                )
-                off, learned = off.add_(rows._replace(others=None).change(shift)), learned | drawn
             fit = rows.quadratic(off, loc[keys], scale[keys])
-            if self.learns:
-                arguments = (target, site, colour, fit, odds[keys], state.values | learned, step)
-                scale[keys], odds[keys], drawn = feature_priors(*arguments)
-                learned |= drawn
             mean, precision, gain = fit.posterior(loc[keys], scale[keys])
             centre[keys] = mean
             new = mean.addcmul_(standard[keys], precision.rsqrt_())
@@ -145,26 +144,62 @@ class SpikeAndSlab:
             score = colour.into_rows(score, off.addcmul_(rows.of_cells(now), rows.change(new)))
 
         kept = torch.where(active > 0, weight, loc + scale * normal(loc, rng))
-        drawn = learned | {site.name: take(kept, schedule.rank)[..., None]}
+        drawn = {site.name: take(kept, schedule.rank)[..., None]}
         notes = {
             f"{site.name}/{part}": take(x, schedule.rank)[..., None]
             for part, x in (("on", weight), ("centre", centre))
         }
         if tossed:
-            drawn[name] = take(on, schedule.rank)
-            notes[f"{name}/evidence"] = take(evidence, schedule.rank)
+            switches, noted = self.switches(
+                state, take(on, schedule.rank), take(evidence, schedule.rank), rng
+            )
+            drawn, notes = drawn | switches, notes | noted
         rate = None if target.likelihood.conjugate or not len(on) else accepted.mean(0)
         return state.moved(drawn, score, **notes), rate
 
     @property
     def tossed(self) -> bool:
-        """Whether the cells have gates or coins of their own."""
-        return SELECTIONS[ORDER[self.site.space]] in self.target.system.selections
+        """Whether the cells have a selection of their own."""
+        return any(x.space == self.site.space for x in self.target.system.selections.values())
+
+    @property
+    def sparse(self) -> bool:
+        """Whether they are sets, of which only some are used."""
+        return ORDER[self.site.space] in self.target.system.used_orders
+
+    def allowed(self, state: State) -> Tensor:
+        """(cells, chains): the probability that the heredity allows a set, given its gates."""
+        target, order = self.target, ORDER[self.site.space]
+        forced, heeded = target.scope(state).allowed(order)
+        if order not in target.system.coin_orders:
+            return forced
+        return forced.addcmul(heeded, target.rates(state, SELECTIONS[order]))
+
+    def switches(
+        self, state: State, on: Tensor, evidence: Tensor, rng: torch.Generator
+    ) -> tuple[Values, Values]:
+        """The selections' new values and their notes, from the outcome of each cell's toss."""
+        target, order = self.target, ORDER[self.site.space]
+        coin = SELECTIONS[order]
+        if not self.sparse:
+            return {coin: on}, {f"{coin}/evidence": evidence}
+        used, allowed, rate = USED[order], self.allowed(state), target.rates(state, USED[order])
+        prior, excess = rate * allowed, evidence.clamp(-15, 60).expm1_()
+        on = on * allowed.sign()
+        drawn = {used: on.maximum(bernoulli((rate - prior) / (1 - prior).clamp_min_(1e-7), rng))}
+        notes = {f"{used}/evidence": (allowed * excess).log1p_()}
+        notes[f"{self.site.name}/probability"] = prior * (1 + excess) / (1 + prior * excess)
+        if order in target.system.coin_orders:
+            asked = target.scope(state).allowed(order)[1]
+            free = bernoulli(target.rates(state, coin).expand_as(on), rng)
+            drawn[coin] = free.lerp_(on, asked * drawn[used])
+            notes[f"{coin}/evidence"] = (rate * excess).log1p_().mul_(asked)
+        return drawn, notes
 
     def cells(self, state: State) -> tuple[Tensor, ...]:
         """Each cell's weight, with its prior's mean and scale, and the state of its selection.
 
-        That is whether it is on, whether its own gate or coin decides so, and their prior log-odds.
+        That is whether it is on, whether its own toss decides so, and the toss's prior log-odds.
         """
         target, site, order = self.target, self.site, ORDER[self.site.space]
         prior = target.prior(state, site)
@@ -174,6 +209,10 @@ class SpikeAndSlab:
         active = scope.selection(order) if target.system.selects else ones
         if not self.tossed:
             return weight, loc, scale, active, zeros, zeros
+        if self.sparse:
+            allowed = self.allowed(state)
+            odds = logit(target.rates(state, USED[order]) * allowed)
+            return weight, loc, scale, active, allowed.sign(), odds
         odds = logit(target.rates(state, SELECTIONS[order])).expand_as(weight)
         return weight, loc, scale, active, ones if order == 1 else heeded(scope, order), odds
 

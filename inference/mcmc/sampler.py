@@ -7,6 +7,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -126,20 +127,24 @@ class Target:
 
     def schedule(self, entries: str) -> Schedule:
         def compute() -> Schedule:
-            matrix, batch = self.batch.entries(entries), self.batch
-            if entries == "cells" and self.system.pooled_sites:  # a feature's cells go together
-                return Schedule(matrix, colours(batch.entries("features"))[batch.cells[1].set_of])
+            matrix = self.batch.entries(entries)
             # Users' and items' side features are one table, drawn a side at a time.
             return Schedule(matrix, colours(matrix), every_key=not entries.endswith("_sides"))
 
         return self.once(entries, compute)
 
-    def parameters(self, state: State, step: Step) -> Values:
-        """The likelihood's, for each row."""
+    def parameters(self, state: State, step: Step, given_weights: bool = True) -> Values:
+        """The likelihood's, for each row. Given the rows' weights, heavy-tailed noise is Normal."""
         likelihood = self.likelihood
-        reads = [*likelihood.points, *(site.name for site in likelihood.personal.values())]
+        reads = [*likelihood.points, *(site.name for site in likelihood.parts)]
         compute = partial(likelihood.parameters, self.batch, state.values)
         found = self.scope(state).cached("parameters", reads, compute)
+        if given_weights and "row_noise" in state.notes:
+            parts = {"own": found["log_noise"], "row": state.notes["row_noise"]}
+            scope = Scope(self.batch, parts, None, self._memo)
+            found = found | {
+                "log_noise": scope.cached("noise", parts, partial(add, *parts.values()))
+            }
         if step.tempering and "log_noise" in found:
             return found | {"log_noise": found["log_noise"] + step.tempering}
         return found
@@ -168,6 +173,10 @@ class Target:
 
     def gain_by_user(self, state: State, step: Step, score: Tensor) -> Tensor:
         """(users, chains): what each one's log-likelihood gains if the scores become `score`."""
+        if isinstance(self.likelihood, Normal):  # given the latent values and the rows' weights
+            change, given = score - state.score, self.given(state, step)
+            gain = self.likelihood.gain(self.response(state), state.score, change, **given)
+            return self.batch.entries("users").T @ gain
         parameters = self.parameters(state, step)
         before, after = (
             self.likelihood.log_prob(self.batch, one, parameters) for one in (state.score, score)

@@ -76,7 +76,7 @@ class Groups:
         batch, priors, accepted = self.target.batch, self.target.priors, None
         rate = take(state.values["gate/rate"], batch.keys["cells"] % batch.features)
         log_prior = priors.group_prior(batch.keys["users"], state.values).log()
-        starts = step.warm_up and not self.learn and self.target.system.pooled_sites
+        starts = step.warm_up and not self.learn and self.target.system.tastes
         if "gate/evidence" in state.notes and starts:
             return self._start(state, step, rate, log_prior), None
         if "gate/evidence" in state.notes:

@@ -83,15 +83,15 @@ def _through(target: Target, scope: Scope, lookup: Lookup, partners: Sum) -> Slo
 
 
 def heeded(scope: Scope, order: int) -> Tensor:
-    """(cells, chains): 1 where a set follows its coin, and 0 where its features decide."""
-    return scope.split(order)[1]
+    """(cells, chains): 1 where a set follows its coin, and 0 where the coin has no say."""
+    return scope.if_used(scope.allowed(order)[1], order)
 
 
 def jumps(system: System, scope: Scope, order: int) -> tuple[Tensor, Tensor]:
     """What each set gains from one of its features when the others are all off, and all on."""
     assert system.heredity is not None
     none, some, every = system.heredity.levels(scope.coin(order))
-    weight, _ = effects(system.terms, scope, order)
+    weight = scope.if_used(effects(system.terms, scope, order)[0], order)
     return weight * (some - none), weight * (every - some)
 
 

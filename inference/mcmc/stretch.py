@@ -1,14 +1,12 @@
 """The kernel that stretches users' or items' embeddings together with their prior."""
 
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.compiled.stretch import slopes_of
 from bpfis.inference.mcmc.sampler import State, Step, Target
-from bpfis.inference.mcmc.slopes import uses
 from bpfis.model.priors import precision_prior
 from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import dots
@@ -38,7 +36,7 @@ class Stretch:
         residual, drawn, rates = response - state.score, {name: values[name]}, []
         weighted = torch.empty_like(residual)
         embedding = torch.arange(self.site.width, device=residual.device) >= self.site.scalar
-        slopes = self.slopes(state, [part for part, _ in parts.values()])
+        slopes = slopes_of(target, state, self.site, [part for part, _ in parts.values()])
         for (label, (part, faint)), slope in zip(parts.items(), slopes, strict=True):
             scale = values[f"{name}/{label}"]
             curvature = dots(torch.mul(slope, precision, out=weighted), slope)
@@ -57,11 +55,3 @@ class Stretch:
         return state.moved(drawn, torch.sub(response, residual, out=residual)), torch.stack(
             rates
         ).mean(0)
-
-    def slopes(self, state: State, parts: list[Tensor]) -> list[Tensor]:
-        """(rows, chains): what each of some parts of the embeddings adds to the scores."""
-        target, site, scope = self.target, self.site, self.target.scope(state)
-        found = [(x, others) for x, others in uses(target.system, site, site.space) if x.embedding]
-        partner = reduce(add, (scope.vector(others) for _, others in found))
-        alone = (target.system.scope(target.batch, {site.name: part}) for part in parts)
-        return [(one.vector((found[0][0],)) * partner).sum(-1) for one in alone]

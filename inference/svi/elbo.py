@@ -1,6 +1,6 @@
 """The evidence lower bound, and the guide's distribution for weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pyro
@@ -61,8 +61,15 @@ class Estimate(NamedTuple):
         return self.rest - kl_weight * self.weights_kl
 
 
-def elbo(model: Callable[[], object], guide: Callable[[], object]) -> Estimate:
+def elbo(
+    model: Callable[[], object],
+    guide: Callable[[], object],
+    switches: Mapping[str, str] | None = None,
+) -> Estimate:
     """The KLs are analytic wherever they can be.
+
+    `switches` names, for some weights, the selection that they lie under. The guide is then
+    q(s) q(a | s = 1), with the prior while s = 0, so a weight pays its KL only while it is on.
 
     Pyro's `TraceMeanField_ELBO` computes the same for a full batch, but evaluates densities that
     it then discards, and scales a KL as the guide's site says where we follow the model's.
@@ -85,6 +92,8 @@ def elbo(model: Callable[[], object], guide: Callable[[], object]) -> Estimate:
                     divergence = kl_divergence(posterior, site["fn"])
                 except NotImplementedError:
                     divergence = posterior.log_prob(draws[name]) - site["fn"].log_prob(draws[name])
+                if switches and name in switches:
+                    divergence = divergence * draws[switches[name]].probability
                 divergence = (divergence * site["scale"]).sum()
                 if name in weights:
                     weights_kl = weights_kl + divergence

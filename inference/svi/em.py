@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
-from bpfis.model.priors import POOL_STRENGTH, logit, normal_gamma, slope_posterior, slope_precision
+from bpfis.model.priors import ScalePrior, logit, normal_gamma, slope_posterior, slope_precision
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse, sums_by
 from bpfis.model.terms.scoring import Values
@@ -26,12 +26,14 @@ def update_scales(guide: Guide, private: set[str], team: Team) -> None:
                 hyper |= _slopes(guide, site, team if site.space in private else Team())
                 loc = loc - guide.model.priors.of_profiles(site, guide.keys[site.space], hyper)
             moments = torch.stack([torch.ones_like(loc), loc, loc**2 + (2 * log_scale).exp()], 1)
+            if switch := guide.model.system.switches.get(name):  # the guide is of those that are on
+                moments = moments * guide.probability(switch)[:, None, None]
             keys, fields = guide.keys[site.space], len(hyper[f"{name}/loc"])
             sums = guide.model.priors.field_sums(site, keys, moments, fields)
             sums = team.sum(sums) if site.space in private else sums
             count, total, squares = sums.unbind(1)
-            if site.pooled:
-                hyper |= _pooled_scales(guide, site, count, squares)
+            if site.floor:
+                hyper[f"{name}/scale"] = _taste_scales(guide, site, count, squares)
                 continue
             centred = name in guide.model.system.slab.centred
             hyper[f"{name}/loc"], _, shape, rate = normal_gamma(count, total, squares, centred)
@@ -52,21 +54,21 @@ def _slopes(guide: Guide, site: Site, team: Team) -> Values:
     return {f"{site.name}/slope": axes @ mean, f"{site.name}/slope_scale": (rate / shape).sqrt()}
 
 
-def _pooled_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> Values:
-    priors, scale = guide.model.priors, guide.hyper[f"{site.name}/scale"]
-    pool = torch.div(*priors.pool_posterior(site, scale))
-    variance = (squares + POOL_STRENGTH * pool[priors.pools(site)[0]]) / (count + POOL_STRENGTH)
-    return {f"{site.name}/pool": pool, f"{site.name}/scale": variance.sqrt()}
+def _taste_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> Tensor:
+    floor, centre, strength = ScalePrior.of(guide.model.system, site)
+    column = Sparse.pick(*guide.model.priors.columns(site))
+    variance = (column.T @ squares + strength * centre**2) / (column.T @ count + strength)
+    return column @ variance.sqrt().clamp_min(floor)
 
 
 def update_rates(guide: Guide, private: set[str], team: Team) -> None:
     """A few steps of EM on the rates, holding each selection's evidence as it is."""
     priors = guide.model.priors
     for name, site in guide.sites.items():
-        if site.width or (name == "gate" and priors.groups > 1):
+        if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
             continue
         slots = priors.slots(name)
-        slot, evidence = guide.keys[site.space] % slots, guide.tables[name]
+        slot, evidence = priors.slot(name, guide.keys[site.space]), guide.tables[name]
         rate = guide.hyper[f"{name}/rate"].flatten().expand(slots)
         for _ in range(3):
             probability = (evidence + logit(rate)[slot]).sigmoid()

@@ -124,6 +124,11 @@ class Guide:
                 parameters["coin2"] = logit(parameters["gate"].sigmoid()[cells].prod(0))
         return parameters
 
+    def probability(self, name: str) -> Tensor:
+        """Of each selection that has a row in a table."""
+        prior = self.model.priors.rate(name, self.keys[self.sites[name].space], self.hyper)
+        return (self.tables[name] + logit(prior)).sigmoid()
+
     def modules(self) -> dict[str, torch.nn.Module]:
         modules = {"network": self.model.system.network, "pair_guide": self.pair_guide}
         return {name: module for name, module in modules.items() if module is not None}

@@ -76,7 +76,7 @@ class Trainer:
             return {}
         guide, system = self.guide, self.guide.model.system
         names = [name for name in system.points if name == "offset" or self.plan.learn_priors]
-        if system.pooled and guide.model.priors.learn_rates and not system.pooled_sites:
+        if system.pooled and guide.model.priors.learns("coin2") and not system.tastes:
             # With no coins to count, the rate is learned as the part of a weight that it lets in.
             # A user's own weight would absorb that part, so the personal slab holds the rate.
             names += [f"{SELECTIONS[order]}/rate" for order in system.orders]
@@ -105,6 +105,7 @@ class Trainer:
         estimate = elbo(
             lambda: guide.model(batch, guide.hyper, shares),
             lambda: guide(batch.keys, rows, temperature, rng),
+            guide.model.system.switches,
         )
         if guide.pair_guide:
             of_pairs = part * guide.pair_guide.total_kl(4096, rng)
@@ -265,15 +266,15 @@ class Trainer:
         if plan.learn_priors and epoch >= WARM_UP / 3 * plan.epochs:
             gradients = {
                 name: team.sum(noted.get(name, torch.zeros_like(guide.hyper[f"{name}/loc"][0])))
-                for name in guide.model.system.weights
+                for name, site in guide.model.system.weights.items()
+                if not (site.floor and guide.model.system.selects)
             }
             stretch(guide, gradients, self.optimizer, STRETCH_RATE * (1 - epoch / plan.epochs))
         # Weights that have not yet moved from their start would mislead every prior.
         settled = int(WARM_UP * plan.epochs)
         if epoch >= settled and plan.learn_priors:
             em.update_scales(guide, private, team)
-        # Mean-field shrinks pooled rates and predicts worse for it, so they wait for Gibbs.
-        if epoch >= settled and guide.model.priors.learn_rates not in (None, "column"):
+        if epoch >= settled:
             em.update_rates(guide, private, team)
         if epoch >= settled and guide.model.priors.groups > 1:
             rng = generator_for(guide.model.design.device, plan.seed, epoch)

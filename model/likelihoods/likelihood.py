@@ -42,6 +42,7 @@ class Likelihood(Value):
     metric: ClassVar[str] = "log loss"  # the name of `loss`
     conjugate: ClassVar[bool] = False  # whether it has `working`, which full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
+    floor_unit: ClassVar[float] = 1.0  # of the floors on tastes' scales, in the score's units
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         """The distribution of each row's response."""
@@ -52,15 +53,15 @@ class Likelihood(Value):
         return self.feedback == "choices"
 
     @property
-    def personal(self) -> dict[str, Site]:
-        """For some of `points`, a site that adds each user's own part."""
+    def parts(self) -> dict[Site, str]:
+        """Sites of users or of features, and the one of `points` that each adds to."""
         return {}
 
     def parameters(self, batch: Any, values: Values) -> Values:
         """Each of `points`, as (rows, ...) or (1, ...)."""
         found = {name: values[name] for name in self.points}
-        for name, site in self.personal.items():
-            found[name] = found[name] + batch.entries("users") @ values[site.name][..., 0]
+        for site, name in self.parts.items():
+            found[name] = found[name] + batch.entries(site.space) @ values[site.name][..., 0]
         return found
 
     def observe(self, batch: Any, score: Tensor, parameters: Values, observed: bool) -> None:

@@ -1,13 +1,13 @@
-"""Ratings: Normal around the score."""
+"""Ratings: noise around the score, which is Normal or has heavy tails."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 
-from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain, normal_summary
+from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain
+from bpfis.model.likelihoods.tails import NORMAL, STUDENT, Tails
 from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
@@ -15,21 +15,32 @@ from bpfis.model.terms.term import Site
 
 @dataclass(frozen=True)
 class Normal(Likelihood):
-    """With `user_noise`, each user's noise is log-Normal around a shared one."""
+    """With `user_noise`, each user's noise is log-Normal around a shared one.
+
+    With `heavy_tails` the noise is Student's t, and each of a row's features multiplies it by a
+    factor of its own, so that neither one stray rating nor a polarising feature passes for a taste.
+    Given a Gamma weight on each row's precision it is still Normal, which the samplers use.
+    """
 
     user_noise: bool = True
+    heavy_tails: bool = False
 
     standardised = conjugate = True
     points: ClassVar = {"log_noise": 1.0}
     observed, metric = "rating", "RMSE"
 
+    @property
+    def tails(self) -> Tails:
+        return STUDENT if self.heavy_tails else NORMAL
+
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
-        return dist.Normal(score, parameters["log_noise"].exp(), validate_args=False)
+        return self.tails.distribution(score, parameters["log_noise"].exp())
 
     @property
-    def personal(self) -> dict[str, Site]:
-        own = Site("user_noise", "users", scales=(0.2, 0.2))
-        return {"log_noise": own} if self.user_noise else {}
+    def parts(self) -> dict[Site, str]:
+        sites = [Site("user_noise", "users", scales=(0.2, 0.2))] * self.user_noise
+        sites += [Site("feature_noise", "features")] * self.heavy_tails
+        return dict.fromkeys(sites, "log_noise")
 
     def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return (score - response).square()
@@ -58,18 +69,28 @@ class Normal(Likelihood):
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         """The log of the chance of a rating of `least` or more."""
-        variance = (2 * parameters["log_noise"]).exp() + parameters.get("mood", 0)
-        return torch.special.log_ndtr((score - least) / variance.sqrt())
+        return self.tails.log_cdf((score - least) / self._scale(parameters))
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
-        return normal_summary(mean, with_noise(sd, parameters), level)
+        half = self.tails.quantile(mean.new_tensor(0.5 + level / 2)) * self._widened(sd, parameters)
+        sd = (sd.square() + self.tails.variance * _mean_square(parameters)).sqrt()
+        return {"mean": mean, "sd": sd, "lower": mean - half, "upper": mean + half}
 
     def log_predictive(
         self, response: Tensor, mean: Tensor, sd: Tensor, parameters: Uncertain
     ) -> Tensor:
-        return dist.Normal(mean, with_noise(sd, parameters)).log_prob(response)
+        return self.tails.distribution(mean, self._widened(sd, parameters)).log_prob(response)
+
+    def _widened(self, sd: Tensor, parameters: Uncertain) -> Tensor:
+        """The scale of the noise, with that of a score whose standard deviation is `sd`."""
+        return (self.tails.widening * sd.square() + _mean_square(parameters)).sqrt()
+
+    def _scale(self, parameters: Values, factor: float = 1.0) -> Tensor:
+        """Of `factor` times the noise, with `mood`: the variance of sittings that were not seen."""
+        unseen = self.tails.widening * parameters.get("mood", 0)
+        return ((factor * parameters["log_noise"].exp()).square() + unseen).sqrt()
 
 
-def with_noise(sd: Tensor, parameters: Uncertain) -> Tensor:
+def _mean_square(parameters: Uncertain) -> Tensor:
     loc, scale = parameters["log_noise"]
-    return (sd.square() + (2 * (loc + scale.square())).exp().mean(1)).sqrt()
+    return (2 * (loc + scale.square())).exp().mean(1)

@@ -1,6 +1,5 @@
-"""Ratings on a few ordered levels: a Normal around the score, cut into the levels."""
+"""Ratings on a few ordered levels: the score and its noise, cut into the levels."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -13,11 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bpfis.model.likelihoods.likelihood import Uncertain
-from bpfis.model.likelihoods.normal import Normal, with_noise
+from bpfis.model.likelihoods.normal import Normal
+from bpfis.model.likelihoods.tails import Tails
 from bpfis.model.terms.scoring import Values
 
 WIDTH_SCALE = 0.5  # of the prior on the log of a level's width, around where it starts
-FAR = 50.0  # standard deviations that stand for infinity
 # A score's own uncertainty widens the noise by about this much. `shown` takes it as fixed, so
 # that a whole catalogue's predicted ratings need no draws.
 WIDENING = 1.1
@@ -25,7 +24,9 @@ WIDENING = 1.1
 
 @dataclass(frozen=True)
 class Ordinal(Normal):
-    """An ordered probit. Given each row's latent value it is `Normal`, which the samplers use.
+    """An ordered probit, or with heavy tails a robit.
+
+    Given each row's latent value it is `Normal`, which the samplers use.
 
     The cuts start where a standard Normal would give each level its share of the rows. The width
     of each inner level is learned. The two cuts nearest to ±1 stay put, which keeps scores and
@@ -69,18 +70,19 @@ class Ordinal(Normal):
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> "Levels":
         levels, noise = score.new_tensor(self.levels), parameters["log_noise"].exp()
-        return Levels(levels, self.cuts(parameters), score, noise)
+        return Levels(levels, self.cuts(parameters), score, noise, self.tails)
 
     def log_unit(self, spread: float) -> float:
         return 0.0
 
     def shown(self, score: Tensor, parameters: Values) -> Tensor:
-        levels, spread = score.new_tensor(self.levels), _spread(parameters)
-        return Levels(levels, self.cuts(parameters), score, spread).mean
+        levels, spread = score.new_tensor(self.levels), self._scale(parameters, WIDENING)
+        return Levels(levels, self.cuts(parameters), score, spread, self.tails).mean
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         cut = self.cuts(parameters)[..., sum(level < least for level in self.levels) - 1]
-        return normal_cdf((score - cut) / _spread(parameters)).clamp_min_(1e-37).log_()
+        standard = (score - cut) / self._scale(parameters, WIDENING)
+        return self.tails.cdf(standard).clamp_(1e-37, 1).log_()
 
     def loss(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return (self.shown(score, parameters) - response).square()
@@ -88,14 +90,14 @@ class Ordinal(Normal):
     def predictive(self, mean: Tensor, sd: Tensor, parameters: Uncertain) -> "Levels":
         """Each row's levels, with its own uncertainty, shifted so that their mean is `shown`."""
         given = {name: loc.mean(1) for name, (loc, _) in parameters.items()}
-        wanted, spread = self.shown(mean, given), with_noise(sd, parameters)
+        wanted, spread = self.shown(mean, given), self._widened(sd, parameters)
         levels, cuts, centre = mean.new_tensor(self.levels), self.cuts(given), mean
         for _ in range(6):  # Newton's method
             standard = (centre[:, None] - cuts) / spread[:, None]
-            slope = (-standard.square() / 2).exp() @ levels.diff() / math.sqrt(2 * math.pi)
-            gap = wanted - Levels(levels, cuts, centre, spread).mean
+            slope = self.tails.density(standard) @ levels.diff()
+            gap = wanted - Levels(levels, cuts, centre, spread, self.tails).mean
             centre = centre + spread * (gap / slope.clamp_min(1e-12)).clamp(-0.5, 0.5)
-        return Levels(levels, cuts, centre, spread)
+        return Levels(levels, cuts, centre, spread, self.tails)
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """The interval's ends are levels, so it holds at least the share that was asked for."""
@@ -113,12 +115,15 @@ class Ordinal(Normal):
 
 
 class Levels(dist.TorchDistribution):
-    """The level between whose cuts a Normal(centre, noise) falls."""
+    """The level between whose cuts `centre` falls, once noise of that scale is added."""
 
     arg_constraints: dict = {}  # noqa: RUF012
     support = dist.constraints.real  # a value counts as the nearest level
 
-    def __init__(self, levels: Tensor, cuts: Tensor, centre: Tensor, noise: Tensor) -> None:
+    def __init__(
+        self, levels: Tensor, cuts: Tensor, centre: Tensor, noise: Tensor, tails: Tails
+    ) -> None:
+        self.tails = tails
         self.levels, self.cuts, self.centre, self.noise = levels, cuts, centre, noise
         shape = torch.broadcast_shapes(cuts.shape[:-1], centre.shape, noise.shape)
         super().__init__(shape, validate_args=False)
@@ -126,7 +131,7 @@ class Levels(dist.TorchDistribution):
     @property
     def above(self) -> Tensor:
         """(..., levels − 1): the probability of lying above each cut."""
-        return normal_cdf((self.centre[..., None] - self.cuts) / self.noise[..., None])
+        return self.tails.cdf((self.centre[..., None] - self.cuts) / self.noise[..., None])
 
     @property
     def probs(self) -> Tensor:
@@ -136,7 +141,7 @@ class Levels(dist.TorchDistribution):
     def mean(self) -> Tensor:
         mean = self.levels[0].expand(self.batch_shape)
         for cut, step in zip(self.cuts.unbind(-1), self.levels.diff(), strict=True):
-            mean = mean + step * normal_cdf((self.centre - cut) / self.noise)
+            mean = mean + step * self.tails.cdf((self.centre - cut) / self.noise)
         return mean
 
     @property
@@ -145,20 +150,20 @@ class Levels(dist.TorchDistribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = self._extended_shape(torch.Size(sample_shape))
-        latent = self.centre + self.noise * self.centre.new_empty(shape).normal_()
+        latent = self.tails.distribution(self.centre.expand(shape), self.noise).sample()
         return self.levels[(latent[..., None] > self.cuts).sum(-1)]
 
     def bounds(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """A level's cuts in standard units, mirrored into the lower tail, where floats are fine."""
         edges, level = edges_of(self.cuts), nearest(self.levels, value)
-        place = places_in(edges, level)
+        place, far = places_in(edges, level), self.tails.far
         low, high = (
-            ((ends(edges, place + n) - self.centre) / self.noise).clamp(-FAR, FAR) for n in (0, 1)
+            ((ends(edges, place + n) - self.centre) / self.noise).clamp(-far, far) for n in (0, 1)
         )
         return low.minimum(-high), high.minimum(-low)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        low, high = map(torch.special.log_ndtr, self.bounds(value))
+        low, high = map(self.tails.log_cdf, self.bounds(value))
         return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
 
 
@@ -179,13 +184,3 @@ def places_in(edges: Tensor, level: Tensor) -> Tensor:
 
 def ends(edges: Tensor, place: Tensor) -> Tensor:
     return edges.flatten().index_select(0, place.flatten()).view(place.shape)
-
-
-def _spread(parameters: Values) -> Tensor:
-    """Of a latent value around its mean score. `mood` is the variance of sittings not seen."""
-    return ((WIDENING * parameters["log_noise"].exp()).square() + parameters.get("mood", 0)).sqrt()
-
-
-def normal_cdf(x: Tensor) -> Tensor:
-    """The standard Normal's. Unlike `ndtr`, it keeps its precision far into the lower tail."""
-    return torch.special.erfc(x * -math.sqrt(0.5)).mul_(0.5)

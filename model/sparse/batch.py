@@ -188,9 +188,7 @@ def make_batch(
         "item_sides": item_side.renumbered(side[user_side.entries :], len(sides)),
     }
 
-    size = max(design.features, 1)
-    gated = design.item_gated.take(rows.item).joined(design.user_gated.take(rows.user))
-    gated = gated.joined(rows.gated)
+    size, gated = max(design.features, 1), design.gated(rows)
     entry_key = design.owners(rows.user)[gated.rows] * size + gated.columns
     if whole_users is None:
         keys["cells"], cell = entry_key.unique(return_inverse=True)

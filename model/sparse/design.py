@@ -71,6 +71,11 @@ class Design:
         """The field of every key of a space; None where they all have the same."""
         return {"features": self.gated_field, "sides": self.side_field}.get(space)
 
+    def gated(self, rows: "Observations") -> Sparse:
+        """(rows, gated features): those of each row's item, its user and its context."""
+        of_ids = self.item_gated.take(rows.item).joined(self.user_gated.take(rows.user))
+        return of_ids.joined(rows.gated)
+
     def entry_counts(self, rows: "Observations", orders: range) -> Tensor:
         """About how many entries each row has, its pairs and triples included."""
         length = self.item_gated.lengths[rows.item] + self.user_gated.lengths[rows.user]

@@ -18,6 +18,8 @@ from bpfis.model.terms.term import Lookup, Sum, Term
 
 Values = dict[str, Tensor]
 SELECTIONS = {1: "gate", 2: "coin2", 3: "coin3"}
+# Whether a user makes use of a set, should its heredity allow it.
+USED = {2: "used2", 3: "used3"}
 # Amounts are added up by query, item or cell, where they are few, before they reach the rows.
 Amount = tuple[str, Tensor]
 LEVELS = dict.fromkeys(("users", "user_sides", "sittings"), "queries")
@@ -59,22 +61,28 @@ class Scope:
         """The gates of each cell's features."""
         return [take(self.selection(1), member) for member in self.batch.parents(order)]
 
-    def split(self, order: int) -> tuple[Tensor, Tensor]:
-        """(cells, ...) each: a set's selection is the first, plus the second times its coin."""
+    def allowed(self, order: int) -> tuple[Tensor, Tensor]:
+        """(cells, ...) each: whether a set's gates allow it, and whether they ask its coin."""
         rule = self.heredity
         assert rule is not None
-        return self.cached(("split", order), ["gate"], lambda: rule.split(self.parents(order)))
+        return self.cached(("allowed", order), ["gate"], lambda: rule.split(self.parents(order)))
+
+    def if_used(self, amount: Tensor, order: int) -> Tensor:
+        """`amount` for the sets that are used. Under the paper's rule they all are."""
+        used = self.values.get(USED[order])
+        return amount if used is None else amount * self.batch.own(used, order)
 
     def selection(self, order: int) -> Tensor:
-        """(cells, ...): whether each is on. A pair follows its features and its coin."""
+        """(cells, ...): whether each is on. A pair is on if it is both allowed and used."""
 
         def compute() -> Tensor:
             if order == 1:
                 return self.batch.own(self.values["gate"], 1)
-            forced, heeded = self.split(order)
-            return forced.addcmul(heeded, self.coin(order))
+            forced, heeded = self.allowed(order)
+            return self.if_used(forced.addcmul(heeded, self.coin(order)), order)
 
-        return self.cached(("selection", order), ("gate", SELECTIONS[order]), compute)
+        reads = ("gate", SELECTIONS[order], USED.get(order, "gate"))
+        return self.cached(("selection", order), reads, compute)
 
     def selects(self, lookup: Lookup) -> bool:
         return lookup.gated and self.heredity is not None

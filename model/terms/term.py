@@ -28,8 +28,8 @@ class Site:
     scalar: bool = True
     k: int = 0
     scales: tuple[float, float] = (0.1, 0.1)
-    # For users' own weights: a scale for each feature, pooled within its column. Sets share one.
-    pooled: bool = False
+    # The personal slab's weights alone have one: the least scale of their prior, if they are gated.
+    floor: float = 0.0
 
     @property
     def width(self) -> int:

@@ -12,25 +12,20 @@ import numpy as np
 import pytest
 import torch
 from problems import RULES, rich_design, seeded, system_of
+from scipy import stats
 from torch.testing import assert_close
 
-from bpfis.inference.mcmc import weights
+from bpfis.inference.mcmc import hyper, weights
+from bpfis.inference.mcmc.compiled import feature_noise
 from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.ordinal import Ordinal
-from bpfis.model.priors import (
-    MEAN_STRENGTH,
-    POOL_RATE,
-    POOL_STRENGTH,
-    RATE_POOL_STRENGTH,
-    RATE_STRENGTH,
-    Priors,
-)
+from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, ScalePrior
 from bpfis.model.slabs import Personal
-from bpfis.model.sparse.batch import make_batch
+from bpfis.model.sparse.batch import SETS, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import ids
@@ -38,6 +33,8 @@ from bpfis.model.terms import ids
 # Lighter tails than the product's, so that every statistic has a variance.
 SHAPE, RATE, FAINT_RATE = 4.0, 1.5, 0.7
 PI1, PI2 = 0.6, 0.35
+# So few users would use no pair under the product's prior. Its first count is below 1, like this.
+GATE_PRIOR, USED_PRIOR = (1.0, 1.5), (0.6, 0.9)
 USERS, ITEMS = 6, 5
 STARS = Ordinal(levels=(-1.5, -0.5, 0.0, 0.5, 1.5), shares=(0.1, 0.2, 0.3, 0.25, 0.15))
 REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
@@ -48,12 +45,26 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "SHAPE", SHAPE)
     monkeypatch.setattr(priors, "RATE", RATE)
     monkeypatch.setattr(priors, "FAINT_RATE", FAINT_RATE)
+    monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
+    monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
+    for kernel in (hyper, feature_noise):  # the prior's draws know no such bound
+        monkeypatch.setattr(kernel, "LEAST_NOISE", 1e-5)
 
 
 class Joint:
     """The repeats run side by side, as chains that each have ratings of their own."""
 
-    def __init__(self, learn, groups=1, clicks=False, stars=False, extras=False, **system):
+    def __init__(
+        self,
+        learn,
+        groups=1,
+        clicks=False,
+        stars=False,
+        extras=False,
+        heavy=False,
+        pair_rate=None,
+        **system,
+    ):
         self.system, self.clicks = system_of(k=2, **system), clicks
         if clicks:
             self.system = replace(self.system, likelihood=Bernoulli())
@@ -62,6 +73,11 @@ class Joint:
         rows = Observations.of(design, *places[torch.arange(len(places)) % 3 > 0].T.contiguous())
         if stars:
             self.system = replace(self.system, likelihood=STARS)
+        if heavy:
+            likelihood = replace(self.system.likelihood, heavy_tails=True)
+            self.system = replace(self.system, likelihood=likelihood)
+        if self.system.selects and self.system.tastes and pair_rate != 1:
+            self.system = replace(self.system, sparse_sets=True)
         if extras:
             rows = replace(rows, time=torch.rand(len(rows), generator=seeded(1)).double() * 4)
             sizes = {"user": USERS, "item": ITEMS}
@@ -70,7 +86,9 @@ class Joint:
             self.design = design = replace(design, sittings=sittings, profiles=profiles)
             self.system = replace(self.system, terms=(*self.system.terms, ids.sitting_bias()))
         self.stars, self.batch = stars, make_batch(design, rows, self.system.orders)
-        self.priors = Priors(design, torch.tensor([PI1]), PI2, learn, groups)
+        self.heavy, learned = heavy, self.system.used_orders if pair_rate is None else ()
+        sets = {order: self.batch.keys[SETS[order]] for order in learned}
+        self.priors = Priors(design, torch.tensor([PI1]), PI2, learn, groups, pair_rate, sets)
 
     def draw(self, random):
         """Everything from the prior, and ratings from that."""
@@ -89,13 +107,11 @@ class Joint:
         values["gate/rate"] = beta(PI1, priors.slots("gate"), n, groups)
         for order in self.system.orders:
             values[f"coin{order}/rate"] = beta(PI2, priors.slots(f"coin{order}"), n)
-        if priors.pools_rates:
-            on, off = RATE_POOL_STRENGTH * PI1, RATE_POOL_STRENGTH * (1 - PI1)
-            values["gate/pool"] = tensor(random.beta(on, off, (priors.columns, n, 1)))
-            mean = POOL_STRENGTH * values["gate/pool"][self.design.gated_field].double().numpy()
-            values["gate/rate"] = tensor(random.beta(mean, POOL_STRENGTH - mean)).clamp(
-                1e-6, 1 - 1e-6
-            )
+        if priors.learn_rates == "gates":
+            values["gate/rate"] = tensor(random.beta(*GATE_PRIOR, values["gate/rate"].shape))
+        for name in (f"used{order}" for order in self.system.used_orders):
+            drawn = tensor(random.beta(*USED_PRIOR, (priors.slots(name), n)))
+            values[f"{name}/rate"] = drawn if priors.learns(name) else 0 * drawn + priors.pair_rate
         share = random.dirichlet(np.ones(groups), (1, n))
         values["group_share"] = tensor(share)
         values["membership"] = tensor(random.multinomial(1, share, (USERS, n)))
@@ -107,11 +123,12 @@ class Joint:
             fields = len(priors.start(self.system)[f"{name}/loc"])
             rate = FAINT_RATE if name in self.system.slab.faint else RATE
             precision = random.gamma(SHAPE, 1 / rate, (fields, n, site.width))
-            if site.pooled:
-                pool, pools = priors.pools(site)
-                values[f"{name}/pool"] = tensor(random.gamma(0.5, 1 / POOL_RATE, (pools, n, 1)))
-                spread = POOL_STRENGTH / 2 * values[f"{name}/pool"][pool].double().numpy()
-                precision = random.gamma(POOL_STRENGTH / 2, 1 / spread)
+            if site.floor:
+                floor, centre, strength = ScalePrior.of(self.system, site)
+                whole = stats.gamma(strength / 2, scale=2 / strength / centre**2)
+                column, columns = priors.columns(site)
+                below = whole.cdf(floor**-2 if floor else np.inf) * random.random((columns, n, 1))
+                precision = whole.ppf(below)[column.numpy()]
             scale = values[f"{name}/scale"] = tensor(precision).rsqrt()
             values[f"{name}/loc"] = (
                 scale * tensor(random.normal(size=scale.shape)) / MEAN_STRENGTH**0.5
@@ -126,7 +143,8 @@ class Joint:
         score = self.system.score(self.batch, values)
         if self.clicks:
             return values, (score + tensor(random.logistic(size=score.shape)) > 0).float()
-        latent = score + self.noise(values) * tensor(random.normal(size=score.shape))
+        noise = random.standard_t(6, score.shape) if self.heavy else random.normal(size=score.shape)
+        latent = score + self.noise(values) * tensor(noise)
         if self.stars:
             level = (latent[..., None] > STARS.cuts(values)).sum(-1)
             return values, torch.tensor(STARS.levels)[level]
@@ -149,7 +167,9 @@ class Joint:
         found |= {name: mean(values[name]) for name in self.system.points}
         if self.stars:
             given = self.system.likelihood.parameters(self.batch, values)
-            found["fit"] = mean(STARS.distribution(score, **given).log_prob(response))
+            found["fit"] = mean(
+                self.system.likelihood.distribution(score, **given).log_prob(response)
+            )
             found |= {f"{name} size": mean(values[name].square()) for name in STARS.widths}
         for name in self.design.profiles:
             slope, spread = values[f"{name}/slope"], values[f"{name}/slope_scale"]
@@ -177,8 +197,9 @@ class Joint:
                     found[f"{name} gap"] = mean(
                         (value - self.priors.rate(name, keys, values)).square()
                     )
-        for name in (name for name in values if name.endswith("/pool")):
-            found[name], found[f"{name} log"] = mean(values[name]), mean(values[name].log())
+        if self.system.selects:
+            scope = self.system.scope(self.batch, values)
+            found |= {f"on {order}": mean(scope.selection(order)) for order in self.system.orders}
         return found
 
     def run(self, values, response, sweeps):
@@ -205,16 +226,36 @@ CASES = {
     "none, a rate for each feature": {"learn": "feature", "heredity": RULES["none"]},
     "weak, with each user's own noise": {"learn": "overall", "noise": True},
     "a weight for each user and pair": {"learn": None, "recipe": systems.PFM},
-    "personal": {"learn": "column", "slab": Personal(), "order": 3},
+    "personal": {"learn": "gates", "slab": Personal(), "order": 3},
     "personal, strong, in groups": {
         "learn": None,
         "slab": Personal(),
         "heredity": RULES["strong"],
         "groups": 2,
     },
-    "personal, clicks": {"learn": "column", "slab": Personal(), "clicks": True},
-    "personal, stars": {"learn": "column", "slab": Personal(), "stars": True},
-    "sittings, and who rated what": {"learn": "column", "slab": Personal(), "extras": True},
+    "personal, clicks": {"learn": "gates", "slab": Personal(), "clicks": True},
+    "personal, stars": {"learn": "gates", "slab": Personal(), "stars": True},
+    "sittings, and who rated what": {"learn": "gates", "slab": Personal(), "extras": True},
+    "personal, heavy tails": {"learn": "gates", "slab": Personal(), "heavy": True, "noise": True},
+    "personal, stars with heavy tails": {
+        "learn": "gates",
+        "slab": Personal(),
+        "stars": True,
+        "heavy": True,
+    },
+    "personal, no heredity, every rate": {
+        "learn": "feature",
+        "slab": Personal(),
+        "heredity": RULES["none"],
+    },
+    "personal, a given rate of pairs": {
+        "learn": "overall",
+        "slab": Personal(),
+        "pair_rate": 0.4,
+        "heredity": RULES["custom"],
+    },
+    "personal, the paper's rule": {"learn": "gates", "slab": Personal(), "pair_rate": 1},
+    "groups, stars with heavy tails": {"learn": None, "groups": 2, "stars": True, "heavy": True},
     "personal, everything on": {"learn": None, "slab": Personal(), "recipe": systems.FM},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
@@ -235,6 +276,19 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     else:
         monkeypatch.setattr(priors, "SHAPE", SHAPE + 0.3)
     assert max(map(abs, Joint("overall").drifts().values())) > LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("bpfis.model.priors.USED_PRIOR", (0.6, 1.2)),
+        ("bpfis.model.priors.GATE_PRIOR", (1.0, 1.8)),
+        ("bpfis.inference.mcmc.hyper.DEGREES", 5.0),
+    ],
+)
+def test_the_test_catches_a_wrong_prior_of_the_personal_slab(monkeypatch, name, wrong):
+    monkeypatch.setattr(name, wrong)
+    assert max(map(abs, Joint(**CASES["personal, heavy tails"]).drifts().values())) > LIMIT
 
 
 @pytest.mark.parametrize("case", CASES)

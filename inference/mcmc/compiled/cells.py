@@ -23,7 +23,7 @@ from bpfis.model.rng import logistic, normal
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.parts import effects
-from bpfis.model.terms.scoring import SELECTIONS, Values
+from bpfis.model.terms.scoring import Values
 
 
 class Cells(NamedTuple):
@@ -91,15 +91,18 @@ def _links(kernel: SpikeAndSlab, orders: range) -> tuple[np.ndarray, np.ndarray,
     return indices(starts), indices(link[order]), rows
 
 
-def drawn(kernel: SpikeAndSlab, cells: Cells) -> tuple[Values, Values]:
+def drawn(
+    kernel: SpikeAndSlab, state: State, cells: Cells, rng: torch.Generator
+) -> tuple[Values, Values]:
     """The new values, and the notes."""
-    site, name = kernel.site.name, SELECTIONS[ORDER[kernel.site.space]]
+    site = kernel.site.name
     parts = (cells.weight, cells.when_on, cells.centre)
     weight, when_on, centre = (by_key(part)[..., None] for part in parts)
     values, notes = {site: weight}, {f"{site}/on": when_on, f"{site}/centre": centre}
-    if kernel.tossed:
-        values[name], notes[f"{name}/evidence"] = by_key(cells.tossed), by_key(cells.evidence)
-    return values, notes
+    if not kernel.tossed:
+        return values, notes
+    switches, noted = kernel.switches(state, by_key(cells.tossed), by_key(cells.evidence), rng)
+    return values | switches, notes | noted
 
 
 @compiled
@@ -123,6 +126,8 @@ def put_others(
         )
         jump = links.jumps[c, linked, 0] * (one - first) * (one - last)
         jump += links.jumps[c, linked, 1] * first * last
+        if not jump:  # as for most sets, which are not used
+            continue
         for e in range(sets.starts[linked], sets.starts[linked + 1]):
             others[sets.place[e]] += jump * sets.x[e & sets.mask]
 

@@ -225,7 +225,7 @@ class ChosenSpikeAndSlab(SpikeAndSlab):
         room = np.zeros((4, len(target.batch)), np.float32)
         flags = (bool(links.direct.size), f"{self.site.name}/on" in state.notes)
         _poisson(rows, cells, links, _counts(target), means, score, needed.numpy(), room, flags)
-        values, notes = drawn(self, cells)
+        values, notes = drawn(self, state, cells, step.rng)
         return state.moved(values, by_key(score), **notes), needed.mean(
             1
         ) if needed.numel() else None

@@ -1,4 +1,4 @@
-"""The twin of `stretch.Stretch`."""
+"""The slopes that `stretch.Stretch` needs."""
 
 import numpy as np
 import torch
@@ -9,21 +9,20 @@ from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, runs_of
 from bpfis.inference.mcmc.compiled.algebra import dot
 from bpfis.inference.mcmc.compiled.lanes import AHEAD, LANES, padded, prefetch
 from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
-from bpfis.inference.mcmc.sampler import State
-from bpfis.inference.mcmc.stretch import Stretch
+from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.model.compiled import compiled
+from bpfis.model.terms.term import Site
 
 
-class CompiledStretch(Stretch):
-    def slopes(self, state: State, parts: list[Tensor]) -> list[Tensor]:
-        target, site, size = self.target, self.site, padded(self.site.k)
-        embeddings = torch.stack([part[..., site.scalar :] for part in parts], 2)
-        tables = by_chain(pad(embeddings, (0, size - site.k)))
-        slopes = np.zeros((len(parts), *state.score.T.shape), np.float32)
-        keys = runs_of(target.batch.entries(site.space))
-        partners = partners_of(target, state, site, site.space)
-        _slopes(keys, partners, tables, np.zeros((1, size), np.float32), slopes)
-        return [by_key(slope) for slope in slopes]
+def slopes_of(target: Target, state: State, site: Site, parts: list[Tensor]) -> list[Tensor]:
+    """(rows, chains): what each of some parts of a site's embeddings adds to the scores."""
+    size, embeddings = padded(site.k), torch.stack([part[..., site.scalar :] for part in parts], 2)
+    tables = by_chain(pad(embeddings, (0, size - site.k)))
+    slopes = np.zeros((len(parts), *state.score.T.shape), np.float32)
+    keys = runs_of(target.batch.entries(site.space))
+    partners = partners_of(target, state, site, site.space)
+    _slopes(keys, partners, tables, np.zeros((1, size), np.float32), slopes)
+    return [by_key(slope) for slope in slopes]
 
 
 @compiled
