@@ -1,14 +1,22 @@
 """Clocks and gauges that the benchmarks share."""
 
 import argparse
+import json
 import multiprocessing
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
+
+from bpfis.data.atomic import replacing
+
+Figures = dict[str, dict[str, float]]  # row: column: value
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
@@ -59,3 +67,34 @@ def run_parts(description: str, parts: dict[str, Callable[[argparse.Namespace], 
     for part in options.parts or parts:
         print(f"\n{part}", flush=True)
         parts[part](options)
+
+
+def run_seeded_parts(
+    description: str, parts: dict[str, Callable[[int], Figures]], out: str
+) -> None:
+    """The same, for parts that give figures for a seed. Each is kept as a file, and not run again."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(3), help="none: only print")
+    parser.add_argument("--out", type=Path, default=Path(out))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part is named {unknown.pop()!r}")
+    warnings.filterwarnings("ignore", "The sampler's chains disagree")
+    for part in options.parts or parts:
+        for seed in options.seeds:
+            if not (path := options.out / f"{part}-seed{seed}.json").exists():
+                figures = parts[part](seed)
+                with replacing(path) as scratch:
+                    scratch.write_text(json.dumps(figures, default=float))
+        saved = [
+            pd.DataFrame(json.loads(p.read_text())).T
+            for p in options.out.glob(f"{part}-seed*.json")
+        ]
+        if saved:
+            means = pd.concat(saved).groupby(level=0, sort=False).mean()
+            print(
+                f"{part}: means over {len(saved)} seeds\n{means.round(3).to_string()}\n", flush=True
+            )

@@ -1,14 +1,11 @@
-"""Whether the inclusion probabilities are true, judged by planted data and exact enumeration.
+"""Whether the inclusion probabilities are true, judged by the model's own data and exact enumeration.
 
     python benchmarks/posterior.py [PART ...] [--seeds 0 1 ...]
 
 Each (part, seed) is kept as a file under --out, so a run resumes, and two can share the seeds.
 """
 
-import argparse
-import json
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,21 +14,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tastes import slopes
+from measure import Figures, run_seeded_parts
 
 import bpfis
 from bpfis.analysis import metrics
 from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.selections import Selections, discoveries
-from bpfis.data import datasets
-from bpfis.data.atomic import replacing
 from bpfis.data.splits import random_split
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables
 from bpfis.inference import summary
 from bpfis.inference.posterior import Posterior
+from bpfis.model.heredity import HEREDITIES
 from bpfis.planted import Planted, feature_names
-from bpfis.serving.comparison import judge
+from bpfis.serving.comparison import BY_PARENTS, compare_fits
 from bpfis.serving.groups import membership
 from bpfis.serving.predictions import log_density
 from bpfis.serving.selections import inclusion
@@ -41,11 +37,11 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from oracles.exact import exact_posterior
 from oracles.known import known_posterior
 
-Figures = dict[str, dict[str, float]]  # row: column: value
 # Where a part makes many fits, their chains are short.
 SHORT: dict[str, Any] = {"sweeps": 100}
-# Tables are judged on the first users, all of whom took part in the fit.
-JUDGED = 100
+JUDGED = 100  # users, where all would take long
+# Under the default priors so few pairs are on that their heredity leaves no trace.
+MANY_PAIRS: dict[str, Any] = {"pi1": 0.4, "pair_rate": 0.4}
 
 
 def fitted(ratings: pd.DataFrame, items: pd.DataFrame, **settings: Any) -> Fit:
@@ -82,7 +78,8 @@ def judged(table: pd.DataFrame, truth: pd.DataFrame, name: str) -> dict[str, flo
             joined["probability"], joined["selected"]
         ),
         f"{name} AUC": metrics.auc(joined["probability"], joined["selected"]),
-        f"{name} FDR": 1 - right.mean(),
+        f"{name} claims": len(claims),
+        f"{name} false": float((~right).sum()),
     }
 
 
@@ -90,12 +87,12 @@ def calibration(seed: int) -> Figures:
     planted = plant(seed=seed)
     default = fitted(planted.ratings, planted.items, seed=seed)
     svi = fitted(planted.ratings, planted.items, seed=seed, refine=None)
-    known = with_true_weights(planted, default)
+    known, everyone = with_true_weights(planted, default), torch.arange(planted.story.users)
     tables: dict[str, Callable[[int], pd.DataFrame]] = {
-        "default": lambda order: inclusion(default, range(JUDGED), order=order),
-        "refine=None": lambda order: inclusion(svi, range(JUDGED), order=order),
-        "guide alone": lambda order: inclusion(svi, range(JUDGED), order=order, source="guide"),
-        "true weights": lambda order: known.table(torch.arange(JUDGED), order),
+        "default": lambda order: inclusion(default, None, order=order),
+        "refine=None": lambda order: inclusion(svi, None, order=order),
+        "guide alone": lambda order: inclusion(svi, None, order=order, source="guide"),
+        "true weights": lambda order: known.table(everyone, order),
     }
     return {
         name: judged(table(1), planted.truth(1), "feature")
@@ -104,32 +101,9 @@ def calibration(seed: int) -> Figures:
     }
 
 
-def other_tastes(seed: int) -> Figures:
-    """Tastes that the slab does not assume, drawn by NumPy. A fifth of the cells have one."""
-    random, (users, features, items, each) = np.random.default_rng(seed), (300, 12, 600, 100)
-    names, has = np.array(feature_names(features)), random.random((items, features)) < 0.25
-    catalogue = pd.DataFrame({"item": range(items), "features": [list(names[x]) for x in has]})
-    user, item = np.arange(users).repeat(each), random.random((users, items)).argsort()[:, :each]
-    rows, item = pd.DataFrame({"user": user, "item": item.ravel()}), item.ravel()
-    base = random.normal(0, 0.5, users)[user] + random.normal(0, 0.5, items)[item]
-    shape, figures = (users, features), {}
-    for name, size in {
-        "heavy tails": 0.4 * random.standard_t(2, shape),
-        "none near zero": random.choice([-1, 1], shape) * random.uniform(0.6, 0.9, shape),
-    }.items():
-        taste = size * (random.random(shape) < 0.2)
-        rating = base + (taste[user] * has[item]).sum(1) + random.normal(size=len(rows))
-        table = inclusion(fitted(rows.assign(rating=rating), catalogue, seed=seed), None)
-        table["true"] = taste[table["user"], np.searchsorted(names, table["feature"])]
-        claims = discoveries(table, 0.1)
-        right = claims["true"] * np.sign(claims["effect"]) > table.attrs["epsilon"]
-        figures[name] = {"discoveries": len(claims), "FDR": 1 - right.mean()}
-    return figures
-
-
 def enumeration(seed: int) -> Figures:
-    """With the shared weights known. Each user's 5 gates and 10 coins are summed over."""
-    planted = plant(users=6, features=5, per_item=2.5, seed=seed)
+    """With the shared weights known. Each user's 5 gates and 10 pairs are summed over."""
+    planted = plant(users=6, features=5, per_item=2.5, heavy_tails=False, seed=seed, **MANY_PAIRS)
     posterior, x = knowing(planted), item_matrix(planted)
     exact = []
     for _, rows in planted.ratings.groupby("user"):
@@ -148,81 +122,21 @@ def enumeration(seed: int) -> Figures:
 
 
 def heredity(seed: int) -> Figures:
-    figures = {}
-    for truth in ("strong", "weak"):
-        planted = plant(users=200, features=16, per_item=4, heredity=truth, seed=seed)
+    """As `--dataset synthetic --heredity strong weak none` does it, for each as the truth."""
+    figures, priors = {}, [Settings(heredity=rule, seed=seed) for rule in HEREDITIES]
+    for truth in HEREDITIES:
+        planted = plant(
+            users=200, items=500, features=16, per_item=4, heredity=truth, seed=seed, **MANY_PAIRS
+        )
         split = random_split(planted.ratings, seed)
-        models = {
-            prior: fitted(split.train, planted.items, heredity=prior, seed=seed, **SHORT)
-            for prior in ("strong", "weak", "none")
-        }
-        found = judge(models, split.held_out)
+        found = compare_fits(
+            priors, False, split.train, split.test, planted.items, validation=split.validation
+        )
         table = found.table.set_index("prior")
-        figures[f"planted {truth}"] = {"picked": float(found.best == truth)} | {
-            f"{prior} less best": table.loc[prior, "difference"] for prior in table.index
-        }
-    return figures
-
-
-def copies(seed: int) -> Figures:
-    """MovieLens with a shuffled copy of each genre, and tastes planted in the real ratings.
-
-    Each of six copies is worth half a star up to a sixth of the users, and down to another sixth.
-    Each of three pairs of real genres is worth a star, up or down, to a tenth of the users.
-    """
-    random, data = np.random.default_rng(seed), datasets.load("movielens")
-    items, ratings = data.features()[0], data.interactions.copy()
-    real = items["genres"].str.join("|").str.get_dummies().astype(bool)
-    has = real.add_prefix("copy of ").apply(lambda column: random.permutation(column.to_numpy()))
-    items["copies"] = [has.columns[row].tolist() for row in has.to_numpy()]
-    users, planted = ratings["user"].unique(), {}
-
-    def add(name: Any, holders: pd.Series, share: int, size: float) -> None:
-        some = random.choice(users, len(users) // share, replace=False)
-        taste = pd.Series(np.resize([size, -size], len(some)), some)
-        touched = ratings["item"].isin(items["item"][holders])
-        ratings["rating"] += ratings["user"].map(taste).fillna(0) * touched
-        planted.update({(user, name): effect for user, effect in taste.items()})
-
-    for copy in random.choice(has.columns, 6, replace=False):
-        add(frozenset([copy]), has[copy], 3, 0.5)
-    for a, b in (("Comedy", "Romance"), ("Action", "Sci-Fi"), ("Crime", "Drama")):
-        add(frozenset([a, b]), real[a] & real[b], 10, 1.0)
-    fit, figures = fitted(ratings, items, seed=seed), {}
-    for name, table in {
-        "copies": inclusion(fit, None, 1, has.columns),
-        "pairs": inclusion(fit, None, 2),
-    }.items():
-        sets = map(frozenset, table.filter(like="feature").to_numpy())
-        table["true"] = [planted.get(cell, 0) for cell in zip(table["user"], sets, strict=True)]
-        claims, visible = discoveries(table, 0.1), (table["true"] != 0) & (table["rows"] >= 20)
-        right = claims["true"] * claims["effect"] > 0
-        figures[name] = {
-            "discoveries": len(claims),
-            "not planted": float((~right).sum()),
-            "planted with 20 rows": float(visible.sum()),
-            "found": float((right & (claims["rows"] >= 20)).sum()),
-        }
-    return figures
-
-
-def halves(seed: int) -> Figures:
-    """Do the discoveries on half of each user's ratings keep their sign in the other half?"""
-    data = datasets.load("movielens")
-    ratings = data.interactions.sample(frac=1, random_state=seed).reset_index(drop=True)
-    first = ratings.groupby("user").cumcount() % 2 == 0
-    items = data.features()[0]
-    claims = discoveries(inclusion(fitted(ratings[first], items, seed=seed), None), 0.1)
-    other = inclusion(fitted(ratings[~first], items, seed=seed), None).query("rows >= 20")
-    judges = {"the other half's fit": other.rename(columns={"effect": "slope"})}
-    judges["a regression on the other half"] = slopes(ratings[~first], items, least=0)
-    figures = {}
-    for name, judge_of in judges.items():
-        both = claims.merge(judge_of[["user", "feature", "slope"]])
-        figures[name] = {
-            "judged": len(both),
-            "same sign": (both["effect"] * both["slope"] > 0).mean(),
-        }
+        verdict = {"named": found.best == truth, "another named": found.best not in (truth, None)}
+        figures[f"planted {truth}"] = (
+            verdict | table["difference"].to_dict() | table.loc["none", list(BY_PARENTS)].to_dict()
+        )
     return figures
 
 
@@ -255,7 +169,9 @@ def triples(seed: int) -> Figures:
     """Twelve features, four on an item."""
     figures = {}
     for rule in ("strong", "weak"):
-        planted = plant(users=JUDGED, features=12, per_item=4, order=3, heredity=rule, seed=seed)
+        planted = plant(
+            users=JUDGED, features=12, per_item=4, order=3, heredity=rule, seed=seed, **MANY_PAIRS
+        )
         model = fitted(planted.ratings, planted.items, order=3, heredity=rule, seed=seed, **SHORT)
         tables = {"AUC": inclusion(model, None, order=3)}
         tables["with true weights"] = with_true_weights(planted, model).table(model.known(None), 3)
@@ -266,43 +182,12 @@ def triples(seed: int) -> Figures:
 
 PARTS: dict[str, Callable[[int], Figures]] = {
     "calibration": calibration,
-    "other-tastes": other_tastes,
     "enumeration": enumeration,
     "heredity": heredity,
-    "copies": copies,
-    "halves": halves,
     "groups": groups,
     "triples": triples,
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(3), help="none: only print")
-    parser.add_argument("--out", type=Path, default=Path("runs/posterior"))
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no part is named {unknown.pop()!r}")
-    warnings.filterwarnings("ignore", "The sampler's chains disagree")
-    for part in options.parts or PARTS:
-        for seed in options.seeds:
-            if not (path := options.out / f"{part}-seed{seed}.json").exists():
-                figures = PARTS[part](seed)
-                with replacing(path) as scratch:
-                    scratch.write_text(json.dumps(figures, default=float))
-        saved = [
-            pd.DataFrame(json.loads(p.read_text())).T
-            for p in options.out.glob(f"{part}-seed*.json")
-        ]
-        if saved:
-            means = pd.concat(saved).groupby(level=0, sort=False).mean()
-            print(
-                f"{part}: means over {len(saved)} seeds\n{means.round(3).to_string()}\n", flush=True
-            )
-
-
 if __name__ == "__main__":
-    main()
+    run_seeded_parts(__doc__, PARTS, "runs/posterior")

@@ -199,34 +199,3 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     add_counts(tables, batch, None)
     membership = [posterior.model.priors.membership(users, hyper) for hyper in posterior.hypers]
     return Summary(users, tables, torch.stack(membership).mean(0))
-
-
-def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
-    """The posterior of one `pi2` for all pairs, as probabilities on the grid `RATE_GRID`.
-
-    Sampling the rate given the coins barely moves when each coin is weakly informed, and then
-    looks far too certain. So we sum each coin out, given the rest, and multiply those terms as if
-    they were independent: a pseudo-likelihood, under a uniform prior.
-    """
-    chains = UserChains(posterior, users, list(range(4)), every_cell=False)
-    grid = RATE_GRID.to(users.device)
-    edges = torch.linspace(-8, 8, 1601, device=users.device)
-    per_bin = torch.log1p(grid[:, None].double() * torch.expm1(edges.double()))
-    density: list[Tensor] = []
-    for _ in range(sweeps):
-        state = chains.sweep(warm=len(density) < sweeps // 2)
-        # Weak evidence is most of it, so its two leading terms are kept exact, not binned.
-        evidence = state.notes["coin2/evidence"].T.double()
-        strong, excess = evidence.abs() > 0.05, torch.expm1(evidence.clamp(-1, 1))
-        bins = ((evidence.clamp(-8, 8) + 8) * 100).round().long()
-        counts = torch.stack(
-            [b[s].bincount(minlength=1601) for b, s in zip(bins, strong, strict=True)]
-        )
-        first, second = ((excess * ~strong) ** power for power in (1, 2))
-        weak = first.sum(1, keepdim=True) * grid - second.sum(1, keepdim=True) * grid**2 / 2
-        density.append((counts.double() @ per_bin.T + weak).softmax(1).float())
-        chains.state = state.moved({"coin2/rate": (density[-1] @ grid)[None]})
-    return torch.stack(density[sweeps // 2 :]).mean((0, 1))
-
-
-RATE_GRID = (torch.arange(200) + 0.5) / 200

@@ -5,58 +5,26 @@ sparse model and the samplers are tested against, so it shares no scoring code w
 users × features² in memory.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from bpfis.model.heredity import WEAK, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal_guide import LiteralGuide
-from bpfis.model.priors import RATE_STRENGTH
+from bpfis.model.priors import GATE_PRIOR, USED_PRIOR
 from bpfis.model.selection import Selection
+from bpfis.model.story import Story
 
 __all__ = ["LiteralGuide", "Story", "literal_model"]
 
-
-@dataclass(frozen=True)
-class Story:
-    """The sizes and priors of the literal model. Scales are standard deviations."""
-
-    users: int
-    items: int
-    k: int = 4
-    order: int = 2
-    heredity: Heredity = WEAK
-    pi1: float = 0.5
-    pi2: float = 0.5
-    groups: int = 0  # 0: everyone selects at pi1. Otherwise each group draws its own rates.
-    rate_strength: float = RATE_STRENGTH
-    independent_pairs: bool = False  # the paper's slab: a Normal for each pair
-    weight_scale: float = 1.0
-    pair_scale: float = 0.5
-    bias_scale: float = 0.5
-    id_scale: float = 0.3
-    noise: float = 1.0
-    noise_spread: float = 0.0  # of the log of each user's own noise
-    offset: float = 0.0
-    population_scale: float = 0.0  # of each feature's ungated effect; 0 leaves it out
-    side_scale: float = 0.2  # of the biases and embeddings of features that have no gate
-    likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax"
-    slab: str = "embedding"  # or "personal": each user has their own weight under each selection
-    choices: int = 10  # that each user makes under the softmax, where they are not observed
-    sitting_scale: float = 0.2  # of the bias of each sitting
-    slope_scale: float = 0.2  # of the slopes of ids' priors on who rated what
-
-    def __post_init__(self) -> None:
-        if self.slab not in ("embedding", "personal"):
-            raise ValueError(f"slab is {self.slab!r}; it must be embedding or personal")
-
-    def embedding_scale(self, order: int = 2) -> float:
-        """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
-        return float((self.pair_scale**2 / self.k) ** (0.5 / order))
+# It draws users' or items' weights: their own embeddings, and each row's bias and embedding.
+Ids = Callable[[], tuple[Tensor, Tensor, Tensor]]
 
 
 def literal_model(
@@ -81,58 +49,114 @@ def literal_model(
     """
     users = pyro.plate("users", story.users, dim=-2)
     features = pyro.plate("features", x.shape[1], dim=-1)
-    personal = story.slab == "personal"
-    with features:
-        if not personal:
-            weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
-        embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
-    own, user_bias, user_embedding = _ids(story, "user", story.users, user, user_side, user_profile)
-    _, item_bias, item_embedding = _ids(story, "item", story.items, item, item_side, item_profile)
-    rate = _inclusion_rate(story, users, features)
-    with users, features:
-        selected = pyro.sample("selected", Selection(rate))
-        if personal:
-            weight = pyro.sample("weight", dist.Normal(own @ embedding.mT, story.weight_scale))
-
-    # Rows run down dimension -2 from here, and features or sets along -1.
-    score = story.offset + user_bias + item_bias + _sum(user_embedding * item_embedding)
-    if personal:
-        effect = weight[..., user, :]
-    else:
-        effect = weight + (user_embedding + item_embedding) @ embedding.mT
-    score = score + _sum(selected[..., user, :] * effect * x)
-    for order, name in [(2, "pair"), (3, "triple")][: min(story.order, x.shape[1]) - 1]:
-        parents = torch.combinations(torch.arange(x.shape[1]), order).T  # (order, sets)
-        sets = pyro.plate(f"{name}s", parents.shape[1], dim=-1)
-        with users, sets:
-            coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
-            on = story.heredity.select([selected[..., parent] for parent in parents], coin)
-            pyro.deterministic(f"{name}_selected", on, event_dim=0)
-            if personal:
-                weight = pyro.sample(f"{name}_weight", dist.Normal(0.0, story.pair_scale))
-        if not personal:
-            weight = _set_weight(story, name, parents, embedding, sets, features)
-        score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1))
-        if personal and story.population_scale:
-            with sets:
-                population = pyro.sample(
-                    f"{name}_population", dist.Normal(0.0, story.population_scale)
-                )
-            score = score + _sum(population * x[:, parents].prod(1))
-    if story.population_scale:
-        with features:
-            population = pyro.sample("population", dist.Normal(0.0, story.population_scale))
-        score = score + _sum(population * x)
-
+    user_ids = partial(_ids, story, "user", story.users, user, user_side, user_profile)
+    item_ids = partial(_ids, story, "item", story.items, item, item_side, item_profile)
+    slab = _personal if story.slab == "personal" else _embedding
+    score = slab(story, user, x, users, features, user_ids, item_ids)
     if sitting is not None:
         with pyro.plate("sittings", sitting.shape[1], dim=-1):
             mood = pyro.sample("sitting_bias", dist.Normal(0.0, story.sitting_scale))
         score = score + _sum(mood * sitting)
-
-    score = score[:, 0] if score.ndim == 2 else score.mT
     if len(x):
-        _observe(story, score, user, rating)
+        _observe(story, _by_row(score), user, x, features, rating)
+    return _by_row(score)
+
+
+def _personal(
+    story: Story,
+    user: Tensor,
+    x: Tensor,
+    users: pyro.plate,
+    features: pyro.plate,
+    user_ids: Ids,
+    item_ids: Ids,
+) -> Tensor:
+    """The default model. Users, and then rows, run down dimension -2; features or sets along -1."""
+    own_embedding, user_bias, user_embedding = user_ids()
+    _, item_bias, item_embedding = item_ids()
+    score = story.offset + user_bias + item_bias + _sum(user_embedding * item_embedding)
+
+    # Each user has a taste for some features, which is like those of users like them.
+    rate = _inclusion_rate(story, users, features)
+    with features:
+        embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
+    with users, features:
+        selected = pyro.sample("selected", Selection(rate))
+        weight = pyro.sample(
+            "weight", dist.Normal(own_embedding @ embedding.mT, story.weight_scale)
+        )
+    score = score + _sum((selected * weight)[..., user, :] * x)
+    score = score + _population(story, "population", features, x)
+
+    # The heredity allows them some pairs, and then triples. They use some of those.
+    for name, parents, sets in _sets(story, x.shape[1]):
+        with sets:
+            rate = _rate(f"{name}_rate", story.pair_rate, USED_PRIOR)
+        with users, sets:
+            coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
+            allowed = story.heredity.select([selected[..., parent] for parent in parents], coin)
+            used = pyro.sample(f"{name}_used", Selection(rate))
+            on = pyro.deterministic(f"{name}_selected", allowed * used, event_dim=0)
+            weight = pyro.sample(f"{name}_weight", dist.Normal(0.0, story.pair_scale))
+        score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1))
+        score = score + _population(story, f"{name}_population", sets, x[:, parents].prod(1))
     return score
+
+
+def _embedding(
+    story: Story,
+    user: Tensor,
+    x: Tensor,
+    users: pyro.plate,
+    features: pyro.plate,
+    user_ids: Ids,
+    item_ids: Ids,
+) -> Tensor:
+    """The factorization machine, in which users switch weights that they share."""
+    with features:
+        weight = pyro.sample("weight", dist.Normal(0.0, story.weight_scale))
+        embedding = _table(pyro.sample("embedding", _vector(story.embedding_scale(), story.k)))
+    _, user_bias, user_embedding = user_ids()
+    _, item_bias, item_embedding = item_ids()
+    score = story.offset + user_bias + item_bias + _sum(user_embedding * item_embedding)
+
+    rate = _inclusion_rate(story, users, features)
+    with users, features:
+        selected = pyro.sample("selected", Selection(rate))
+    effect = weight + (user_embedding + item_embedding) @ embedding.mT
+    score = score + _sum(selected[..., user, :] * effect * x)
+
+    for name, parents, sets in _sets(story, x.shape[1]):
+        with users, sets:
+            coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
+            on = story.heredity.select([selected[..., parent] for parent in parents], coin)
+            pyro.deterministic(f"{name}_selected", on, event_dim=0)
+        weight = _set_weight(story, name, parents, embedding, sets, features)
+        score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1))
+    return score + _population(story, "population", features, x)
+
+
+def _sets(story: Story, features: int) -> Iterator[tuple[str, Tensor, pyro.plate]]:
+    """For pairs, and then triples: their name, their features (order, sets), and their plate."""
+    for order, name in [(2, "pair"), (3, "triple")][: min(story.order, features) - 1]:
+        parents = torch.combinations(torch.arange(features), order).T
+        yield name, parents, pyro.plate(f"{name}s", parents.shape[1], dim=-1)
+
+
+def _rate(name: str, given: float | None, prior: tuple[float, float]) -> Any:
+    return pyro.sample(name, dist.Beta(*prior)) if given is None else given
+
+
+def _population(story: Story, name: str, plate: pyro.plate, x: Tensor) -> Tensor | float:
+    """What features or sets add for everyone."""
+    if not story.population_scale:
+        return 0.0
+    with plate:
+        return _sum(pyro.sample(name, dist.Normal(0.0, story.population_scale)) * x)
+
+
+def _by_row(column: Tensor) -> Tensor:
+    return column[:, 0] if column.ndim == 2 else column.mT
 
 
 def _sum(terms: Tensor) -> Tensor:
@@ -170,7 +194,9 @@ def _ids(
 
 def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Tensor | float:
     if not story.groups:
-        return story.pi1
+        with features:
+            return _rate("rate", story.pi1, GATE_PRIOR)
+    assert story.pi1 is not None
     on, off = story.rate_strength * story.pi1, story.rate_strength * (1 - story.pi1)
     with pyro.plate("groups", story.groups, dim=-2), features:
         rate = pyro.sample("group_rate", dist.Beta(on, off))
@@ -200,7 +226,14 @@ def _set_weight(
         return pyro.deterministic(f"{name}_weight", weight, event_dim=0)
 
 
-def _observe(story: Story, score: Tensor, user: Tensor, rating: Tensor | None) -> None:
+def _observe(
+    story: Story,
+    score: Tensor,
+    user: Tensor,
+    x: Tensor,
+    features: pyro.plate,
+    rating: Tensor | None,
+) -> None:
     """score: (..., rows)"""
     if story.likelihood == "softmax":
         mine = user == user.unique()[:, None]  # (choosers, rows)
@@ -217,6 +250,11 @@ def _observe(story: Story, score: Tensor, user: Tensor, rating: Tensor | None) -
         response = story.likelihood.distribution(score, **points)
     elif story.likelihood == "bernoulli":
         response = dist.Bernoulli(logits=score)
+    elif story.likelihood == "normal" and story.heavy_tails:
+        with features:
+            widening = pyro.sample("feature_noise", dist.Normal(0.0, story.feature_noise_scale))
+        noise = story.noise * _own_noise(story, user) * _by_row(_sum(widening * x)).exp()
+        response = dist.StudentT(DEGREES, score, noise)
     elif story.likelihood == "normal":
         response = dist.Normal(score, story.noise * _own_noise(story, user))
     else:

@@ -40,8 +40,10 @@ SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # one. Gibbs gives this rate instead to the sites that the slab calls faint.
 FAINT_RATE = 0.001
 # Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
-# triple is used where it is allowed. A useless one goes quiet by its rate.
-GATE_PRIOR, USED_PRIOR = (1.0, 3.0), (0.1, 10.0)
+# triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
+GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
+# Where a feature's rate starts under that slab, and the mean of the priors of groups' rates.
+TYPICAL_RATE = 0.25
 # By order: how many weights the prior of their scale is worth. Rows say little of pairs' scale.
 SCALE_STRENGTH = {1: 4.0, 2: 40.0, 3: 40.0}
 USED_ORDER = {name: order for order, name in USED.items()}

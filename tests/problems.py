@@ -12,7 +12,7 @@ from bpfis.model import systems
 from bpfis.model.heredity import HEREDITIES, WEAK, Heredity
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.literal import Story, literal_model
-from bpfis.model.slabs import Slab
+from bpfis.model.slabs import Personal, Slab
 from bpfis.model.sparse.batch import CELLS, SETS, make_batch
 from bpfis.model.sparse.design import Design, Observations, set_keys
 from bpfis.model.sparse.matrix import Sparse
@@ -112,8 +112,8 @@ class Problem:
             values["feature"] = vectors("weight", "embedding", "features")
         if "triple_embedding" in sites:
             values["triple"] = sites["triple_embedding"][keys["features"]]
-        if "population" in sites:
-            values["population"] = sites["population"][keys["features"], None]
+        for name in sites.keys() & {"population", "feature_noise"}:
+            values[name] = sites[name][keys["features"], None]
         for order, prefix in PREFIXES.items():
             if (cells := keys.get(CELLS[order])) is None:
                 continue
@@ -121,6 +121,7 @@ class Problem:
             values[f"coin{order}"] = sites[f"{prefix}_coin"][place]
             sets = set_place(keys[SETS[order]], features, order)
             if self.story.slab == "personal":
+                values[f"used{order}"] = sites[f"{prefix}_used"][place]
                 values[f"personal_{prefix}_weight"] = sites[f"{prefix}_weight"][place][:, None]
             if f"{prefix}_population" in sites:
                 values[f"{prefix}_population"] = sites[f"{prefix}_population"][sets, None]
@@ -190,12 +191,13 @@ def rich_design(users, items, generator, user_gated=False):
 def system_of(recipe=systems.BP_FM, k=3, order=2, slab=None, heredity=WEAK, noise=False, **parts):
     slab, k = recipe.slab or slab or Slab(), k * recipe.embeddings
     terms = (*recipe.terms(k), *slab.terms(k, order if recipe.pairs else 1))
+    selects = recipe.selections and isinstance(slab, Personal)
     return System(
         tuple(dict.fromkeys(terms)),
         slab,
         Normal(noise),
         heredity if recipe.selections else None,
-        **parts,
+        **{"sparse_sets": bool(selects)} | parts,
     )
 
 

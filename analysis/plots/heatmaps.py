@@ -37,7 +37,7 @@ def inclusion_heatmap(
     if not down or not across:
         raise DataError("the heatmap needs at least one user and one feature")
     tastes = Tastes.of(inclusion, down, across)
-    profile = (tastes.probability - 0.5) * tastes.support
+    profile = tastes.leaning * tastes.support
     if users is None:
         down = [down[i] for i in _neighbours(profile)]
     if features is None:
@@ -53,19 +53,22 @@ def inclusion_heatmap(
     bottom = ink.MARGIN + max(height + below, bar + 0.1)
     second = right + ink.BAR_WIDTH + 0.1
     end = second + right - left
-    sheet = Sheet(max(end + ink.BAR_WIDTH, 4.6), bottom + ink.KEY_HEIGHT + ink.MARGIN)
-    ax = sheet.heatmap((left, ink.MARGIN), CELL, cells.shown, names, labels)
+    sheet = Sheet(max(end + ink.BAR_WIDTH, 5.8), bottom + ink.KEY_HEIGHT + ink.MARGIN)
+    ax = sheet.heatmap((left, ink.MARGIN), CELL, cells.shown, names, labels, thin=cells.thin)
+    dark = cells.darkness(cells.probability)
     ax.set_ylabel("User", fontsize=ink.FONT, color=ink.MUTED)
     sheet.colour_bar(
         right, ink.MARGIN, bar, "Probability of being selected" if bar > 1.7 else "P(selected)"
     )
     i, j = np.nonzero(~np.isnan(cells.shown))
-    colours, ends = [ink.ink_on(p) for p in cells.probability[i, j]], _bar(cells.evidence[i, j])
+    colours, ends = [ink.ink_on(p) for p in dark[i, j]], _bar(cells.evidence[i, j])
     ax.hlines(i + 0.3, j - 0.4, j - 0.4 + ends, colours, linewidth=0.9, alpha=0.7, label="evidence")
     limit = ink.effect_limit([cells], inclusion)
-    effects = sheet.heatmap((second, ink.MARGIN), CELL, cells.weighted, (), labels, limit)
-    ink.star(ax, cells, cells.probability)
-    ink.star(effects, cells, abs(cells.weighted) / limit)
+    effects = sheet.heatmap(
+        (second, ink.MARGIN), CELL, cells.weighted, (), labels, limit, cells.thin
+    )
+    ink.star(ax, cells, dark)
+    ink.star(effects, cells, cells.darkness(abs(cells.weighted) / limit))
     sheet.colour_bar(
         end, ink.MARGIN, bar, "Own effect × probability" if bar > 1.7 else "Effect", limit
     )
@@ -78,6 +81,7 @@ def inclusion_heatmap(
         key.ax.hlines(key.y, x - length / 2, x + length / 2, ink.INK, linewidth=0.9, alpha=0.7)
         key.say(f"{rows:,}", 0.12)
     key.no_evidence()
+    key.little_evidence([cells])
     key.stars([cells])
     return sheet.figure
 

@@ -20,7 +20,7 @@ MAX_USERS, MAX_FEATURES = 6, 12
 CUTOFFS = (1, 5, 10)
 CELL, GAP, TITLE = 0.32, 0.16, 0.24
 LINE, TICK, FILM = 0.19, 0.22, 2.3
-MIN_WIDTH = 5.2
+MIN_WIDTH = 5.6
 # A prior's name, its tables of features and of pairs, and the users to draw from them.
 Line = tuple[str, pd.DataFrame, pd.DataFrame, list[Any]]
 # Green stands out from both scales.
@@ -99,6 +99,7 @@ def _draw(lines: list[Line], features: list[Any], table: "_ItemTable | None" = N
         )
     key = sheet.key(bottom, 2)
     _key(key, "expected" in lines[0][1])
+    key.little_evidence(one for line in cells for one in line)
     key.stars(one for line in cells for one in line)
     if table:
         table.draw(sheet, top_of_table)
@@ -150,20 +151,22 @@ def _panel(
     limit: float,
 ) -> Axes:
     shown, effects = cells.shown, cells.weighted
-    upper = sheet.heatmap(corner, (CELL, CELL), shown, down)
+    upper = sheet.heatmap(corner, (CELL, CELL), shown, down, thin=cells.thin)
     beneath = (corner[0], corner[1] + CELL * len(shown) + GAP)
-    lower = sheet.heatmap(beneath, (CELL, CELL), effects, down, across, limit)
+    lower = sheet.heatmap(beneath, (CELL, CELL), effects, down, across, limit, cells.thin)
+    dark, dark_effects = cells.darkness(shown), cells.darkness(abs(effects) / limit)
     for i, j in np.argwhere(~np.isnan(shown)):
-        style: dict[str, Any] = {"color": ink.ink_on(shown[i, j]), "ha": "center", "va": "center"}
+        style: dict[str, Any] = {"color": ink.ink_on(dark[i, j]), "ha": "center", "va": "center"}
+        style["alpha"] = 0.55 if cells.thin[i, j] else 1
         rows = _count(cells.rows[i, j])
         if not np.isnan(cells.expected[i, j]):
             rows += f"/{_count(cells.expected[i, j])}"
         upper.text(j, i - 0.14, f"{shown[i, j]:.0%}", fontsize=6.5, **style)
-        upper.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, alpha=0.85, **style)
-        style["color"] = ink.ink_on(abs(effects[i, j]) / limit)
+        upper.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, **style)
+        style["color"] = ink.ink_on(dark_effects[i, j])
         lower.text(j, i, _signed(effects[i, j]), fontsize=6.5, **style)
-    ink.star(upper, cells, shown)
-    ink.star(lower, cells, abs(effects) / limit)
+    ink.star(upper, cells, dark)
+    ink.star(lower, cells, dark_effects)
     for i, ax in product(range(len(shown)), (upper, lower)):
         ax.add_patch(Rectangle((i - 0.5, i - 0.5), 1, 1, zorder=3, clip_on=False, **DIAGONAL))
     return upper

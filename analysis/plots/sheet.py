@@ -20,6 +20,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 
+from bpfis.analysis.tables.choose import FEW_ROWS
+
 INK = "#1d2430"
 MUTED = "#5b6472"
 RULE = "#c9ced6"
@@ -32,6 +34,7 @@ BAR_WIDTH = 0.84
 BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.04, 1, 256)), "probability")
 # Orange to purple, through white: a dislike and a like differ for colour-blind readers too.
 SIGNED = colormaps["PuOr"]
+VEIL: dict[str, Any] = {"facecolor": "#ececec", "alpha": 0.7, "linewidth": 0}
 # Without these, matplotlib reads a tag such as "$x_1$" as mathematics.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -93,6 +96,15 @@ class Cells:
         return np.where(self.evidence > 0, self.probability, np.nan)
 
     @property
+    def thin(self) -> np.ndarray:
+        """Whether each has some evidence, but little."""
+        return (self.evidence > 0) & (self.evidence < FEW_ROWS)
+
+    def darkness(self, values: np.ndarray) -> np.ndarray:
+        """How dark values from 0 to 1 look, once those with little evidence are veiled."""
+        return np.where(self.thin, (1 - VEIL["alpha"]) * values, values)
+
+    @property
     def starred(self) -> np.ndarray:
         """(cells, 2): the places of those on which the chains disagree."""
         return np.argwhere((self.converged == 0) & (self.evidence > 0))
@@ -128,14 +140,20 @@ class Sheet:
         down: Sequence[str] = (),
         across: Sequence[str] = (),
         limit: float | None = None,
+        thin: np.ndarray | None = None,
     ) -> Axes:
-        """Probabilities, or effects from −limit to +limit. It is hatched where they are NaN."""
+        """Probabilities, or effects from −limit to +limit. It is hatched where they are NaN.
+
+        Cells that are `thin` are veiled, so that a dark one always rests on plenty of rows.
+        """
         rows, columns = values.shape
         ax = self.axes(
             *corner, columns * cell[0], rows * cell[1], "effects" if limit else "heatmap"
         )
         ax.imshow(values, *_scale(limit), aspect="auto", interpolation="nearest")
-        hatch(ax, [Rectangle((j - 0.5, i - 0.5), 1, 1) for i, j in np.argwhere(np.isnan(values))])
+        hatch(ax, _boxes(np.isnan(values)))
+        if thin is not None:
+            veil(ax, _boxes(thin & ~np.isnan(values)))
         ax.hlines(np.arange(rows + 1) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.8)
         ax.vlines(np.arange(columns + 1) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.8)
         ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
@@ -192,6 +210,15 @@ class Key:
         hatch(self.ax, [self.box()])
         self.say(text)
 
+    def little_evidence(self, cells: Iterable[Cells]) -> None:
+        if any(one.thin.any() for one in cells):
+            box = self.box()
+            self.ax.add_patch(
+                Rectangle(box.get_xy(), 0.16, 0.16, facecolor=BLUES(0.6), linewidth=0)
+            )
+            veil(self.ax, [box])
+            self.say(f"under {FEW_ROWS} rows")
+
     def stars(self, cells: Iterable[Cells]) -> None:
         if any(len(one.starred) for one in cells):
             self.say("*", 0.04, INK)
@@ -213,6 +240,14 @@ def effect_limit(cells: Iterable[Cells], table: pd.DataFrame) -> float:
     """The end of the effects' scale: never so near 0 that a negligible effect would fill it."""
     largest = max(np.nanmax(np.abs(one.weighted), initial=0) for one in cells)
     return float(f"{max(largest, 3 * table.attrs.get('epsilon', 0)):.2g}") or 1.0
+
+
+def _boxes(marked: np.ndarray) -> list[Rectangle]:
+    return [Rectangle((j - 0.5, i - 0.5), 1, 1) for i, j in np.argwhere(marked)]
+
+
+def veil(ax: Axes, boxes: list[Rectangle]) -> None:
+    ax.add_collection(PatchCollection(boxes, label="little evidence", **VEIL))
 
 
 def hatch(ax: Axes, boxes: list[Rectangle]) -> None:

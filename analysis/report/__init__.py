@@ -8,14 +8,21 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis.tables.choose import HALF_WEIGHT_ROWS, choose_features, choose_users, evidence
+from bpfis.analysis.tables.choose import (
+    FEW_ROWS,
+    HALF_WEIGHT_ROWS,
+    PAIR,
+    choose_features,
+    choose_users,
+    evidence,
+)
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 
@@ -27,7 +34,7 @@ MAX_TERMS, MAX_BECAUSE = 14, 3  # for each recommendation
 
 # A feature's reach counts the users with this much evidence on it, and needs this many of them
 # (or half of all users).
-ENOUGH_ROWS, ENOUGH_USERS = 10, 10
+ENOUGH_ROWS, ENOUGH_USERS = FEW_ROWS, 10
 
 # The page holds numbers as whole multiples of 1 / scale: what it shows, and no more.
 SCALES = {
@@ -48,7 +55,6 @@ SCALES = {
     "rank": 1,
     "converged": 1,
 }
-PAIR = ["feature_a", "feature_b"]
 CELL = ["probability", "effect", "rows", "matters", "converged"]
 MORE = ["lower", "upper", "population", "total"]
 
@@ -110,8 +116,16 @@ def feature_reach(inclusion: pd.DataFrame) -> pd.DataFrame:
     by_feature = known.assign(**counts, size=known["total"].abs()).groupby("feature", observed=True)
     table = by_feature[list(counts)].sum().join(by_feature[["population", "total", "size"]].mean())
     table = table.reindex(pd.Index(inclusion["feature"].unique().tolist(), name="feature"))
+    ends = inclusion.filter(regex="^population_").groupby(inclusion["feature"], observed=True)
+    table = table.join(ends.mean())
     table["known"] = table["users"] >= min(ENOUGH_USERS, inclusion["user"].nunique() / 2)
     return table.sort_values("size", ascending=False, kind="stable").reset_index()
+
+
+def _by_steps(inclusion: pd.DataFrame) -> pd.DataFrame:
+    """With a number's effects all for one typical step of it, so that features compare."""
+    totals = inclusion.filter(regex="^(population|total)")
+    return inclusion.assign(**totals.mul(inclusion.get("unit", 1), axis=0))
 
 
 def _content(data: ReportData) -> dict[str, Any]:
@@ -120,11 +134,11 @@ def _content(data: ReportData) -> dict[str, Any]:
     for level, _ in data.health:
         if level not in ("ok", "warning", "verdict"):
             raise DataError(f"a health entry is (level, sentence), and {level!r} is not a level")
-    priors = data.priors or {}
+    data, priors = replace(data, inclusion=_by_steps(data.inclusion)), data.priors or {}
     names = [data.inclusion["feature"], *(fit[0]["feature"] for fit in priors.values())]
     features = _index(list(dict.fromkeys(f for column in names for f in column.unique().tolist())))
     pack = _Pack(_index(data.inclusion["user"].unique().tolist()), features)
-    users = choose_users(data.inclusion)
+    users = choose_users(data.inclusion, pairs=data.pairs)
     shown = choose_features(data.inclusion, users=users, pairs=data.pairs)
     detail = [*CELL, "coin"]
     content = {

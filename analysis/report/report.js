@@ -259,7 +259,8 @@ function panel(fit, user, limit, context = "") {
         return el("td", { class: `none ${own}`, title: why }, el("span", { class: "spoken" }, why));
       }
       const title = `${nameOf(row)}: selected ${percent(row.probability)}, effect when on ${signed(row.effect)}, rows ${rowsText(row)}`;
-      return el("td", { class: own, style: style(row), title }, content(row));
+      const thin = evidence(row) < data.enoughRows ? "thin" : "";
+      return el("td", { class: `${own} ${thin}`.trim(), style: style(row), title }, content(row));
     };
     return scrolling(caption + context, el("table", { class: `heat ${kind}` },
       el("caption", {}, caption),
@@ -284,6 +285,7 @@ function key(fits, limit) {
     ["Selected: 0%", ramp(BLUES), `100%, over the ${rows}`],
     [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
     [swatch("own"), "a feature; the rest are pairs"],
+    [swatch("thin", shade(0.6)), `under ${data.enoughRows} rows`],
     ["* the sampler's chains disagree"],
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));
@@ -356,7 +358,7 @@ function choice(name, code) {
 function showReach() {
   const rows = data.reach.filter((row) => row.known);
   const top = (worth, say) => listed(rows.filter((row) => worth(row) > 0).sort((a, b) => worth(b) - worth(a)).slice(0, 3).map(say));
-  const shared = (sign) => top((row) => sign * row.population - data.negligible / 2, (row) => `${row.feature} (${signed(row.population, 2)})`);
+  const shared = (sign) => top((row) => (row[sign > 0 ? "population_lower" : "population_upper"] ?? row.population) * sign - data.negligible / 2, (row) => `${row.feature} (${signed(row.population, 2)})`);
   const differing = top((row) => (row.up + row.down) / (row.users + 10), (row) => row.feature);
   fill("#reach-lead",
     shared(1) && `For everyone, scores are raised most by ${shared(1)}. `,
@@ -365,7 +367,7 @@ function showReach() {
   const sample = (kind) => el("span", { class: "meter sample" }, segment(1, kind));
   fill("#reach-rule",
     `A feature is judged on this report's users who have ${data.enoughRows} or more rows of evidence on it. `,
-    "Everyone is the effect that they all share. Personal is the mean of their own effects, and Total the two together; ",
+    "Everyone is its effect on the scores of a user with no taste of their own. Personal is the mean of what these users' tastes add, and Total the two together; ",
     "the total raises some users' scores and lowers others'. ",
     "Differ is the share whose own effect more likely than not matters:",
     sample("up"), "above everyone's", sample("down"), "below it");

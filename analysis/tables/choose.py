@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bpfis.analysis.tables.labels import TWIN_SEPARATOR
 from bpfis.data.errors import DataError
 
 # The rows at which a cell counts for half of a well-observed one.
@@ -14,6 +15,9 @@ HALF_WEIGHT_ROWS = 10.0
 # Users are compared pair by pair, so only the best-observed ones compete.
 MAX_CANDIDATES = 200
 UNSETTLED = 0.3
+# With fewer rows than this, a cell is drawn as having little evidence.
+FEW_ROWS = 10
+PAIR = ["feature_a", "feature_b"]
 
 
 def evidence(table: pd.DataFrame) -> np.ndarray:
@@ -25,10 +29,16 @@ def evidence(table: pd.DataFrame) -> np.ndarray:
 
 
 def resolve(wanted: Iterable[Any], known: pd.Series, what: str) -> list[Any]:
-    """`wanted` without repeats, as `known` spells them: the text "7" finds the user 7."""
+    """`wanted` without repeats, as `known` spells them: the text "7" finds the user 7.
+
+    Features that count as one are found by any of their names.
+    """
     spellings = known.drop_duplicates().tolist()
     exact = {name: name for name in spellings}
-    by_text = {str(name): name for name in spellings}
+    twins = spellings if what == "feature" else []
+    by_text = {part: name for name in twins for part in str(name).split(TWIN_SEPARATOR)}
+    by_text |= {part.removeprefix("not "): name for part, name in by_text.items()}
+    by_text |= {str(name): name for name in spellings}
     found = []
     for name in [wanted] if isinstance(wanted, str) else wanted:
         if name not in exact and str(name) not in by_text:
@@ -94,8 +104,8 @@ def choose_features(
 ) -> list[Any]:
     """Up to `n` features, best first, that have evidence and whose selection differs by user.
 
-    With `pairs`, features that occur together in those users' rows are preferred, so that a
-    heatmap of their pairs has few empty cells.
+    With `pairs`, the two features of those users' surest pair come first, if they have one. Then
+    features that occur together in their rows are preferred, so that a heatmap has few empty cells.
     """
     tastes = Tastes.of(inclusion, users)
     if not tastes.users:
@@ -113,7 +123,9 @@ def choose_features(
     together = None if pairs is None else _cooccurrence(pairs, tastes)
 
     chosen: list[int] = []
-    for _ in range(min(n, len(score))):
+    if n > 1 and pairs is not None and (pair := _surest(pairs, tastes)) is not None:
+        chosen = [tastes.features.index(pair[name]) for name in PAIR]
+    while len(chosen) < min(n, len(score)):
         gain = score.copy()
         if together is not None and chosen:
             gain *= 0.05 + together[chosen].mean(0)
@@ -123,13 +135,22 @@ def choose_features(
 
 
 def choose_users(
-    inclusion: pd.DataFrame, n: int = 3, features: Iterable[Any] | None = None
+    inclusion: pd.DataFrame,
+    n: int = 3,
+    features: Iterable[Any] | None = None,
+    *,
+    pairs: pd.DataFrame | None = None,
 ) -> list[Any]:
-    """Up to `n` users with plenty of evidence whose tastes differ most on `features`."""
+    """Up to `n` users with plenty of evidence whose tastes differ most on `features`.
+
+    With `pairs`, the first is the user of the surest pair, if there is one.
+    """
     tastes = Tastes.of(inclusion, features=features)
     plenty = tastes.support.sum(1)
     size = max(n, min(MAX_CANDIDATES, max(4 * n, len(plenty) // 4)))
     pool = np.argsort(-plenty, kind="stable")[:size]
+    if (pair := None if pairs is None else _surest(pairs, tastes)) is not None:
+        pool = pd.unique(np.array([tastes.users.index(pair["user"]), *pool]))
     if n <= 1 or len(pool) <= 1:
         return [tastes.users[i] for i in pool[: max(n, 0)]]
 
@@ -142,10 +163,21 @@ def choose_users(
         ]
     )
     np.fill_diagonal(distance, -1)
-    chosen = list(divmod(int(distance.argmax()), len(pool)))
+    chosen = list(divmod(int(distance.argmax()), len(pool))) if pair is None else [0]
     while len(chosen) < min(n, len(pool)):
         chosen.append(int(distance[chosen].min(0).argmax()))
     return [tastes.users[i] for i in pool[chosen]]
+
+
+def _surest(pairs: pd.DataFrame, tastes: Tastes) -> pd.Series | None:
+    """Of these users' and features' pairs that probably matter, the surest and best observed."""
+    if "matters" not in pairs:
+        return None
+    pairs = pairs[(pairs["matters"] > 0.5) & (evidence(pairs) >= FEW_ROWS)]
+    pairs = pairs[pairs["user"].isin(tastes.users) & pairs[PAIR].isin(tastes.features).all(axis=1)]
+    rows = evidence(pairs)
+    worth = pairs["matters"].to_numpy(float) ** 2 * rows / (rows + HALF_WEIGHT_ROWS / 2)
+    return pairs.iloc[int(worth.argmax())] if len(pairs) else None
 
 
 def _cooccurrence(pairs: pd.DataFrame, tastes: Tastes) -> np.ndarray:

@@ -18,6 +18,8 @@ class Labels:
     centre: float  # response = centre + spread × the model's score
     spread: float
     levels: tuple[float, ...] = ()  # of ordinal ratings
+    # Where some gated features are numbers: for each feature, a step of 1 in its own units.
+    units: np.ndarray | None = None
 
     def responses(self, values: np.ndarray) -> np.ndarray:
         """The model's responses in the user's units; ordinal ones are exactly the levels."""

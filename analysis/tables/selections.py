@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bpfis.analysis.tables.labels import Labels
+from bpfis.analysis.tables.totals import Totals
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
 from bpfis.inference.mcmc.users import user_chunks
@@ -28,9 +29,10 @@ from bpfis.model.terms.scoring import SELECTIONS, USED
 MAX_CELLS = 50_000_000
 TALLIED_CELLS = 10_000  # that are read at once
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
+TOTALS = [f"{name}{end}" for name in ("population", "total") for end in ("", "_lower", "_upper")]
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
-COLUMNS += ["lower", "upper", "sign", "population", "total", "converged"]
-IN_UNITS = ["effect", "lower", "upper", "population", "total"]
+COLUMNS += ["lower", "upper", "sign", *TOTALS, "converged"]
+IN_UNITS = ["effect", "lower", "upper", *TOTALS]
 # The share of cells that may fail to converge without a warning. Each is flagged in any case.
 TOLERATED_FAILURES = 0.05
 
@@ -64,6 +66,13 @@ class Selections:
     def _edges(self) -> Tensor:
         small = self.source == "gibbs" and serves(self.posterior.design.device)
         return user_chunks(self.posterior, summary.SMALL_CHUNK if small else summary.CHUNK)
+
+    @cached_property
+    def _totals(self) -> Totals | None:
+        """The paper's preset has no ungated term that could take up a feature's effect."""
+        posterior = self.posterior
+        has_terms = posterior.design.features and "items" in posterior.system.spaces
+        return Totals(posterior) if has_terms else None
 
     def _of(self, users: Tensor) -> list[tuple[Tensor, summary.Summary]]:
         """Summaries, each with those of `users` for whom it answers."""
@@ -139,6 +148,9 @@ class Selections:
                 "that one table holds; ask for fewer users at a time"
             )
         columns = self.columns(users, order)
+        if order == 1 and self._totals:
+            sets = {n: self.columns(users, n) for n in self.posterior.system.orders}
+            columns |= self._totals.columns(users.unique(), sets | {1: columns})
         if features is not None and order > 1:
             columns = self._among(columns, users, features, order)
         elif features is not None or order > 1:
@@ -154,7 +166,10 @@ class Selections:
         for name in (name for name in COLUMNS if name in columns):
             column = columns[name].cpu().numpy()
             frame[name] = column if name in ("rows", "converged") else column.astype(float)
-        frame[IN_UNITS] *= self.labels.spread
+        frame[frame.columns.intersection(IN_UNITS)] *= self.labels.spread
+        if order == 1 and self.labels.units is not None:
+            frame["unit"] = self.labels.units[(keys % size).cpu().numpy()]
+            frame[TOTALS] = frame[TOTALS].div(frame["unit"], axis=0)
         frame.attrs = {"source": self.source, "epsilon": self.epsilon}
         return frame
 

@@ -35,7 +35,7 @@ from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
 from bpfis.serving import showcase
 from bpfis.serving.chances import least_liked
-from bpfis.serving.comparison import Comparison, accuracy, compare_fits
+from bpfis.serving.comparison import BY_PARENTS, Comparison, accuracy, compare_fits
 from bpfis.serving.predictions import scores
 from bpfis.serving.reporting import health, report_data, sample_of_users
 from bpfis.serving.selections import inclusion
@@ -139,8 +139,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
     print(*(f"  {label:<22}{text}" for label, text in lines.items()), sep="\n")
     print(in_flags(fit.method()[1]), *_user_lines(fit, drawn), sep="\n")
     if comparison:
-        print(comparison.table.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
-        print(f"Priors: {comparison.verdict}")
+        print(*_prior_lines(comparison), sep="\n")
     print(f"Wrote {out}: open report.html or case_study.png")
 
 
@@ -164,7 +163,9 @@ def _data(options: Namespace, asked: Settings) -> tuple[datasets.Dataset, Plante
             raise ValueError("the synthetic data set has ratings; leave out --implicit")
         personal = replace(asked, history=None).resolved("ratings").slab == "personal"
         seed, slab = asked.seed, "personal" if personal else "embedding"
-        planted = plant(users=200, items=500, features=16, per_item=4, seed=seed, slab=slab)
+        # Under the default priors so few pairs are on that no fit could tell their heredity.
+        rates: dict[str, Any] = {"pi1": 0.4, "pair_rate": 0.4} if personal else {}
+        planted = plant(200, 100, 500, 16, 4, seed=seed, slab=slab, **rates)
         edition = f"planted under weak heredity, seed {seed}"
         return datasets.Dataset("synthetic", edition, planted.ratings, planted.items), planted
     data = datasets.load(options.dataset, options.data_dir, options.mirror)
@@ -249,6 +250,18 @@ def _user_lines(fit: Fit, users: list[Any]) -> list[str]:
         ]
         lines.append(f"  user {user}: {'; '.join(cells) or 'nothing clearly'}")
     return lines if users else []
+
+
+def _prior_lines(comparison: Comparison) -> list[str]:
+    table = comparison.table
+    shown = table.loc[:, ~table.columns.str.startswith(BY_PARENTS)]
+    lines = [shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")]
+    lines.append("Well-observed pairs that are on, with none, one and both of their features on:")
+    for _, row in table.iterrows():
+        shares = ((row[name], row[f"{name}_low"], row[f"{name}_high"]) for name in BY_PARENTS)
+        said = ["-" if np.isnan(x[0]) else "{:.1%} ({:.1%} to {:.1%})".format(*x) for x in shares]
+        lines.append(f"  {row['prior']}: {'; '.join(said)}")
+    return [*lines, f"Priors: {comparison.verdict}"]
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -21,7 +21,7 @@ from bpfis.inference.svi.trainer import Plan
 from bpfis.model import names, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
-from bpfis.model.priors import GATE_PRIOR, Priors
+from bpfis.model.priors import TYPICAL_RATE, Priors
 from bpfis.model.rng import generator_for, seeded
 from bpfis.model.sparse.batch import SETS, Keys
 from bpfis.model.sparse.design import Design, Observations
@@ -187,8 +187,10 @@ def empty_guide(
     learn_rates: str | None = settings.learn_rates
     rates = _pi1(settings, encoding, tensorizer)
     if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):
-        rates, learn_rates = [GATE_PRIOR[0] / sum(GATE_PRIOR)], learn_rates or "gates"
-        learn_rates = settings.learn_rates if groups > 1 else learn_rates
+        rates = [TYPICAL_RATE]
+        # One rating says so little of a gate that mean-field shrinks learned rates to a tenth.
+        if groups == 1 and (settings.refine or system.likelihood.chooses):
+            learn_rates = learn_rates or "gates"
     pi1 = torch.tensor(rates, device=design.device)
     priors = Priors(design, pi1, settings.pi2, learn_rates, groups, settings.pair_rate, **stored)
     model = Model(system, priors)

@@ -94,7 +94,7 @@ class Fit:
         titles = items if encoding.titles is None else encoding.titles.fillna(items)
         names = (titles.to_numpy(object), tensorizer.gated_names(encoding), sides)
         units = (tensorizer.centre, tensorizer.spread, tensorizer.levels)
-        return Labels(encoding.users, encoding.items, *names, *units)
+        return Labels(encoding.users, encoding.items, *names, *units, tensorizer.units(encoding))
 
     def method(self, advise: bool = True) -> tuple[bool, str]:
         """Whether any full chains converged, and a sentence on how the model was fitted."""

@@ -27,6 +27,7 @@ from bpfis.settings import Settings
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
 MOST_LEVELS = 101  # that can be asked for; up to FEW_LEVELS, ratings are ordinal unasked
+SECONDS = {"date": 86_400, "time": 3_600}  # effects are for a day, or an hour
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
 
@@ -128,6 +129,13 @@ class Tensorizer:
         """The codes of the features that are always on."""
         others = np.concatenate([self.gated, self.merged[:, 0], self.constant])
         return np.setdiff1d(np.arange(len(encoding.features)), others)
+
+    def units(self, encoding: Encoding) -> np.ndarray | None:
+        """For each gated feature, how much of its own unit the model sees as 1, if any is a number."""
+        if self.ids is not None or not encoding.features["numeric"].to_numpy()[self.gated].any():
+            return None
+        each = (np.resize(x.scale, x.width) / SECONDS.get(x.kind, 1) for x in encoding.fields)
+        return np.concatenate(list(each))[self.gated]
 
     def _twin_places(self) -> np.ndarray:
         return pd.Index(self.gated).get_indexer(self.merged[:, 1])

@@ -16,7 +16,7 @@ from bpfis.data.errors import DataError
 from bpfis.data.splits import Split
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables
-from bpfis.inference import summary
+from bpfis.inference import pair_rates, summary
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.scoring import row_scores
 from bpfis.model.heredity import Heredity
@@ -28,6 +28,7 @@ from bpfis.settings import PI1, Settings
 # A difference is clear when it exceeds this many standard errors, and this much log density a
 # row. Two fits of one model differ by very little, but by it in nearly every row.
 CLEAR, NEGLIGIBLE = 2.0, 0.001
+BY_PARENTS = ("on_with_none", "on_with_one", "on_with_both")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,10 @@ def compare_fits(
         for name, one in zip(names, priors, strict=True)
     }
     found, validation = judge(fits, test), options.get("validation")
-    details = [accuracy(fit, train, test, validation) | _selected(fit) for fit in fits.values()]
+    details = [
+        accuracy(fit, train, test, validation) | _selected(fit) | _by_parents(fit)
+        for fit in fits.values()
+    ]
     return replace(found, table=found.table.join(pd.DataFrame(details)))
 
 
@@ -149,6 +153,17 @@ def _selected(fit: Fit) -> dict[str, float]:
     if "pi2" in rates.attrs and posterior.model.samples_users and found["pairs_on"]:
         first = torch.arange(int(user_chunks(posterior, 4 * summary.CHUNK)[1]), device=fit.device)
         with torch.inference_mode():
-            below = summary.coin_rate(posterior, first).cpu().numpy().cumsum()
-        quantiles = summary.RATE_GRID.numpy()[np.searchsorted(below, [0.5, 0.05, 0.95])].tolist()
+            below = pair_rates.coin_rate(posterior, first).cpu().numpy().cumsum()
+        quantiles = pair_rates.RATE_GRID.numpy()[np.searchsorted(below, [0.5, 0.05, 0.95])].tolist()
     return found | dict(zip(("pi2_median", "pi2_low", "pi2_high"), quantiles, strict=True))
+
+
+def _by_parents(fit: Fit) -> dict[str, float]:
+    """The median and a 90% interval of each share of `on_by_parents`."""
+    posterior, shares = fit.posterior, torch.full((3, 1), torch.nan)
+    if posterior.system.selects and posterior.system.orders and posterior.model.samples_users:
+        with torch.inference_mode():
+            shares = pair_rates.on_by_parents(posterior).cpu()
+    found = shares.nanquantile(torch.tensor([0.5, 0.05, 0.95]), 1).T.flatten().tolist()
+    names = (f"{name}{end}" for name in BY_PARENTS for end in ("", "_low", "_high"))
+    return dict(zip(names, found, strict=True))

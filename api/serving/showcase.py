@@ -21,12 +21,15 @@ def choose(
     fit: Fit, users: Sequence[Any] | None = None, features: Sequence[str] | None = None
 ) -> tuple[list[Any], list[str]]:
     """Fill in what was not given: users whose tastes differ, and features with evidence."""
+    if features is not None:
+        features = fit.labels.features[fit.feature_codes(features).cpu().numpy()].tolist()
     if users is None:
-        users = choose_users(inclusion(fit, sample_of_users(fit), 1, features))
+        sample = sample_of_users(fit)
+        users = choose_users(inclusion(fit, sample, 1, features), pairs=pairs_or_none(fit, sample))
     fit.known(users)
     users = list(dict.fromkeys(fit.encoding.users[fit.encoding.user_codes(users)].tolist()))
     if features is None:
-        pairs = inclusion(fit, users, 2) if fit.posterior.system.orders else None
+        pairs = pairs_or_none(fit, users)
         features = choose_features(inclusion(fit, users), users=users, pairs=pairs)
     return users, list(dict.fromkeys(features))
 
@@ -42,9 +45,8 @@ def case_study(fit: Fit, users: list[Any], features: list[str]) -> Figure:
 
 def _items(fit: Fit, users: list[Any], features: list[str]) -> pd.DataFrame | None:
     """Well-known items that one of the users ranks high and another does not."""
-    names = fit.encoding.features["name"].to_numpy(object)
-    shown = np.flatnonzero(np.isin(names, features))
-    has = fit.encoding.item_features[:, shown].toarray() > 0
+    names, gated = np.array(features, object), fit.posterior.design.item_gated
+    has = gated.T.take(fit.feature_codes(features)).dense.T.cpu().numpy() > 0
     counts = fit.posterior.item_counts.cpu().numpy().copy()
     counts[fit.posterior.rows.seen(fit.known(users))[1].cpu().numpy()] = 0
     pool = np.argsort(-counts * has.any(1), kind="stable")[:POOL]
@@ -60,7 +62,7 @@ def _items(fit: Fit, users: list[Any], features: list[str]) -> pd.DataFrame | No
     frame = pd.DataFrame(
         {
             "title": fit.labels.titles[pool[place]],
-            "features": names[shown[has[pool[place]]]].tolist(),
+            "features": names[has[pool[place]]].tolist(),
             "user": user,
             "rank": ranks[number, place],
         }

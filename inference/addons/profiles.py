@@ -49,7 +49,7 @@ class Profiles:
         of_items = (of_items - of_items.sum(0) / items) * known
         # What gated features say of an item's audience is taken out. Otherwise items' vectors would
         # carry those features, and users' tastes for them would go round the gates.
-        # Items count alike: weighing them by their rows predicts worse and finds no more tastes.
+        # Items count alike: weighing them by their rows finds more tastes, but predicts worse.
         of_items -= ridge([design.item_gated], of_items, known) * known
         return cls(basis, centre, of_items.half())
 

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -101,11 +103,9 @@ class RowWeights:
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         log_noise = self.target.parameters(state, step, given_weights=False)["log_noise"]
         standard = (self.target.response(state) - state.score).mul_((-log_noise).exp_())
-        # A χ² of DEGREES + 1 is twice three exponentials, and a squared Normal.
-        first, second, third = (1 - uniform(standard, step.rng) for _ in range(3))
-        chi_square = (
-            normal(standard, step.rng).square_().sub_((first * second * third).log_(), alpha=2)
-        )
+        # A χ² of DEGREES + 1 is a squared Normal and twice DEGREES / 2 exponentials.
+        product = reduce(mul, (1 - uniform(standard, step.rng) for _ in range(DEGREES // 2)))
+        chi_square = normal(standard, step.rng).square_().sub_(product.log_(), alpha=2)
         inverse = standard.square_().add_(DEGREES).div_(chi_square.clamp_min_(1e-6))
         return state.moved({}, row_noise=inverse.log_().mul_(0.5)), None
 

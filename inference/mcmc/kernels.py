@@ -34,7 +34,12 @@ from bpfis.model.terms.term import Site
 TURNS = dict.fromkeys(("personal_pair_weight", "personal_triple_weight"), (2, 0))
 TURNS |= dict.fromkeys(("population and items", "personal_weight/scale", "sitting shift"), (2, 1))
 TURNS |= dict.fromkeys(("personal_pair_weight/scale", "personal_triple_weight/scale"), (4, 1))
-TURNS |= {"widths": (4, 3), "user/stretch": (2, 1), "item/stretch": (2, 1)}
+TURNS |= {
+    "widths": (4, 3),
+    "user/stretch": (2, 1),
+    "item/stretch": (2, 1),
+    "item/bias stretch": (2, 1),
+}
 
 
 def of_users(target: Target, learns: bool = False) -> Kernels:
@@ -82,6 +87,7 @@ def of_everything(target: Target) -> Kernels:
         kernels[f"{name}/slope"] = ProfileSlopes(target, system.weights[name])
     for name in ("user", "item") if system.k else ():
         kernels[f"{name}/stretch"] = Stretch(target, system.weights[name])
+    kernels["item/bias stretch"] = Stretch(target, system.weights["item"], biases=True)
     kernels["scales"] = Scales(target)
     drawn = [x.rate for x in kernels.values() if isinstance(x, CompiledSpikeAndSlab)]
     if system.selects and priors.learns("gate") and "gate" not in drawn:

@@ -1,4 +1,4 @@
-"""The kernel that stretches users' or items' embeddings together with their prior."""
+"""The kernel that stretches users' or items' weights together with their prior."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bpfis.inference.mcmc.compiled.stretch import slopes_of
 from bpfis.inference.mcmc.sampler import State, Step, Target
-from bpfis.model.priors import precision_prior
+from bpfis.model.priors import MEAN_STRENGTH, precision_prior
 from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import dots
 from bpfis.model.terms.term import Site
@@ -15,16 +15,18 @@ from bpfis.model.terms.term import Site
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """Metropolis steps that multiply a part of every embedding, and that part's scales, by one c.
+    """Metropolis steps that multiply a part of every embedding or bias, and its scales, by one c.
 
     Most items have few rows and only echo their prior, so given them it barely moves. The parts are
     what follows from who rated what, and the rest. The score is linear in c, which is proposed from
     the likelihood's Normal. With a Gamma(a, b) prior on each of k precisions 1 / s², it is accepted
-    by c^(−2ak − 1) exp(b (1 − 1 / c²) Σ 1 / s²).
+    by c^(−2ak − 1) exp(b (1 − 1 / c²) Σ 1 / s²). A learned mean m, whose prior scales with s, adds
+    1 / 2 to a and m² / 2 to b.
     """
 
     target: Target
     site: Site
+    biases: bool = False  # and not the embeddings
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
         target, name, values = self.target, self.site.name, state.values
@@ -35,19 +37,27 @@ class Stretch:
         response, precision = target.working(state, step)
         residual, drawn, rates = response - state.score, {name: values[name]}, []
         weighted = torch.empty_like(residual)
-        embedding = torch.arange(self.site.width, device=residual.device) >= self.site.scalar
-        slopes = slopes_of(target, state, self.site, [part for part, _ in parts.values()])
+        moving = (torch.arange(self.site.width) < self.site.scalar) == self.biases
+        if self.biases:
+            entries = target.batch.entries(self.site.space)
+            slopes = [entries @ part[..., 0] for part, _ in parts.values()]
+        else:
+            slopes = slopes_of(target, state, self.site, [part for part, _ in parts.values()])
         for (label, (part, faint)), slope in zip(parts.items(), slopes, strict=True):
             scale = values[f"{name}/{label}"]
             curvature = dots(torch.mul(slope, precision, out=weighted), slope)
             change = dots(weighted, residual) / curvature
             c = 1 + change + normal(change, step.rng) * curvature.rsqrt()
-            (shape, rate), precisions = precision_prior(faint), (scale**-2 * embedding).sum((0, 2))
-            ratio = rate * (1 - c**-2) * precisions - (2 * shape * self.site.k + 1) * c.log()
+            shape, rate = precision_prior(faint)
+            rates_of = torch.full_like(scale, rate)
+            if label == "scale" and name not in target.system.slab.centred:
+                shape, rates_of = shape + 0.5, rate + MEAN_STRENGTH * values[f"{name}/loc"] ** 2 / 2
+            ratio = (1 - c**-2) * (rates_of * scale**-2 * moving).sum((0, 2))
+            ratio -= (2 * shape * moving.sum() + 1) * c.log()
             accepted = uniform(c, step.rng).log() < ratio  # never if c is negative or undefined
             change = torch.where(accepted, c - 1, 0)
             residual.addcmul_(slope, change, value=-1)
-            growth = change[:, None] * embedding
+            growth = change[:, None] * moving
             drawn[name] = drawn[name].addcmul(part, growth)
             for hyper in (label, "slope")[: 1 + (label != "scale")]:
                 drawn[f"{name}/{hyper}"] = values[f"{name}/{hyper}"] * (1 + growth)

@@ -63,10 +63,12 @@ def _taste_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> T
 
 def update_rates(guide: Guide, private: set[str], team: Team) -> None:
     """A few steps of EM on the rates, holding each selection's evidence as it is."""
-    priors = guide.model.priors
+    priors, chooses = guide.model.priors, guide.model.system.likelihood.chooses
     for name, site in guide.sites.items():
         if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
             continue
+        if name == "gate" and priors.learn_rates == "gates" and not chooses:
+            continue  # the chains that follow learn them
         slots = priors.slots(name)
         slot, evidence = priors.slot(name, guide.keys[site.space]), guide.tables[name]
         rate = guide.hyper[f"{name}/rate"].flatten().expand(slots)

@@ -21,6 +21,8 @@ from bpfis.model.sparse.matrix import find, like, take
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
+# Gates over users' own weights start on: a weight that is seldom on never finds its value.
+START_EVIDENCE = 4.0
 # By space: where some keys are among the stored ones, and whether they are there at all.
 Places = dict[str, tuple[Tensor, Tensor]]
 
@@ -68,13 +70,15 @@ class Guide:
             pyro.sample(name, dist.Delta(self.hyper[name]))
 
     def initialise(self, seed: int) -> None:
-        """Start with small, distinct embeddings and with no evidence on any selection."""
+        """Start with small, distinct embeddings and with no evidence on selections but tastes'."""
         for name, site in self.sites.items():
             self.tables[name] = self.prior_rows(site, self.keys[site.space])
             if self.pair_guide:
                 self._start_as_the_paper(
                     site, generator_for(self.model.design.device, seed, *name.encode())
                 )
+            elif name == "gate" and name in self.model.system.switches.values():
+                self.tables[name] += START_EVIDENCE
             elif site.width:
                 log_scale = self.tables[name][:, 1]
                 # An embedding that stands alone is a factor of three, with no gradient near zero.

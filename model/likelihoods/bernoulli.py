@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from bpfis.model.likelihoods.likelihood import (
+    LOG_ODDS_UNIT,
     Likelihood,
     Uncertain,
     normal_summary,
@@ -18,7 +19,7 @@ from bpfis.model.terms.scoring import Values
 
 class Bernoulli(Likelihood):
     feedback, observed = "clicks", "click"
-    conjugate = True
+    conjugate, floor_unit = True, LOG_ODDS_UNIT
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=score, validate_args=False)

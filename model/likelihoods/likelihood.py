@@ -17,6 +17,9 @@ from bpfis.model.terms.term import Site
 from bpfis.model.value import Value
 
 NODES, INTERVAL_DRAWS = 16, 1000
+# In log-odds, the floors on tastes are twice those in ratings' standard deviations: a logistic's
+# is 1.8.
+LOG_ODDS_UNIT = 2.0
 # The step of the finite differences that shape a sampler's proposals.
 STEP = 0.1
 # By name: a parameter's mean and standard deviation in each draw of a fit, (rows, draws) each.

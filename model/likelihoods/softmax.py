@@ -10,7 +10,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain, normal_summary, response_of
+from bpfis.model.likelihoods.likelihood import (
+    LOG_ODDS_UNIT,
+    Likelihood,
+    Uncertain,
+    normal_summary,
+    response_of,
+)
 from bpfis.model.rng import gamma, seeded
 from bpfis.model.sparse.batch import Batch, Choices
 from bpfis.model.sparse.matrix import like
@@ -19,6 +25,7 @@ from bpfis.model.terms.scoring import Values
 
 class Softmax(Likelihood):
     feedback, observed, metric = "choices", "choice", "NDCG@10"
+    floor_unit = LOG_ODDS_UNIT
     # Choices are decided by taste far more than ratings are.
     starting_scales: ClassVar = {
         "user": (0.4, 1.0),

@@ -7,7 +7,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-DEGREES = 6.0  # of freedom. The closed forms below are for this number.
+DEGREES = 10  # of freedom. An even number gives the closed forms below.
+_HALF = DEGREES // 2
+_NORMALISER = _HALF * math.comb(DEGREES - 1, _HALF)  # of Beta(_HALF, _HALF)
 
 
 class NormalTails:
@@ -34,37 +36,48 @@ class NormalTails:
 
 
 class StudentTails:
-    """With y = 1 + x / √(6 + x²), the distribution function is y³ (20 − 15 y + 3 y²) / 16."""
+    """z = (1 + x / √(DEGREES + x²)) / 2 is a symmetric Beta, whose cdf is a polynomial."""
 
     variance: ClassVar = DEGREES / (DEGREES - 2)
-    widening: ClassVar = 0.75
-    far: ClassVar = 300.0
+    widening: ClassVar = (DEGREES - 1.5) / DEGREES
+    far: ClassVar = 100.0
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.StudentT(loc.new_full((), DEGREES), loc, scale, validate_args=False)
 
     def density(self, x: Tensor) -> Tensor:
-        return 15 / 16 / math.sqrt(DEGREES) * (1 + x.square() / DEGREES) ** -3.5
+        peak = _NORMALISER / 2 ** (DEGREES - 1) / math.sqrt(DEGREES)
+        return peak * (1 + x.square() / DEGREES) ** -(_HALF + 0.5)
 
     def cdf(self, x: Tensor) -> Tensor:
         x = x.clamp(-self.far, self.far)
-        return _polynomial(1 + x * (x.square() + DEGREES).rsqrt())
+        return _beta_cdf(0.5 + 0.5 * x * (x.square() + DEGREES).rsqrt())
 
     def log_cdf(self, x: Tensor) -> Tensor:
         return self.cdf(x).log()
 
     def quantile(self, p: Tensor) -> Tensor:
-        """By Newton's method on y, in the nearer tail."""
-        tail = p.minimum(1 - p).clamp_min_(1e-12)
-        root = (0.8 * tail).log_().div_(3).exp_()
-        y = root * (1 + root * (0.25 + 0.32 * root))
+        """By Newton's method on z, from a start that is right in the far tail and at the middle."""
+        tail = p.minimum(1 - p).clamp_min_(1e-15)
+        root = (tail * (_HALF / _NORMALISER)).log_().div_(_HALF).exp_()
+        middle, second = (_HALF / _NORMALISER / 2) ** (1 / _HALF), (_HALF - 1) / (_HALF + 1)
+        z = root * (1 + root * (second + root * ((0.5 / middle - 1) / middle - second) / middle))
         for _ in range(2):
-            y = y - (_polynomial(y) - tail) / (15 / 16 * (y * (2 - y)).square())
-        return ((1 - y) * (y * (2 - y) / DEGREES).rsqrt()).copysign_(p - 0.5)
+            z = z - (_beta_cdf(z) - tail) / (_NORMALISER * _power(z * (1 - z), _HALF - 1))
+        return ((0.5 - z) * (z * (1 - z) / DEGREES).rsqrt()).copysign_(p - 0.5)
 
 
-def _polynomial(y: Tensor) -> Tensor:
-    return y**3 * (20 / 16 + y * (3 / 16 * y - 15 / 16))
+def _beta_cdf(z: Tensor) -> Tensor:
+    """As a negative binomial's sum, whose terms are all positive."""
+    rest, total = 1 - z, torch.full_like(z, math.comb(DEGREES - 2, _HALF - 1))
+    for n in reversed(range(_HALF - 1)):
+        total = total * rest + math.comb(_HALF - 1 + n, n)
+    return total * _power(z, _HALF)
+
+
+def _power(x: Tensor, exponent: int) -> Tensor:
+    """Torch multiplies out only squares and cubes, and is many times slower above them."""
+    return x**exponent if exponent <= 3 else x**3 * _power(x, exponent - 3)
 
 
 Tails = NormalTails | StudentTails

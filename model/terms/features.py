@@ -51,7 +51,7 @@ def personal_weights(order: int) -> Term:
 
     Without it, "nearly everyone is on, by a hair" fits as well as "a few are on, by a lot".
     """
-    start, floor = (0.2, 0.25) if order == 1 else (0.05, 0.5)
+    start, floor = (0.2, 0.2) if order == 1 else (0.05, 0.5)
     site = Site(f"personal_{PREFIX[order]}weight", CELLS[order], scales=(start, 0), floor=floor)
     return Term(f"personal {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
 

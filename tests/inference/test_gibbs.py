@@ -7,12 +7,13 @@ import torch
 from oracles.known import known_posterior
 from problems import RULES, plant, set_place
 from pyro import poutine
-from torch.distributions import Bernoulli, Normal
+from torch.distributions import Bernoulli, StudentT
 from torch.testing import assert_close
 
 import bpfis
-from bpfis.inference import summary
+from bpfis.inference import pair_rates, summary
 from bpfis.model.likelihoods.likelihood import Likelihood
+from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import literal_model
 from bpfis.planted import feature_names
 
@@ -20,6 +21,8 @@ USERS = torch.arange(3)
 # Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
 STORY = {"rows": 4, "k": 1, "pi1": 0.4, "pi2": 0.3, "noise": 1.3, "pair_scale": 0.6}
 STORY |= {"weight_scale": 0.6, "id_scale": 0.4}
+PERSONAL = STORY | {"slab": "personal", "weight_scale": 1.5, "pair_scale": 1.2}
+PERSONAL |= {"pair_rate": 0.6, "heavy_tails": False}
 WORST, MEAN = 0.03, 0.007
 
 
@@ -81,20 +84,34 @@ def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
 @pytest.mark.parametrize(
     "story",
     [{"heredity": rule} for rule in RULES.values()]
-    + [{"order": 3, "features": 3, "population_scale": 0.5}, {"groups": 2}],
+    + [{"order": 3, "features": 3, "population_scale": 0.5}, {"groups": 2}]
+    + [{"pair_rate": 1}, {"pair_rate": None, "pi1": None}]
+    + [{"heavy_tails": True, "feature_noise_scale": 0.5, "rows": 3}],
     ids=str,
 )
 def test_the_personal_slab(many_chains, kernels, story):
-    assert_exact(plant(slab="personal", **STORY | {"weight_scale": 1.5, "pair_scale": 1.2} | story))
+    assert_exact(plant(**PERSONAL | story))
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"pair_rate": 0.8}, {"heavy_tails": False, "noise": 1.0}], ids=str
+)
+def test_the_tolerance_catches_a_wrong_rate_or_noise(many_chains, wrong):
+    problem = plant(**PERSONAL | {"heavy_tails": True, "feature_noise_scale": 0.5, "rows": 3})
+    posterior = replace(problem, story=replace(problem.story, **wrong)).known()
+    assert errors(problem, summary.by_gibbs(posterior, USERS, 40, 0.1)).max() > WORST
 
 
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
-def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chains, likelihood):
+def test_the_personal_slab_against_weighted_draws_of_the_literal_model(
+    many_chains, kernels, likelihood
+):
     """Importance sampling from the prior, which also judges the effects and `matters`."""
-    story = STORY | {"weight_scale": 1.5, "pair_scale": 1.0, "rows": 6, "slab": "personal"}
+    story = PERSONAL | {"pair_scale": 1.0, "rows": 6, "heavy_tails": True}
     problem, draws = plant(1, items=6, features=3, likelihood=likelihood, **story), 200_000
     item = problem.item.unique() if likelihood == "softmax" else problem.item
     shared = {n: problem.sites[n] for n in ("embedding", "item_bias", "item_embedding")}
+    shared["feature_noise"] = problem.sites["feature_noise"]
     rows = torch.arange(draws).repeat_interleave(len(item)), item.repeat(draws)
     with poutine.seed(rng_seed=0):
         model = poutine.trace(poutine.condition(literal_model, shared))
@@ -105,10 +122,9 @@ def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chai
     if likelihood == "softmax":
         density = score.log_softmax(1)[:, torch.searchsorted(item, problem.item)]
     else:
+        noise = problem.story.noise * (problem.x @ shared["feature_noise"]).exp()
         family = (
-            Normal(score, problem.story.noise)
-            if likelihood == "normal"
-            else Bernoulli(logits=score)
+            StudentT(DEGREES, score, noise) if likelihood == "normal" else Bernoulli(logits=score)
         )
         density = family.log_prob(problem.response)
     weight = density.sum(1).softmax(0)
@@ -165,9 +181,9 @@ def test_under_strong_heredity_no_pair_is_likelier_than_a_parent():
 def test_the_rate_of_the_coins_is_found(pi2):
     problem = plant(80, 40, 100, 6, k=4, density=0.4, pi2=pi2, pair_scale=1.0, noise=0.5)
     unknown = replace(problem, story=replace(problem.story, pi2=0.5))
-    density = summary.coin_rate(unknown.known(), torch.arange(80))
+    density = pair_rates.coin_rate(unknown.known(), torch.arange(80))
     assert float(density.sum()) == pytest.approx(1, abs=1e-4)
-    assert float(density @ summary.RATE_GRID) == pytest.approx(pi2, abs=0.07)
+    assert float(density @ pair_rates.RATE_GRID) == pytest.approx(pi2, abs=0.07)
 
 
 def test_users_under_the_personal_slab_leave_the_group_that_they_start_in():

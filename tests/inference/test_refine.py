@@ -23,6 +23,7 @@ from bpfis.model import priors, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.ordinal import Ordinal
+from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, ScalePrior
 from bpfis.model.slabs import Personal
 from bpfis.model.sparse.batch import SETS, make_batch
@@ -76,8 +77,8 @@ class Joint:
         if heavy:
             likelihood = replace(self.system.likelihood, heavy_tails=True)
             self.system = replace(self.system, likelihood=likelihood)
-        if self.system.selects and self.system.tastes and pair_rate != 1:
-            self.system = replace(self.system, sparse_sets=True)
+        if pair_rate == 1:
+            self.system = replace(self.system, sparse_sets=False)
         if extras:
             rows = replace(rows, time=torch.rand(len(rows), generator=seeded(1)).double() * 4)
             sizes = {"user": USERS, "item": ITEMS}
@@ -143,7 +144,11 @@ class Joint:
         score = self.system.score(self.batch, values)
         if self.clicks:
             return values, (score + tensor(random.logistic(size=score.shape)) > 0).float()
-        noise = random.standard_t(6, score.shape) if self.heavy else random.normal(size=score.shape)
+        noise = (
+            random.standard_t(DEGREES, score.shape)
+            if self.heavy
+            else random.normal(size=score.shape)
+        )
         latent = score + self.noise(values) * tensor(noise)
         if self.stars:
             level = (latent[..., None] > STARS.cuts(values)).sum(-1)
@@ -283,7 +288,7 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     [
         ("bpfis.model.priors.USED_PRIOR", (0.6, 1.2)),
         ("bpfis.model.priors.GATE_PRIOR", (1.0, 1.8)),
-        ("bpfis.inference.mcmc.hyper.DEGREES", 5.0),
+        ("bpfis.inference.mcmc.hyper.DEGREES", DEGREES - 1),
     ],
 )
 def test_the_test_catches_a_wrong_prior_of_the_personal_slab(monkeypatch, name, wrong):

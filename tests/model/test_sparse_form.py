@@ -30,13 +30,13 @@ SHAPES = {
     "pairs": {},
     "triples": {"order": 3},
     "independent": {"independent_pairs": True, "order": 3},
-    "personal": {"slab": "personal", "order": 3, "population_scale": 0.7},
+    "personal": {"slab": "personal", "order": 3, "population_scale": 0.7, "pair_rate": 0.6},
     "population": {"population_scale": 0.7, "offset": -0.4},
 }
 
 
 def softened(problem):
-    selections = problem.sites.keys() & {"selected", "pair_coin", "triple_coin"}
+    selections = problem.sites.keys() & {"selected", "pair_coin", "triple_coin", "pair_used"}
     return {
         name: torch.rand(problem.sites[name].shape, generator=seeded(len(name)))
         for name in selections

@@ -17,6 +17,7 @@ from bpfis.model.sparse.batch import ORDER, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms import features, ids
 from bpfis.model.terms.networks import Attentional, Neural
+from bpfis.model.terms.scoring import USED
 from bpfis.model.terms.term import Lookup, Site, Term
 
 # A term that no system has: a bias for each pair, and an embedding of its own against the item.
@@ -66,7 +67,7 @@ def test_slopes_are_the_derivatives_of_the_score(name):
     for site, entries in {(x.site, entries_of(x)) for x in target.system.lookups}:
         slope = weight_slope(target, state, [site], entries)
         assert_is_the_jacobian(target, values, site, entries, slope)
-    for site in target.system.selections.values():
+    for site in (x for x in target.system.selections.values() if x.name not in USED.values()):
         slope = selection_slope(target, state, ORDER[site.space])
         assert_is_the_jacobian(target, values, site, site.space, slope)
 

@@ -10,16 +10,20 @@ from functools import cache
 
 import numpy as np
 import torch
+from scipy.special import roots_genlaguerre
 from torch import Tensor
-from torch.distributions import LowRankMultivariateNormal
+from torch.distributions import LowRankMultivariateNormal, MultivariateNormal
 from torch.nn.functional import softplus
 
+from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import Story
 
 MAX_FEATURES, MAX_PERSONAL_BITS = 12, 15
 # Settings of the gates and heeded coins. Under quadrature each costs nodes × rows as well.
 MAX_STATES, MAX_QUADRATURE = 2**26, 2**29
 NODES = 40
+# Under heavy tails, each row's weight is summed over so many nodes, for at most so many rows.
+WEIGHT_NODES, MAX_WEIGHTED_ROWS = 7, 3
 PREFIXES = {2: "pair", 3: "triple"}
 
 
@@ -106,17 +110,21 @@ def exact_posterior(
 def _personal(
     story: Story, shared: Mapping[str, Tensor], item: Tensor, x: Tensor, response: Tensor
 ) -> Exact:
-    """Every setting of gates and coins. Given one, the ratings are jointly Normal."""
+    """Every setting of gates and sets. Given one, and the rows' weights, ratings are Normal."""
     features, rules = x.shape[1], (story.heredity.none, story.heredity.some, story.heredity.all)
     sets = {o: torch.combinations(torch.arange(features), o) for o in range(2, story.order + 1)}
     sizes = [len(members) for members in sets.values()]
     if features + sum(sizes) > MAX_PERSONAL_BITS:
-        raise ValueError(f"too large to enumerate: {features + sum(sizes)} gates and coins")
-    gates, coins = _settings(features + sum(sizes)).split([features, sum(sizes)], 1)
+        raise ValueError(f"too large to enumerate: {features + sum(sizes)} gates and sets")
+    gates, on = _settings(features + sum(sizes)).split([features, sum(sizes)], 1)
     parents = [(gates[:, members].sum(-1), order) for order, members in sets.items()]
     case = torch.cat([(count > 0).long() + (count == order) for count, order in parents], 1)
     forced, heeded = (torch.tensor([r == wanted for r in rules])[case] for wanted in ("on", "coin"))
-    on, of_sets = forced + heeded * coins, torch.cat([x[:, m].prod(-1) for m in sets.values()], 1)
+    of_sets = torch.cat([x[:, members].prod(-1) for members in sets.values()], 1)
+    used = story.pair_rate or torch.cat([shared[f"{PREFIXES[order]}_rate"] for order in sets])
+    chance = used * (forced + heeded * torch.tensor(story.pi2).double())
+    if_off = story.pi2 * (1 - used) / (1 - story.pi2 * used + 1e-300)
+    coins = torch.where(heeded, on + (1 - on) * if_off, story.pi2)
 
     error = response - story.offset - shared["item_bias"][item]
     if story.population_scale:
@@ -129,17 +137,31 @@ def _personal(
         story.weight_scale * selected,
         story.pair_scale * of_sets * on[:, None],
     ]
-    variance = torch.full_like(error, story.noise**2)
-    ratings = LowRankMultivariateNormal(0 * error, torch.cat(slopes, -1), variance)
-    evidence = ratings.log_prob(error)
-    evidence = evidence + torch.where(coins > 0, story.pi2, 1 - story.pi2).log().sum(1)
-    rate = shared["group_rate"] if story.groups else x.new_full((1, features), story.pi1)
+    slopes, variance = torch.cat(slopes, -1), torch.full_like(error, story.noise**2)
+    if story.heavy_tails:
+        evidence = _student(error, slopes, variance * (2 * x @ shared["feature_noise"]).exp())
+    else:
+        evidence = LowRankMultivariateNormal(0 * error, slopes, variance).log_prob(error)
+    evidence = evidence + torch.where(on > 0, chance, 1 - chance).log().sum(1)
+    rate = shared["rate"][None] if story.pi1 is None else x.new_full((1, features), story.pi1)
+    rate = shared["group_rate"] if story.groups else rate
     prior = torch.where(gates[:, None] > 0, rate, 1 - rate).log().sum(-1) - math.log(len(rate))
     total = (evidence[:, None] + prior).logsumexp((0, 1))
     weight = (evidence[:, None] + prior - total).exp()
     of_states = weight.sum(1)
     by_order = (dict(zip(sets, (of_states @ y).split(sizes), strict=True)) for y in (on, coins))
     return Exact(of_states @ gates, *by_order, weight.sum(0), float(total))
+
+
+def _student(error: Tensor, slopes: Tensor, variance: Tensor) -> Tensor:
+    """Each setting's evidence, by quadrature over the Gamma weight on each row's precision."""
+    if len(error) > MAX_WEIGHTED_ROWS:
+        raise ValueError(f"too large to enumerate: {len(error)} rows with heavy tails")
+    nodes, mass = map(torch.tensor, roots_genlaguerre(WEIGHT_NODES, DEGREES / 2 - 1))
+    which = torch.cartesian_prod(*[torch.arange(WEIGHT_NODES)] * len(error)).view(-1, len(error))
+    noise = torch.diag_embed(variance / (nodes[which] / (DEGREES / 2)))
+    ratings = MultivariateNormal(0 * error, (slopes @ slopes.mT)[:, None] + noise)
+    return (ratings.log_prob(error) + (mass / mass.sum()).log()[which].sum(1)).logsumexp(1)
 
 
 @cache

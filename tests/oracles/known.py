@@ -23,14 +23,19 @@ def story_system(story: Story, likelihood="normal") -> System:
     slab = Personal() if story.slab == "personal" else slab
     recipe = systems.BP_FM if story.population_scale else systems.FM
     if likelihood == "normal":
-        likelihood = Normal(bool(story.noise_spread))
+        likelihood = Normal(bool(story.noise_spread), story.heavy_tails)
     elif isinstance(likelihood, str):
         likelihood = names.part(names.LIKELIHOODS, likelihood)()
     terms = (*recipe.terms(story.k), *slab.terms(story.k, story.order))
     terms = tuple(
         t for t in dict.fromkeys(terms) if story.population_scale or t.name != "population"
     )
-    return System(terms, slab, likelihood, story.heredity)
+    return System(terms, slab, likelihood, story.heredity, sparse_sets=story.pair_rate != 1)
+
+
+def every_set(features, most, device=None):
+    codes = torch.arange(features, device=device)
+    return {n: set_keys(list(torch.combinations(codes, n).T), features) for n in range(2, most + 1)}
 
 
 def story_model(story: Story, item_x: Tensor, likelihood="normal") -> tuple[Model, Values]:
@@ -48,8 +53,10 @@ def story_model(story: Story, item_x: Tensor, likelihood="normal") -> tuple[Mode
         item.new_zeros(features),
         item.new_zeros(0),
     )
-    pi1 = torch.tensor([story.pi1], device=device)
-    priors = Priors(design, pi1, story.pi2, None, max(story.groups, 1))
+    pi1 = torch.tensor([story.pi1 or 0.25], device=device)
+    sets = {} if story.pair_rate else every_set(features, story.order, device)
+    learns = None if story.pi1 else "gates"
+    priors = Priors(design, pi1, story.pi2, learns, max(story.groups, 1), story.pair_rate, sets)
     model = Model(story_system(story, likelihood), priors)
     hyper = priors.start(model.system)
     hyper["offset"] += story.offset
@@ -67,6 +74,7 @@ def story_model(story: Story, item_x: Tensor, likelihood="normal") -> tuple[Mode
         "personal_pair_weight": (story.pair_scale,) * 2,
         "personal_triple_weight": (story.pair_scale,) * 2,
         "user_noise": (story.noise_spread,) * 2,
+        "feature_noise": (story.feature_noise_scale,) * 2,
     }
     for name in scales.keys() & model.system.weights.keys():
         hyper[f"{name}/scale"][:, 0], hyper[f"{name}/scale"][:, 1:] = scales[name]
@@ -90,6 +98,10 @@ def known_posterior(
     (model, hyper), features = story_model(story, item_x, likelihood), item_x.shape[1]
     if story.groups:
         hyper["gate/rate"] = sites["group_rate"].T.float()
+    if "rate" in sites:
+        hyper["gate/rate"] = sites["rate"][:, None].float()
+    for order in model.priors.sets:
+        hyper[f"used{order}/rate"][:-1] = sites["pair_rate" if order == 2 else "triple_rate"]
     codes = torch.arange(features)
     keys = dict.fromkeys(model.system.spaces, codes[:0])
     keys |= {"items": torch.arange(len(item_x)), "features": codes}
@@ -104,6 +116,7 @@ def known_posterior(
     if "triple" in truth:
         truth["triple"] = sites["triple_embedding"]
     for name in truth.keys() & {
+        "feature_noise",
         "population",
         "pair_population",
         "triple_population",
@@ -111,8 +124,7 @@ def known_posterior(
         "triple_weight",
     }:
         truth[name] = sites[name][:, None]
-    for order, space in [(2, "pairs"), (3, "triples")]:
-        keys[space] = set_keys(list(torch.combinations(codes, order).T), features)
+    keys |= zip(("pairs", "triples"), every_set(features, 3).values(), strict=True)
     response = None if response is None or likelihood == "softmax" else response.float()
     rows = Observations.of(model.design, user, item, response).by_user()
     return Draws.of(model, keys, rows, 0, [hyper | truth], 1)
