@@ -108,7 +108,7 @@ class Recommender:
         fit = self._fit
         features = fit.encoding.features
         place = features["name"].map(fit.tensorizer.places(fit.encoding))
-        label = place.map(pd.Series(fit.labels.features)).fillna(features["name"])
+        label = place.map(pd.Series(fit.labels.features)).astype(object).fillna(features["name"])
         label = label.mask(np.isin(np.arange(len(features)), fit.tensorizer.constant))
         table = {"feature": features["name"], "column": features["field"], "side": features["side"]}
         return pd.DataFrame(table | {"gated": place.notna(), "label": label})

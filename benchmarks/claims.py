@@ -72,7 +72,7 @@ def other_tastes(seed: int) -> Figures:
 
 
 def sparse_reviews(seed: int) -> Figures:
-    """3,000 users with 11 ratings and no tastes. Five of 60 categories get 1 or 5 stars at random."""
+    """3,000 users, 11 ratings each, no tastes. Five of 60 categories get 1 or 5 at random."""
     random = np.random.default_rng(seed)
     rows, biases = dealt(random, 3000, 1200, 11)
     category = random.integers(60, size=1200)
@@ -114,7 +114,7 @@ def shuffled(seed: int) -> Figures:
 
 
 def noise_columns(seed: int) -> Figures:
-    """Held-out RMSE from 2,400 ratings with no features, a genre, and 8 random columns beside it."""
+    """Held-out RMSE from 2,400 ratings: with no features, a genre, and 8 random columns too."""
     random, (rows, biases) = (
         np.random.default_rng(seed),
         dealt(np.random.default_rng(seed + 100), 100, 120, 30),

@@ -72,7 +72,7 @@ def run_parts(description: str, parts: dict[str, Callable[[argparse.Namespace], 
 def run_seeded_parts(
     description: str, parts: dict[str, Callable[[int], Figures]], out: str
 ) -> None:
-    """The same, for parts that give figures for a seed. Each is kept as a file, and not run again."""
+    """The same, for parts that give a seed's figures. Each is kept as a file, and run once."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )

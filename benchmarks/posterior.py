@@ -1,4 +1,4 @@
-"""Whether the inclusion probabilities are true, judged by the model's own data and exact enumeration.
+"""Whether the inclusion probabilities are true: on the model's own data, and by enumeration.
 
     python benchmarks/posterior.py [PART ...] [--seeds 0 1 ...]
 

@@ -93,6 +93,11 @@ def by_gibbs(old: Draws, share: float) -> Draws:
             target.start(old.draws(keys, [old.numbers[member]], places)),
             of_everything(target),
         )
+        if "row weights" in kernels:
+            # A new item's rows all look like outliers until it has moved, so it first moves
+            # without their weights.
+            first_moves = {n: x for n, x in kernels.items() if n.startswith(("latent", "items"))}
+            state, _ = sweep(first_moves, state, Step(rng))
         for _ in range(sweeps):
             state, _ = sweep(kernels, state, Step(rng))
         if not state.score.isfinite().all():

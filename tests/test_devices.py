@@ -14,8 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
+from bpfis.fitting import training
 from bpfis.fitting.reading import read
 from bpfis.fitting.training import Job, prepare
+from bpfis.inference import update
+from bpfis.inference.devices import HOST, moved
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
@@ -113,6 +116,18 @@ class Placement(TorchFunctionMode):
                 leaf.place = place
         return result
 
+    def excusing(self, work, refused):
+        """For work that full chains do on the host, before they move what they found back."""
+
+        def excused(*arguments):
+            strays, found = set(self.strays), set(refused.found)
+            with torch._C.DisableTorchFunction():
+                result = work(*arguments)
+            self.strays, refused.found = strays, found
+            return result
+
+        return excused
+
     def _place(self, name, arguments, keywords, tensors):
         if name == "to" and isinstance(arguments[-1], Tensor):
             return getattr(arguments[-1], "place", None)
@@ -130,8 +145,19 @@ class Placement(TorchFunctionMode):
 def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, monkeypatch):
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
     with Placement() as placement, Nondeterministic() as refused:
+        for owner, work in [(training, "_refine"), (training, "FullChains"), (update, "by_gibbs")]:
+            monkeypatch.setattr(owner, work, placement.excusing(getattr(owner, work), refused))
         whole_path(planted, name, "cpu")
     assert not sorted(placement.strays | refused.found)
+
+
+def test_a_posterior_moves_whole():
+    posterior, meta = plant(slab="personal", groups=2).known(), torch.device("meta")
+    there = moved(posterior, meta)
+    held = [there.rows.user, there.design.item_gated.starts, there.model.priors.pi1]
+    held += [*there.model.priors.sets.values(), *there.hyper.values(), *there.tables.values()]
+    assert {tensor.device for tensor in [*held, *there.keys.values()]} == {meta}
+    assert moved(posterior, HOST) is posterior
 
 
 def test_the_watcher_of_determinism_sees_what_cuda_refuses():

@@ -37,7 +37,7 @@ def inclusion_heatmap(
     if not down or not across:
         raise DataError("the heatmap needs at least one user and one feature")
     tastes = Tastes.of(inclusion, down, across)
-    profile = tastes.leaning * tastes.support
+    profile = tastes.probability * np.sign(tastes.leaning) * tastes.support
     if users is None:
         down = [down[i] for i in _neighbours(profile)]
     if features is None:

@@ -171,7 +171,7 @@ def _regression(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _contrast(gram: np.ndarray, column: np.ndarray) -> np.ndarray:
-    """(features, features). Where no row has two of a column's values, each is set against the rest.
+    """(features, features). Where no row has two of a column's values, each is against the rest.
 
     Their slopes alone would be against the rows with none of them, of which there may be none.
     """

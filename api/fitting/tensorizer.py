@@ -131,7 +131,7 @@ class Tensorizer:
         return np.setdiff1d(np.arange(len(encoding.features)), others)
 
     def units(self, encoding: Encoding) -> np.ndarray | None:
-        """For each gated feature, how much of its own unit the model sees as 1, if any is a number."""
+        """If any gated feature is a number: how many of its own units each one's 1 stands for."""
         if self.ids is not None or not encoding.features["numeric"].to_numpy()[self.gated].any():
             return None
         each = (np.resize(x.scale, x.width) / SECONDS.get(x.kind, 1) for x in encoding.fields)
@@ -152,7 +152,7 @@ class Tensorizer:
         every = encoding.features["name"].to_numpy(object)
         names = every[self.gated]
         for place, (twin, _, sign) in zip(self._twin_places(), self.merged, strict=True):
-            names[place] += f"{TWIN_SEPARATOR}{'not ' * (sign < 0)}{every[twin]}"
+            names[place] += f"{TWIN_SEPARATOR}{'not ' if sign < 0 else ''}{every[twin]}"
         if self.ids is None:
             return names
         items = [f"item={item}" for item in encoding.items[: self.ids[0]]]

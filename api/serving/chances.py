@@ -110,7 +110,7 @@ class Scores:
         raw, given = self.raw[places] if places else self.raw, {}
         if units.levels or {*names} - {"score"}:
             given = {
-                n: x.expand_as(self.raw)[places] if places and x.numel() > 1 else x
+                n: x.expand_as(self.raw)[places] if places and x.shape != (1,) else x
                 for n, x in self._given.items()
             }
         if "score" in names:

@@ -68,12 +68,16 @@ def test_draws_are_in_the_ratings_units():
     np.testing.assert_allclose(data.log_likelihood["rating"], expected, rtol=1e-4)
 
 
-def test_chains_differ_and_respect_heredity():
-    posterior = export(heredity="strong").posterior
+@pytest.mark.parametrize("rate", [1, 0.5])
+def test_chains_differ_and_respect_heredity(rate):
+    posterior = export(heredity="strong", pair_rate=rate).posterior
     assert (posterior["user_bias"][0] != posterior["user_bias"][1]).all()
+    unused = False
     for pair in posterior["pair"].values:
         parents = posterior["selected"].sel(feature=pair.split(" × ")).prod("feature")
-        assert (posterior["pair_selected"].sel(pair=pair) == parents).all()
+        assert (posterior["pair_selected"].sel(pair=pair) <= parents).all()
+        unused = unused or bool((posterior["pair_selected"].sel(pair=pair) < parents).any())
+    assert unused == (rate < 1)
 
 
 @pytest.mark.slow

@@ -50,6 +50,19 @@ def test_features_that_occur_together_are_preferred():
     assert choose_features(inclusion, 2, pairs=pairs) == ["1990s", "Drama"]
 
 
+def test_a_pair_that_matters_is_shown_unless_it_rests_on_few_rows():
+    own = {"a": (0.9, 50), "b": (0.1, 50), "c": (0.1, 50), "d": (0.1, 50)}
+    inclusion = table(
+        {1: own, 2: own | {"a": (0.1, 50), "b": (0.9, 50)}, 3: own | {"a": (0.6, 50)}}
+    )
+    pairs = pd.DataFrame(
+        {"user": [3], "feature_a": "c", "feature_b": "d", "rows": 20, "matters": 0.9}
+    )
+    assert choose_users(inclusion, 2, pairs=pairs) == [3, 2]
+    assert choose_features(inclusion, 3, [3, 2], pairs=pairs)[:2] == ["c", "d"]
+    assert choose_users(inclusion, 2, pairs=pairs.assign(rows=3)) == [1, 2]
+
+
 def test_choices_not_made_are_evidence():
     inclusion = table({1: {"a": (0.6, 3), "horror": (1, 0)}, 2: {"a": (0.4, 3), "horror": (0, 0)}})
     assert choose_features(inclusion, 1) == ["a"]

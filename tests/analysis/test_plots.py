@@ -69,6 +69,16 @@ def test_case_study_shows_probability_effect_and_rows():
     assert figure.canvas.manager is None
 
 
+def test_a_cell_with_little_evidence_is_veiled():
+    def veiled(ax):
+        (veil,) = (c for c in ax.collections if c.get_label() == "little evidence")
+        return [tuple(path.vertices[0][::-1] + 0.5) for path in veil.get_paths()]
+
+    figure = plots.case_study(INCLUSION, PAIRS, [1], FEATURES)
+    assert veiled(*panels(figure)) == veiled(*panels(figure, "effects")) == [(0, 1), (1, 0)]
+    assert veiled(*panels(plots.inclusion_heatmap(INCLUSION, [1, 2], FEATURES))) == [(1, 0), (1, 2)]
+
+
 def test_it_says_in_words_when_no_pair_matters():
     def said(pairs):
         return " ".join(strings(plots.case_study(INCLUSION, pairs, [1, 2], FEATURES).texts))

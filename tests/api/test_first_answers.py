@@ -6,6 +6,7 @@ import pytest
 from worlds import fit, world
 
 import bpfis
+from bpfis.analysis.tables.selections import TOTALS
 from bpfis.fitting import folding
 from bpfis.inference import fold_in, summary
 
@@ -25,13 +26,19 @@ def sampled(monkeypatch):
     return runs
 
 
+def assert_unmoved(one, other):
+    """Effects on the scores are averaged over all rows, which the new ones have joined."""
+    pd.testing.assert_frame_equal(one.drop(columns=TOTALS), other.drop(columns=TOTALS))
+    pd.testing.assert_frame_equal(one[TOTALS], other[TOTALS], atol=0.01)
+
+
 def test_after_full_chains_only_a_user_with_new_rows_is_sampled(sampled, tmp_path):
     model = fit()
     before = model.inclusion()
     model.fold_in(world().test.query("user == 3")).save(tmp_path / "model")
     after = bpfis.load(tmp_path / "model").inclusion()
     assert sampled == [[3]]
-    pd.testing.assert_frame_equal(before.query("user != 3"), after.query("user != 3"))
+    assert_unmoved(before.query("user != 3"), after.query("user != 3"))
     assert after.query("user == 3")["rows"].sum() > before.query("user == 3")["rows"].sum()
 
 
@@ -39,7 +46,7 @@ def test_someone_elses_fold_in_does_not_sample_a_user_again(sampled):
     model = fit(refine=None)
     before, runs = model.inclusion([2, 3], sweeps=4), len(sampled)
     model.fold_in(world().test.query("user == 3"))
-    pd.testing.assert_frame_equal(model.inclusion(2, sweeps=4), before.query("user == 2"))
+    assert_unmoved(model.inclusion(2, sweeps=4), before.query("user == 2"))
     assert len(sampled) == runs
     assert model.inclusion(3, sweeps=4)["rows"].sum() > before.query("user == 3")["rows"].sum()
 
@@ -73,7 +80,7 @@ def test_a_heavy_users_rows_are_read_again_only_when_they_have_grown(settings, m
     rows, items = heavy_user(1030)
     late, read, sample = rows["item"] >= 1000, [], fold_in.by_gibbs
     monkeypatch.setattr(fold_in, "by_gibbs", lambda *x: read.append(len(x)) or sample(*x))
-    moves = []
+    moves, settings = [], settings | {"heavy_tails": False}  # so that the shift is a plain mean
     for growth in (3, 1.0001):  # only the new rows are read; all are
         monkeypatch.setattr(folding, "GROWTH", growth)
         model = bpfis.Recommender(k=2, progress=False, history=False, who_rated=False, **settings)

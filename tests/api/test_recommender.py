@@ -316,8 +316,11 @@ def test_limits(monkeypatch):
         shared_fit().scores([1, 2])
     with pytest.raises(DataError, match="fewer users"):
         shared_fit().inclusion()
-    long = pd.DataFrame({"item": range(80), "tags": "|".join(f"t{n}" for n in range(40))})
-    assert new(epochs=1).fit(world().train.head(20), long).features["gated"].sum() == 32
+    has = (np.random.default_rng(0).random((80, 40)) < 0.5) | (np.arange(80) == 0)[:, None]
+    long = pd.DataFrame(
+        {"item": range(80), "tags": [[f"t{n}" for n in x.nonzero()[0]] for x in has]}
+    )
+    assert new(epochs=1).fit(world().train, long).features["gated"].sum() == 32
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,19 @@ def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again,
     assert unitemised(terms) == pytest.approx(unitemised(stored["terms"]), abs=1e-4)
 
 
+def test_an_update_keeps_the_priors_that_a_version_2_file_was_fitted_under():
+    def shared(model):
+        drawn = model.to_arviz(["u0"], chains=2, draws=8).posterior
+        assert "pair_rate" not in drawn and "noise_factor" not in drawn
+        return [drawn[name].to_numpy() for name in ("scale", "pair_scale", "rate")]
+
+    model = bpfis.load(FIXTURES / "v2-ratings.bpfis")
+    before = shared(model)
+    assert (model.settings["heavy_tails"], model.settings["pair_rate"]) == (False, 1)
+    for old, new in zip(before, shared(model.update(PAIRS.assign(rating=1))), strict=True):
+        np.testing.assert_array_equal(old, new)
+
+
 def unitemised(terms):
     """How many of a user's choices are named, and for which part, is no property of the file."""
     if not any(name.startswith("chose ") for name in terms):

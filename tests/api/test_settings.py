@@ -115,5 +115,7 @@ def test_running_out_of_memory_names_what_to_lower(failure, monkeypatch):
 
 
 def test_a_table_too_small_for_any_gate_names_min_support():
-    with pytest.warns(UserWarning, match="none is in 1000000 rows. A lower `min_support=`"):
+    with pytest.warns(
+        UserWarning, match="none is in 1000000 rows and out of as many. A lower `min_support=`"
+    ):
         fit(min_support=10**6)

@@ -52,10 +52,8 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     error = spread / full.DRAWS**0.5
     assert ((own - table["probability"] * table["effect"]).abs() < 4 * error + 0.005).all()
     population = drawn["population"].mean(("chain", "draw")).to_series()
-    np.testing.assert_allclose(
-        population[table.loc[0].index], table.loc[0, "population"], atol=0.01
-    )
     terms = tastes().explain(0, 0).set_index("term")  # item 0 has every feature
+    np.testing.assert_allclose(population, terms.loc[population.index, "population"], atol=0.01)
     assert terms.loc["war", "probability"] == pytest.approx(table.loc[(0, "war"), "probability"])
     assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
 

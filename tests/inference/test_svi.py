@@ -111,6 +111,17 @@ def test_the_elbo_is_the_literal_models(rule, shape):
     )
 
 
+def test_an_own_weight_pays_its_kl_only_while_it_is_on():
+    trainer = trainer_for(plant(slab="personal", pi1=0.4, pair_rate=0.3))
+    guide, saved = trainer.guide, 0
+    for weight, switch in {"personal_weight": "gate", "personal_pair_weight": "used2"}.items():
+        loc, log_scale = guide.tables[weight][..., 0].unbind(1)
+        each = kl_divergence(Normal(loc, log_scale.exp()), Normal(0.0, 1.0))
+        saved += (each * (1 - guide.parameters(guide.keys, guide.tables)[switch].sigmoid())).sum()
+    paired = elbo(*programs(trainer), guide.model.system.switches).tempered()
+    assert_close(paired - elbo(*programs(trainer)).tempered(), saved, rtol=1e-3, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Failed to verify mean field")
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
 @pytest.mark.parametrize("slab", SLABS)

@@ -46,6 +46,32 @@ def test_pairs_are_on_at_the_rate_that_their_parents_allow(rule, rates):
         assert found == (rate if rate in (0, 1) else pytest.approx(rate, abs=0.025))
 
 
+def test_a_score_under_the_personal_slab_is_the_sum_in_the_equations():
+    problem = plant(slab="personal", pi1=0.6, pair_rate=0.6, population_scale=0.5)
+    site, trace = problem.sites, problem.literal()
+    scores, noise = trace.nodes["_RETURN"]["value"], trace.nodes["rating"]["fn"].scale
+    for row, (user, item, x) in enumerate(zip(problem.user, problem.item, problem.x, strict=True)):
+        on, total = site["selected"][user], site["user_bias"][user] + site["item_bias"][item]
+        total += site["user_embedding"][user] @ site["item_embedding"][item]
+        total += x @ (site["population"] + on * site["weight"][user])
+        for place, (i, j) in enumerate(combinations(range(4), 2)):
+            allowed = [0, site["pair_coin"][user, place], 1][int(on[i] + on[j])]
+            own = allowed * site["pair_used"][user, place] * site["pair_weight"][user, place]
+            total += x[i] * x[j] * (site["pair_population"][place] + own)
+        assert float(scores[row]) == pytest.approx(float(total), abs=1e-5)
+        assert float(noise[row]) == pytest.approx(
+            float((site["feature_noise"].exp() ** x).prod()), rel=1e-5
+        )
+
+
+def test_under_the_personal_slab_each_feature_and_pair_has_a_rate_of_its_own():
+    problem = plant(2000, 1, features=12, slab="personal", heredity=RULES["none"], pi2=1.0)
+    on = problem.literal().nodes["pair_selected"]["value"]
+    for found, rate in ((problem.sites["selected"], "rate"), (on, "pair_rate")):
+        assert problem.sites[rate].max() > 0.05 > 0.01 > problem.sites[rate].min()
+        torch.testing.assert_close(found.mean(0), problem.sites[rate], atol=0.035, rtol=0)
+
+
 @pytest.mark.parametrize("independent", [False, True])
 def test_pair_weights_have_the_stated_scale(independent):
     problem = plant(1, 1, features=200, k=4, pair_scale=0.7, independent_pairs=independent)
