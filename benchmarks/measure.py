@@ -94,7 +94,7 @@ def run_seeded_parts(
             for p in options.out.glob(f"{part}-seed*.json")
         ]
         if saved:
-            means = pd.concat(saved).groupby(level=0, sort=False).mean()
+            means = pd.concat(saved).astype(float).groupby(level=0, sort=False).mean()
             print(
                 f"{part}: means over {len(saved)} seeds\n{means.round(3).to_string()}\n", flush=True
             )

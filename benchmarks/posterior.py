@@ -8,6 +8,7 @@ Each (part, seed) is kept as a file under --out, so a run resumes, and two can s
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ from bpfis.data.splits import random_split
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables
 from bpfis.inference import summary
+from bpfis.inference.pair_rates import on_by_parents
 from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import HEREDITIES
 from bpfis.planted import Planted, feature_names
-from bpfis.serving.comparison import BY_PARENTS, compare_fits
+from bpfis.serving.comparison import BY_PARENTS, judge
 from bpfis.serving.groups import membership
 from bpfis.serving.predictions import log_density
 from bpfis.serving.selections import inclusion
@@ -40,6 +42,7 @@ from oracles.known import known_posterior
 # Where a part makes many fits, their chains are short.
 SHORT: dict[str, Any] = {"sweeps": 100}
 JUDGED = 100  # users, where all would take long
+PAPER: dict[str, Any] = {"pi1": 0.5, "pair_rate": 1.0}
 # Under the default priors so few pairs are on that their heredity leaves no trace.
 MANY_PAIRS: dict[str, Any] = {"pi1": 0.4, "pair_rate": 0.4}
 
@@ -121,22 +124,22 @@ def enumeration(seed: int) -> Figures:
     return figures
 
 
-def heredity(seed: int) -> Figures:
-    """As `--dataset synthetic --heredity strong weak none` does it, for each as the truth."""
-    figures, priors = {}, [Settings(heredity=rule, seed=seed) for rule in HEREDITIES]
+def heredity(rates: dict[str, Any], seed: int) -> Figures:
+    """The verdict, with each heredity as the truth. `--dataset synthetic` has the paper's rates."""
+    figures = {}
     for truth in HEREDITIES:
-        planted = plant(
-            users=200, items=500, features=16, per_item=4, heredity=truth, seed=seed, **MANY_PAIRS
-        )
+        sizes = {"users": 200, "items": 500, "features": 16, "per_item": 4}
+        planted = plant(**sizes, heredity=truth, seed=seed, **rates)
         split = random_split(planted.ratings, seed)
-        found = compare_fits(
-            priors, False, split.train, split.test, planted.items, validation=split.validation
-        )
-        table = found.table.set_index("prior")
+        models = {
+            prior: fitted(split.train, planted.items, heredity=prior, seed=seed, **SHORT)
+            for prior in HEREDITIES
+        }
+        found = judge(models, split.test)
+        shares = on_by_parents(models["none"].posterior).nanmean(1)
         verdict = {"named": found.best == truth, "another named": found.best not in (truth, None)}
-        figures[f"planted {truth}"] = (
-            verdict | table["difference"].to_dict() | table.loc["none", list(BY_PARENTS)].to_dict()
-        )
+        verdict |= found.table.set_index("prior")["difference"].to_dict()
+        figures[f"planted {truth}"] = verdict | dict(zip(BY_PARENTS, shares.tolist(), strict=True))
     return figures
 
 
@@ -183,7 +186,8 @@ def triples(seed: int) -> Figures:
 PARTS: dict[str, Callable[[int], Figures]] = {
     "calibration": calibration,
     "enumeration": enumeration,
-    "heredity": heredity,
+    "heredity": partial(heredity, PAPER),
+    "sparse-heredity": partial(heredity, MANY_PAIRS),
     "groups": groups,
     "triples": triples,
 }

@@ -12,7 +12,7 @@ from bpfis.model.sparse.matrix import spaced
 
 RATE_GRID = (torch.arange(200) + 0.5) / 200
 # With fewer rows than this, a pair would mostly repeat the prior that it was fitted under.
-ENOUGH_ROWS = 20
+ENOUGH_ROWS = 5
 CHUNKS, DRAWS, WARM_UP = 12, 30, 8
 
 
@@ -45,7 +45,7 @@ def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
 
 
 def on_by_parents(posterior: Posterior) -> Tensor:
-    """(3, draws): the share of well-observed pairs that are on, with 0, 1 and 2 features on.
+    """(3, draws): the share of pairs with enough rows that are on, with 0, 1 and 2 features on.
 
     It is NaN where a draw has no such pair. On large data it covers some runs of users.
     """

@@ -55,7 +55,7 @@ def inclusion_heatmap(
     end = second + right - left
     sheet = Sheet(max(end + ink.BAR_WIDTH, 5.8), bottom + ink.KEY_HEIGHT + ink.MARGIN)
     ax = sheet.heatmap((left, ink.MARGIN), CELL, cells.shown, names, labels, thin=cells.thin)
-    dark = cells.darkness(cells.probability)
+    dark = cells.darkness(cells.probability**2)
     ax.set_ylabel("User", fontsize=ink.FONT, color=ink.MUTED)
     sheet.colour_bar(
         right, ink.MARGIN, bar, "Probability of being selected" if bar > 1.7 else "P(selected)"
@@ -127,7 +127,7 @@ def group_heatmaps(rates: pd.DataFrame, membership: pd.DataFrame) -> Figure:
     ax = sheet.heatmap((left, top), cell, rate[:, kept], sized, labels)
     for (i, j), value in np.ndenumerate(rate[:, kept]):
         text = f"{value:.2f}".lstrip("0").replace("1.00", "1")
-        ax.text(j, i, text, fontsize=6.5, color=ink.ink_on(value), ha="center", va="center")
+        ax.text(j, i, text, fontsize=6.5, color=ink.ink_on(value**2), ha="center", va="center")
 
     sheet.text(left, second - 0.14, "Who belongs to each group", fontsize=9, weight="bold")
     ax = sheet.axes(left, second, width, height, "membership")

@@ -154,7 +154,7 @@ def _panel(
     upper = sheet.heatmap(corner, (CELL, CELL), shown, down, thin=cells.thin)
     beneath = (corner[0], corner[1] + CELL * len(shown) + GAP)
     lower = sheet.heatmap(beneath, (CELL, CELL), effects, down, across, limit, cells.thin)
-    dark, dark_effects = cells.darkness(shown), cells.darkness(abs(effects) / limit)
+    dark, dark_effects = cells.darkness(shown**2), cells.darkness(abs(effects) / limit)
     for i, j in np.argwhere(~np.isnan(shown)):
         style: dict[str, Any] = {"color": ink.ink_on(dark[i, j]), "ha": "center", "va": "center"}
         style["alpha"] = 0.55 if cells.thin[i, j] else 1

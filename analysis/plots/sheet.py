@@ -31,7 +31,8 @@ MARGIN = 0.12
 KEY_HEIGHT = 0.24
 BAR_WIDTH = 0.84
 # Lightness alone carries the value, so the scale survives colour blindness and grey print.
-BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.04, 1, 256)), "probability")
+# It darkens as the probability's square, so that an even chance does not look like a finding.
+BLUES = ListedColormap(colormaps["Blues"](0.04 + 0.96 * np.linspace(0, 1, 256) ** 2), "probability")
 # Orange to purple, through white: a dislike and a like differ for colour-blind readers too.
 SIGNED = colormaps["PuOr"]
 VEIL: dict[str, Any] = {"facecolor": "#ececec", "alpha": 0.7, "linewidth": 0}
@@ -69,8 +70,8 @@ def slanted(labels: Sequence[str], cell: float) -> tuple[float, float]:
     return max(reach) + 0.16, max(r + 0.08 - (i + 0.5) * cell for i, r in enumerate(reach))
 
 
-def ink_on(probability: float) -> str:
-    return "white" if probability > 0.62 else INK
+def ink_on(darkness: float) -> str:
+    return "white" if darkness > 0.62 else INK
 
 
 CELL_COLUMNS = ["probability", "effect", "rows", "expected", "converged"]
@@ -214,7 +215,7 @@ class Key:
         if any(one.thin.any() for one in cells):
             box = self.box()
             self.ax.add_patch(
-                Rectangle(box.get_xy(), 0.16, 0.16, facecolor=BLUES(0.6), linewidth=0)
+                Rectangle(box.get_xy(), 0.16, 0.16, facecolor=BLUES(0.8), linewidth=0)
             )
             veil(self.ax, [box])
             self.say(f"under {FEW_ROWS} rows")

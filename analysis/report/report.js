@@ -4,7 +4,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const MAX_USERS = 6;
 const MAX_FEATURES = 12;
-const BLUES = [[239, 246, 252], [192, 216, 237], [101, 170, 212], [31, 110, 179], [8, 48, 107]];
+const BLUES = [[239, 246, 252], [227, 238, 249], [192, 216, 237], [82, 157, 204], [8, 48, 107]];
 const DIVERGING = [[179, 88, 6], [253, 184, 99], [250, 250, 250], [178, 171, 210], [84, 39, 136]];
 // The features follow the compared users until the reader has `picked` some.
 const state = { section: "", user: data.opening.users[0], picked: false, ...data.opening };
@@ -285,7 +285,7 @@ function key(fits, limit) {
     ["Selected: 0%", ramp(BLUES), `100%, over the ${rows}`],
     [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
     [swatch("own"), "a feature; the rest are pairs"],
-    [swatch("thin", shade(0.6)), `under ${data.enoughRows} rows`],
+    [swatch("thin", shade(0.8)), `under ${data.enoughRows} rows`],
     ["* the sampler's chains disagree"],
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));

@@ -163,8 +163,8 @@ def _data(options: Namespace, asked: Settings) -> tuple[datasets.Dataset, Plante
             raise ValueError("the synthetic data set has ratings; leave out --implicit")
         personal = replace(asked, history=None).resolved("ratings").slab == "personal"
         seed, slab = asked.seed, "personal" if personal else "embedding"
-        # Under the default priors so few pairs are on that no fit could tell their heredity.
-        rates: dict[str, Any] = {"pi1": 0.4, "pair_rate": 0.4} if personal else {}
+        # The paper's rates: under the default priors too few pairs are on to show a heredity.
+        rates: dict[str, Any] = {"pi1": 0.5, "pair_rate": 1.0} if personal else {}
         planted = plant(200, 100, 500, 16, 4, seed=seed, slab=slab, **rates)
         edition = f"planted under weak heredity, seed {seed}"
         return datasets.Dataset("synthetic", edition, planted.ratings, planted.items), planted
@@ -256,7 +256,9 @@ def _prior_lines(comparison: Comparison) -> list[str]:
     table = comparison.table
     shown = table.loc[:, ~table.columns.str.startswith(BY_PARENTS)]
     lines = [shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")]
-    lines.append("Well-observed pairs that are on, with none, one and both of their features on:")
+    lines.append(
+        "Pairs with several rows that are on, when none, one and both of their features are:"
+    )
     for _, row in table.iterrows():
         shares = ((row[name], row[f"{name}_low"], row[f"{name}_high"]) for name in BY_PARENTS)
         said = ["-" if np.isnan(x[0]) else "{:.1%} ({:.1%} to {:.1%})".format(*x) for x in shares]

@@ -18,7 +18,7 @@ USERS, ITEMS = 40, 120
 def shop():
     """A quarter of the users love horror, and a quarter hate it. User 1 loves war with song.
 
-    Wifi is worth 0.6 to everyone, and a price 0.02 less for each dollar. Users' levels are far apart.
+    Wifi is worth 0.6 to everyone, and a price 0.02 less for each dollar. Users' levels differ.
     """
     random = np.random.default_rng(0)
     items = pd.DataFrame(

@@ -243,7 +243,7 @@ def test_numbers_of_any_scale_are_features():
 @pytest.mark.parametrize("max_gated", [0, 10], ids=["ungated", "gated"])
 def test_context_reaches_every_answer(feedback, max_gated):
     told = world(feedback)
-    rows = told.train.assign(day=np.resize(["mon", "sat"], len(told.train)))
+    rows = told.train.assign(day=np.resize(["mon", "sat", "sun"], len(told.train)))
     model = new(max_gated=max_gated).fit(rows, told.items, context=["day"])
     gated = model.features.set_index("feature")["gated"]
     assert gated["sat"] == (max_gated > 0 and feedback != "implicit")
