@@ -8,7 +8,6 @@ Each (part, seed) is kept as a file under --out, so a run resumes, and two can s
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +41,7 @@ from oracles.known import known_posterior
 # Where a part makes many fits, their chains are short.
 SHORT: dict[str, Any] = {"sweeps": 100}
 JUDGED = 100  # users, where all would take long
-PAPER: dict[str, Any] = {"pi1": 0.5, "pair_rate": 1.0}
-# Under the default priors so few pairs are on that their heredity leaves no trace.
+# Under the default priors so few pairs are on that a small sample has none to judge by.
 MANY_PAIRS: dict[str, Any] = {"pi1": 0.4, "pair_rate": 0.4}
 
 
@@ -124,23 +122,17 @@ def enumeration(seed: int) -> Figures:
     return figures
 
 
-def heredity(rates: dict[str, Any], seed: int) -> Figures:
-    """The verdict, with each heredity as the truth. `--dataset synthetic` has the paper's rates."""
-    figures = {}
-    for truth in HEREDITIES:
-        sizes = {"users": 200, "items": 500, "features": 16, "per_item": 4}
-        planted = plant(**sizes, heredity=truth, seed=seed, **rates)
-        split = random_split(planted.ratings, seed)
-        models = {
-            prior: fitted(split.train, planted.items, heredity=prior, seed=seed, **SHORT)
-            for prior in HEREDITIES
-        }
-        found = judge(models, split.test)
-        shares = on_by_parents(models["none"].posterior).nanmean(1)
-        verdict = {"named": found.best == truth, "another named": found.best not in (truth, None)}
-        verdict |= found.table.set_index("prior")["difference"].to_dict()
-        figures[f"planted {truth}"] = verdict | dict(zip(BY_PARENTS, shares.tolist(), strict=True))
-    return figures
+def heredity(seed: int) -> Figures:
+    """The verdict, on data as `--dataset synthetic` plants it. The truth takes turns by seed."""
+    truth, sizes = list(HEREDITIES)[seed % 3], {"items": 500, "features": 16, "per_item": 4}
+    planted = plant(users=200, heredity=truth, seed=seed, **sizes, pi1=0.5, pair_rate=1.0)
+    split = random_split(planted.ratings, seed)
+    models = {x: fitted(split.train, planted.items, heredity=x, seed=seed) for x in HEREDITIES}
+    found, shares = judge(models, split.test), on_by_parents(models["none"].posterior).nanmean(1)
+    figures = found.table.set_index("prior")["difference"].to_dict()
+    figures |= {"leads": figures[truth] == 0, "named": found.best == truth}
+    figures["another named"] = found.best not in (truth, None)
+    return {f"planted {truth}": figures | dict(zip(BY_PARENTS, shares.tolist(), strict=True))}
 
 
 def groups(seed: int) -> Figures:
@@ -186,8 +178,7 @@ def triples(seed: int) -> Figures:
 PARTS: dict[str, Callable[[int], Figures]] = {
     "calibration": calibration,
     "enumeration": enumeration,
-    "heredity": partial(heredity, PAPER),
-    "sparse-heredity": partial(heredity, MANY_PAIRS),
+    "heredity": heredity,
     "groups": groups,
     "triples": triples,
 }

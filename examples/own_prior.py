@@ -14,7 +14,8 @@ from bpfis.data.splits import random_split
 
 either = bpfis.Heredity(none="off", some="on", all="on")
 sizes = {"users": 150, "items": 300, "features": 8}
-planted = bpfis.plant(**sizes, per_item=3, slab="personal", pair_scale=1.5, heredity=either)
+story = {"slab": "personal", "heredity": either, "pi1": 0.5, "pair_rate": 1, "pair_scale": 1.5}
+planted = bpfis.plant(**sizes, per_item=3, **story)
 split = random_split(planted.ratings, seed=0)
 settings = {"k": 4, "epochs": 40, "progress": False}
 

@@ -11,6 +11,7 @@ dimension of chains after the first.
 | gate/rate                | (features or 1, groups)       |
 | coin2/rate, coin3/rate   | (features² or 1,)             |
 | used2/rate, used3/rate   | (sets + 1 or 1,)              |
+| used2/density, …         | (1,)                          |
 | group_share, membership  | (1, groups), (users, groups)  |
 | offset, log_noise, …     | (1,)                          |
 """
@@ -42,6 +43,9 @@ FAINT_RATE = 0.001
 # Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
 # triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
 GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
+# Where many pairs matter, that prior gives way: its counts are multiplied and divided by e^density.
+# The density has an exponential prior with this mean, up to a cap.
+DENSITY_MEAN, MOST_DENSITY = 1.0, 4.0
 # Where a feature's rate starts under that slab, and the mean of the priors of groups' rates.
 TYPICAL_RATE = 0.25
 # By order: how many weights the prior of their scale is worth. Rows say little of pairs' scale.
@@ -101,6 +105,7 @@ class Priors:
         for name in (USED[order] for order in system.used_orders):
             rate = self.pair_rate or USED_PRIOR[0] / sum(USED_PRIOR)
             hyper[f"{name}/rate"] = zero.new_full((self.slots(name),), rate)
+            hyper[f"{name}/density"] = zero.clone()
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
         gates = self.pi1[:, None].expand(self.slots("gate"), self.groups).clone()
         membership = share.repeat(design.users if grouped else 0, 1)
@@ -203,7 +208,10 @@ class Priors:
         return place.masked_fill_(~known, len(self.sets[order]))
 
     def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-        """The Beta posterior of each rate, when `on` of its `count` selections are on."""
+        """The Beta posterior of each rate, when `on` of its `count` selections are on.
+
+        For sets it is at a density of 0, where SVI leaves it.
+        """
         if name in USED_ORDER or (name == "gate" and self.learn_rates == "gates"):
             first, second = GATE_PRIOR if name == "gate" else USED_PRIOR
             return on + first, count - on + second
@@ -216,6 +224,11 @@ class Priors:
         if field is None or fields == 1:
             return table.sum(0, keepdim=True)
         return Sparse.pick(field, fields).T @ table
+
+
+def used_prior(density: Tensor) -> tuple[Tensor, Tensor]:
+    """The counts of the Beta prior of each set's rate."""
+    return USED_PRIOR[0] * density.exp(), USED_PRIOR[1] * (-density).exp()
 
 
 def slope_posterior(site: Site, evidence: Tensor, hyper: Values) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The sizes and priors of the literal model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from bpfis.model.heredity import WEAK, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -27,7 +28,7 @@ class Story:
     rate_strength: float = RATE_STRENGTH
     independent_pairs: bool = False  # the paper's slab: a Normal for each pair
     weight_scale: float = 1.0
-    pair_scale: float | None = None  # 0.5, or under the personal slab 1
+    pair_scale: Any = None  # 0.5, or under the personal slab 1
     bias_scale: float = 0.5
     id_scale: float = 0.3
     noise: float = 1.0
@@ -59,5 +60,4 @@ class Story:
 
     def embedding_scale(self, order: int = 2) -> float:
         """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
-        assert self.pair_scale is not None
         return float((self.pair_scale**2 / self.k) ** (0.5 / order))

@@ -35,6 +35,7 @@ COLUMNS += ["lower", "upper", "sign", *TOTALS, "converged"]
 IN_UNITS = ["effect", "lower", "upper", *TOTALS]
 # The share of cells that may fail to converge without a warning. Each is flagged in any case.
 TOLERATED_FAILURES = 0.05
+MOST_DOUBT = 1.5  # of one discovery, in multiples of the false-discovery rate
 
 
 @dataclass(eq=False)
@@ -221,7 +222,7 @@ def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """The largest set of rows whose expected share of false claims is at most `fdr`.
 
     Rows are taken in order of `matters`; those with no evidence are never claimed. Nor is a row
-    whose own chance of being false is over twice `fdr`: sure rows would otherwise buy room for
+    whose own chance of being false is over 1.5 `fdr`: sure rows would otherwise buy room for
     doubtful ones, which are those that a wrong slab misjudges. The column `fdr` is the rate at
     which each row would first be included.
     """
@@ -230,5 +231,5 @@ def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     evidence = table["rows"] + table.get("expected", 0)
     ranked = table[evidence >= 0.5].sort_values("matters", ascending=False, kind="stable")
     rate = (1 - ranked["matters"]).cumsum() / np.arange(1, len(ranked) + 1)
-    rate = np.maximum(rate, (1 - ranked["matters"]) / 2)
+    rate = np.maximum(rate, (1 - ranked["matters"]) / MOST_DOUBT)
     return ranked.assign(fdr=rate)[rate <= fdr].reset_index(drop=True)

@@ -137,7 +137,7 @@ class Totals:
         # A feature that the sample of rows lacks has only its own term to go by.
         missed = term.cpu().numpy().reshape(total.shape) * ~self.varies
         population = self.population.mean(0) + missed, self.population.var(0) + self.luck
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for name, (mean, spread) in {
             "population": population,
             "total": (total + missed, variance),

@@ -14,9 +14,12 @@ from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.slopes import heeded
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import (
+    DENSITY_MEAN,
+    MOST_DENSITY,
     normal_gamma,
     slope_precision,
     slopes_on_axes,
+    used_prior,
 )
 from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
 from bpfis.model.sparse.batch import CELLS
@@ -28,6 +31,7 @@ LOGISTIC_WIDTH = 0.6  # about a standard Normal's
 # The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
 # model fits exactly, the noise would otherwise fall until single precision gave way.
 LEAST_NOISE = 0.01
+DENSITY_STEPS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +192,36 @@ class GateRates:
             drawn["membership"] = state.values["membership"].index_copy(0, users, fitted)
         counts = priors.rate_posterior("gate", of_slot @ (members * gates), of_slot @ members)
         return state.moved(drawn | {"gate/rate": beta(*counts, step.rng)}), None
+
+
+@dataclass(frozen=True, eq=False)
+class SetDensity:
+    """Random-walk steps on the density of one order's sets, given the rate of each.
+
+    Sets with no rate of their own then get the prior's mean.
+    """
+
+    name: str
+
+    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+        rates, now = state.values[f"{self.name}/rate"][:-1], state.values[f"{self.name}/density"]
+        inner = rates.double().clamp(1e-35, 1 - 1e-7)
+        on, off, count = inner.log().sum(0), (-inner).log1p().sum(0), len(rates)
+
+        def height(density: Tensor) -> Tensor:
+            a, b = used_prior(density.double())
+            normaliser = a.lgamma() + b.lgamma() - (a + b).lgamma()
+            found = a * on + b * off - count * normaliser - density / DENSITY_MEAN
+            return found.masked_fill((density < 0) | (density > MOST_DENSITY), -torch.inf)
+
+        here, accepted = height(now), []
+        for _ in range(DENSITY_STEPS):
+            new = now + 2 * (count + 1) ** -0.5 * normal(now, step.rng)
+            accepted.append(uniform(now, step.rng).log() < (there := height(new)) - here)
+            now, here = torch.where(accepted[-1], new, now), torch.where(accepted[-1], there, here)
+        a, b = used_prior(now)
+        drawn = {f"{self.name}/density": now, f"{self.name}/rate": torch.cat([rates, a / (a + b)])}
+        return state.moved(drawn), torch.cat(accepted).float().mean(0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from bpfis.inference.mcmc.hyper import (
     ProfileSlopes,
     RowWeights,
     Scales,
+    SetDensity,
 )
 from bpfis.inference.mcmc.ordinal import Latent, Widths
 from bpfis.inference.mcmc.personal import SpikeAndSlab
@@ -26,7 +27,7 @@ from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS
-from bpfis.model.terms.scoring import SELECTIONS
+from bpfis.model.terms.scoring import SELECTIONS, USED
 from bpfis.model.terms.term import Site
 
 # By kernel: once in how many sweeps a long chain runs it, and in which. Few pairs are on,
@@ -92,6 +93,8 @@ def of_everything(target: Target) -> Kernels:
     drawn = [x.rate for x in kernels.values() if isinstance(x, CompiledSpikeAndSlab)]
     if system.selects and priors.learns("gate") and "gate" not in drawn:
         kernels["gate/rate"] = GateRates(target)
+    for name in (name for name in drawn if name in USED.values()):
+        kernels[f"{name}/density"] = SetDensity(str(name))
     for order in system.coin_orders if priors.learns("coin2") else ():
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
     if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:

@@ -163,9 +163,9 @@ def test_one_angry_review_of_a_polarising_category_is_no_taste():
 
 
 def test_sure_rows_buy_no_room_for_doubtful_ones():
-    table = pd.DataFrame({"rows": 30, "matters": [1.0] * 20 + [0.85, 0.7, 0.4]})
-    assert discoveries(table, 0.1)["matters"].min() == 0.85
-    assert discoveries(table, 0.2)["fdr"].tolist()[-2:] == pytest.approx([0.075, 0.15])
+    table = pd.DataFrame({"rows": 30, "matters": [1.0] * 20 + [0.88, 0.76, 0.4]})
+    assert discoveries(table, 0.1)["matters"].min() == 0.88
+    assert discoveries(table, 0.2)["fdr"].tolist()[-2:] == pytest.approx([0.08, 0.16])
 
 
 def test_a_given_rate_of_pairs_is_honoured():

@@ -35,7 +35,7 @@ from bpfis.model.terms import ids
 SHAPE, RATE, FAINT_RATE = 4.0, 1.5, 0.7
 PI1, PI2 = 0.6, 0.35
 # So few users would use no pair under the product's prior. Its first count is below 1, like this.
-GATE_PRIOR, USED_PRIOR = (1.0, 1.5), (0.6, 0.9)
+GATE_PRIOR, USED_PRIOR, DENSITY_MEAN = (1.0, 1.5), (0.5, 1.3), 0.25
 USERS, ITEMS = 6, 5
 STARS = Ordinal(levels=(-1.5, -0.5, 0.0, 0.5, 1.5), shares=(0.1, 0.2, 0.3, 0.25, 0.15))
 REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
@@ -48,6 +48,7 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "FAINT_RATE", FAINT_RATE)
     monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
     monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
+    monkeypatch.setattr(hyper, "DENSITY_MEAN", DENSITY_MEAN)
     for kernel in (hyper, feature_noise):  # the prior's draws know no such bound
         monkeypatch.setattr(kernel, "LEAST_NOISE", 1e-5)
 
@@ -111,7 +112,11 @@ class Joint:
         if priors.learn_rates == "gates":
             values["gate/rate"] = tensor(random.beta(*GATE_PRIOR, values["gate/rate"].shape))
         for name in (f"used{order}" for order in self.system.used_orders):
-            drawn = tensor(random.beta(*USED_PRIOR, (priors.slots(name), n)))
+            density = random.exponential(DENSITY_MEAN, (1, n))
+            on, off = USED_PRIOR[0] * np.exp(density), USED_PRIOR[1] / np.exp(density)
+            own = random.beta(on, off, (priors.slots(name) - 1, n))
+            drawn = tensor(np.concatenate([own, on / (on + off)]))
+            values[f"{name}/density"] = tensor(density)
             values[f"{name}/rate"] = drawn if priors.learns(name) else 0 * drawn + priors.pair_rate
         share = random.dirichlet(np.ones(groups), (1, n))
         values["group_share"] = tensor(share)
@@ -202,6 +207,7 @@ class Joint:
                     found[f"{name} gap"] = mean(
                         (value - self.priors.rate(name, keys, values)).square()
                     )
+        found |= {name: mean(values[name]) for name in values if name.endswith("/density")}
         if self.system.selects:
             scope = self.system.scope(self.batch, values)
             found |= {f"on {order}": mean(scope.selection(order)) for order in self.system.orders}
@@ -286,7 +292,7 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
 @pytest.mark.parametrize(
     ("name", "wrong"),
     [
-        ("bpfis.model.priors.USED_PRIOR", (0.6, 1.2)),
+        ("bpfis.model.priors.USED_PRIOR", (0.5, 1.9)),
         ("bpfis.model.priors.GATE_PRIOR", (1.0, 1.8)),
         ("bpfis.inference.mcmc.hyper.DEGREES", DEGREES - 1),
     ],

@@ -21,6 +21,7 @@ from bpfis.inference.mcmc.compiled.cells import (
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.sampler import State, Step
 from bpfis.model.compiled import compiled
+from bpfis.model.priors import used_prior
 from bpfis.model.rng import gamma, normal, uniform
 from bpfis.model.sparse.batch import ORDER, SETS
 from bpfis.model.sparse.matrix import Sparse
@@ -101,10 +102,13 @@ class CompiledSpikeAndSlab(SpikeAndSlab):
         if self.rate:
             own, slot = target.once(("slots of", self.rate), self._slots)
             now = values[f"{self.rate}/rate"].view(-1, chains)[slot].double()
-            counts = target.priors.rate_posterior(self.rate, *[values["offset"].new_zeros(1)] * 2)
             rate[own, :, 0] = now.clamp(1e-35, 1 - 1e-7).logit().float()
+            if order > 1:
+                counts = used_prior(values[f"{self.rate}/density"])
+            else:
+                counts = target.priors.rate_posterior(self.rate, *torch.zeros(2, 1, 1))
             for n, part in enumerate(counts, 1):
-                rate[own, :, n] = part[slot % len(part), None]
+                rate[own, :, n] = part[slot % len(part)]
         each = zero.expand(-1, -1, ROUNDS)
         on, off = (gamma(rate[..., n, None].clamp_min(0.01) + each, rng).log() for n in (1, 2))
         # Sets differ a hundredfold in their rows, so the strides are of many sizes.
