@@ -4,6 +4,7 @@ import bpfis
 from bpfis.data.splits import random_split
 
 SMALL = {"users": 120, "rows": 80, "items": 200, "features": 8, "per_item": 3}
+PAPER = {"slab": "personal", "pi1": 0.5, "pair_rate": 1}
 QUICK = {"k": 4, "progress": False, "sweeps": 100, "heredity": ["strong", "weak"]}
 
 
@@ -15,9 +16,12 @@ def compared(planted, **settings):
 @pytest.mark.parametrize("truth", ["strong", "weak"])
 @pytest.mark.slow
 def test_it_picks_the_heredity_that_made_the_data(truth):
-    found = compared(bpfis.plant(**SMALL, heredity=truth, slab="personal", pair_scale=1.5))
+    found = compared(bpfis.plant(**SMALL, heredity=truth, **PAPER, pair_scale=1.5))
     assert found.best == truth
     assert found.verdict.startswith(f"{truth} predicts")
+    shares = found.table.set_index("prior")[["on_with_none", "on_with_one", "on_with_both"]]
+    assert shares.loc["strong"].tolist()[:2] == [0, 0] and shares.loc[truth, "on_with_both"] > 0.5
+    assert shares.loc["weak", "on_with_none"] == 0 < shares.loc["weak", "on_with_one"]
 
 
 @pytest.mark.slow
@@ -37,6 +41,6 @@ def test_it_needs_two_priors():
 
 @pytest.mark.slow
 def test_it_picks_the_slab_that_made_the_data():
-    planted = bpfis.plant(**SMALL, slab="personal", noise=0.5)
+    planted = bpfis.plant(**SMALL, **PAPER, noise=0.5)
     found = compared(planted, heredity=None, slab=["embedding", "personal"])
     assert list(found.models) == ["embedding", "personal"] and found.best == "personal"

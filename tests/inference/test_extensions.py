@@ -61,7 +61,9 @@ def test_planted_groups_and_their_rates_are_recovered(slab):
 @pytest.mark.slow
 def test_planted_triples_are_found_and_explained():
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3, "noise": 0.5}
-    planted = bpfis.plant(**sizes, order=3, heredity="strong", slab="personal")
+    planted = bpfis.plant(
+        **sizes, order=3, heredity="strong", slab="personal", pi1=0.5, pair_rate=1
+    )
     model = bpfis.Recommender(**QUICK, order=3, heredity="strong", sweeps=100)
     model.fit(planted.ratings, planted.items)
     table = model.inclusion(range(30), order=3).merge(planted.truth(3))
