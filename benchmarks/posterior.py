@@ -128,8 +128,9 @@ def heredity(seed: int) -> Figures:
     planted = plant(users=200, heredity=truth, seed=seed, **sizes, pi1=0.5, pair_rate=1.0)
     split = random_split(planted.ratings, seed)
     models = {x: fitted(split.train, planted.items, heredity=x, seed=seed) for x in HEREDITIES}
-    found, shares = judge(models, split.test), on_by_parents(models["none"].posterior).nanmean(1)
-    figures = found.table.set_index("prior")["difference"].to_dict()
+    found, shares = judge(models, split.held_out), on_by_parents(models[truth].posterior).nanmean(1)
+    table = found.table.set_index("prior")
+    figures = table["difference"].to_dict() | table["standard_error"].add_suffix(" SE").to_dict()
     figures |= {"leads": figures[truth] == 0, "named": found.best == truth}
     figures["another named"] = found.best not in (truth, None)
     return {f"planted {truth}": figures | dict(zip(BY_PARENTS, shares.tolist(), strict=True))}

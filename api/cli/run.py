@@ -97,7 +97,9 @@ def _run(options: Namespace, warned: list[str]) -> None:
     comparison = None
     if len(priors) > 1:
         tables = (split.train, split.test, items, users)
-        comparison = compare_fits(priors, options.match_density, *tables, **shown)
+        # Validation rows train no weight, and with them a verdict has twice the rows.
+        judged = split.held_out if rated else None
+        comparison = compare_fits(priors, options.match_density, *tables, judged=judged, **shown)
         fit = next(iter(comparison.models.values()))
     else:
         fit = fit_tables(asked, split.train, items, users, **shown)

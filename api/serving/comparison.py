@@ -45,9 +45,13 @@ def compare_fits(
     train: pd.DataFrame,
     test: pd.DataFrame,
     *features: Tables,
+    judged: pd.DataFrame | None = None,
     **options: Any,
 ) -> Comparison:
-    """`bpfis.compare`, of settings that differ in their prior. `options` go to `fit_tables`."""
+    """`bpfis.compare`, of settings that differ in their prior. `options` go to `fit_tables`.
+
+    The verdict is on the rows `judged`, which by default are those of `test`.
+    """
     slabs, rules = [str(one.slab) for one in priors], [one.rule.name for one in priors]
     varied = [names for names in (slabs, rules) if len(set(names)) > 1]
     names = [", ".join(parts) for parts in zip(*varied, strict=True)]
@@ -58,7 +62,7 @@ def compare_fits(
         name: fit_tables(one, train, *features, **options)
         for name, one in zip(names, priors, strict=True)
     }
-    found, validation = judge(fits, test), options.get("validation")
+    found, validation = judge(fits, test if judged is None else judged), options.get("validation")
     details = [
         accuracy(fit, train, test, validation) | _selected(fit) | _by_parents(fit)
         for fit in fits.values()
