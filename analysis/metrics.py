@@ -11,13 +11,21 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 LIKED = 0.7  # how far up the scale a liked rating is: 4 stars of 5, or 8 of 10
-FEW_LEVELS = 11
+# Up to ten in halves is a scale of levels. A few strays, up to the most, do not change that.
+FEW_LEVELS, MOST_LEVELS, STRAYS = 21, 101, 0.01
+
+
+def on_levels(counts: np.ndarray) -> bool:
+    """Whether ratings are on a scale of levels, from the rows with each distinct value."""
+    return (
+        len(counts) <= MOST_LEVELS and np.sort(counts)[:-FEW_LEVELS].sum() <= STRAYS * counts.sum()
+    )
 
 
 def least_liked(ratings: ArrayLike) -> float:
     """The lowest rating that counts as a like. Where they are not a few levels, their mean."""
-    levels = np.unique(ratings)
-    if len(levels) > FEW_LEVELS:
+    levels, counts = np.unique(ratings, return_counts=True)
+    if not on_levels(counts):
         return float(np.mean(np.asarray(ratings)))
     return lowest_liked_level(levels.tolist())
 

@@ -15,7 +15,8 @@ from bpfis.analysis.report import write_report
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
-from bpfis.fitting import assembly, folding, updating
+from bpfis.data.tables.frames import Table, prepared
+from bpfis.fitting import assembly, folding, forgetting, updating
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
@@ -128,7 +129,7 @@ class Recommender:
 
     def fit(
         self,
-        ratings: pd.DataFrame | str | os.PathLike[str],
+        ratings: Table,
         item_features: Tables = None,
         user_features: Tables = None,
         *,
@@ -150,8 +151,8 @@ class Recommender:
         `validation` rows stop the fit early and restore its best state. With `checkpoint`,
         progress is kept in that file until the fit ends, and the same call resumes from it. With
         `distributed`, the processes of the default `torch.distributed` group share the work.
-        `ratings` may name a folder of Parquet files. Each process then reads only its own users,
-        and is left with their shard of the model.
+        A table is a pandas, Polars or Arrow one, or a path. If `ratings` names a folder of Parquet
+        files, each process reads only its own users, and is left with their shard of the model.
         The other keywords say how to read the columns; docs/input.md has the rules.
         """
         fit = fit_tables(
@@ -208,6 +209,17 @@ class Recommender:
         """
         with self._changing():
             self._fitted = updating.updated(self._fit, rows, item_features, user_features)
+        return self
+
+    @isolated()
+    def forget(self, users: Any) -> Self:
+        """Erase users: their ids, features, rows and own weights. `save` then writes it so.
+
+        What their rows taught items' and features' weights remains until a refit. If any of them
+        is unknown, nothing changes.
+        """
+        with self._changing():
+            self._fitted = forgetting.without(self._fit, users)
         return self
 
     @isolated()
@@ -451,7 +463,9 @@ def compare(
     others are set so that each prior expects as many pairs to be on as the first does. Other
     keywords are settings of `Recommender`.
     """
-    asked, tables = _settings(settings, interaction), (train, test, item_features, user_features)
+    asked = _settings(settings, interaction)
+    tables = (prepared(train, "train"), prepared(test, "test"), item_features, user_features)
+    validation = None if validation is None else prepared(validation, "validation")
     options = {"validation": validation, "context": context, "interaction": interaction}
     slabs = [slab] if isinstance(slab, str | Slab) else list(slab)
     if heredity is None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from bpfis.data.errors import DataError, shown, source_of
-from bpfis.data.tables.layout import NAME_THEM, NO_HEADER, is_data
 
 
 def _id_names(*nouns: str) -> tuple[str, ...]:
@@ -37,6 +36,9 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
 }
 
+NAME_THEM = "name the columns with `header=False, columns=`"
+NO_HEADER = f"the header is missing, so add one or {NAME_THEM}"
+NUMBER = re.compile(r"[-+$€£]?[\d.,]*\d%?")
 _TYPED = re.compile(r"(.+):((?:token|float)(?:_seq)?)")
 
 
@@ -48,6 +50,11 @@ class Reading(NamedTuple):
     kind: str
     features: int = 0
     note: str = ""
+
+
+def is_data(names: Iterable[object]) -> bool:
+    """Whether what was taken for a header is the first row."""
+    return any(NUMBER.fullmatch(str(name)) for name in names)
 
 
 def name_and_type(column: Any) -> tuple[str, str]:
@@ -103,18 +110,6 @@ def find_column(frame: pd.DataFrame, role: str, name: Any = None) -> Any:
     if found is None and role in ("user", "item"):
         raise no_column(frame, f"{role} column", f"; name it with `{role}=`")
     return found
-
-
-def prepared(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    """`frame` with a named index as columns, called `name` in messages unless from a file."""
-    if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"{name}: expected a pandas DataFrame, not {type(frame).__name__}")
-    for twice in frame.columns[frame.columns.duplicated()]:
-        raise DataError(f"{name}: two columns are named {twice!r}")
-    frame = frame.copy(deep=False)
-    frame.attrs = {"source": name, **frame.attrs}
-    levels = [level for level in frame.index.names if level not in (None, "line", *frame.columns)]
-    return frame.reset_index(levels) if levels else frame
 
 
 def renamed(frame: pd.DataFrame, names: dict[Any, str]) -> pd.DataFrame:

@@ -6,7 +6,8 @@ would be tested on a pair that it was trained on.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,11 +25,28 @@ class Split:
     train: pd.DataFrame
     validation: pd.DataFrame
     test: pd.DataFrame
+    since: Any = None  # if the split is at one moment for everyone: the first that is held out
 
     @property
     def held_out(self) -> pd.DataFrame:
         """The validation and test rows: what no feature may be built from."""
-        return pd.concat([self.validation, self.test])
+        rows = pd.concat([self.validation, self.test])
+        rows.attrs = rows.attrs | {"since": self.since}
+        return rows
+
+
+def known_before(tags: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
+    """A mask of the (user, item, timestamp) rows that give away nothing of `held_out`.
+
+    A user tags what they have seen; and in a split by time, later tags are not there yet.
+    """
+    known = np.ones(len(tags), bool)
+    if "user" in tags and "item" in tags:
+        pairs = [pd.MultiIndex.from_frame(x[["user", "item"]]) for x in (tags, held_out)]
+        known &= ~pairs[0].isin(pairs[1])
+    if (since := held_out.attrs.get("since")) is not None and "timestamp" in tags:
+        known &= (tags["timestamp"] < since).to_numpy()
+    return known
 
 
 def random_split(
@@ -102,7 +120,8 @@ def by_time(frame: pd.DataFrame, validation: float = 0.1, test: float = 0.1) -> 
     if set(np.unique(first_part)) != set(np.unique(planned)):
         raise DataError("too many rows share a timestamp to split them by time")
     kept = parts == first_part[pairs]
-    return _divide(frame[kept], parts[kept])
+    split = _divide(frame[kept], parts[kept])
+    return replace(split, since=split.held_out["timestamp"].min())
 
 
 def cold_items(frame: pd.DataFrame, seed: int, validation: float = 0.1, test: float = 0.1) -> Split:

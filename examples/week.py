@@ -10,17 +10,20 @@ import pandas as pd
 
 import bpfis
 from bpfis.data import datasets
+from bpfis.data.splits import Split
 
 data = datasets.load("movielens")
 rows = data.implicit().interactions
 day = rows["timestamp"] // 86_400
 # The data set's last full week with over 500 choices.
 week = (day // 7).value_counts().loc[lambda choices: choices > 500].index.max()
-items = data.features(rows[day >= 7 * week])[0]  # without the tags that came later
+later = rows[day >= 7 * week]
+split = Split(rows[day < 7 * week], later[:0], later, since=7 * week * 86_400)
+items = data.features(split.held_out)[0]  # without the tags that came later
 titles = items.set_index("item")["title"]
 
 # Sunday night: fit, and hand a copy to the servers.
-model = bpfis.Recommender(progress=False).fit(rows[day < 7 * week], items)
+model = bpfis.Recommender(progress=False).fit(split.train, items)
 folder = tempfile.TemporaryDirectory()
 path = Path(folder.name, "serving.bpfis")
 model.save(path, serving=True)

@@ -15,7 +15,7 @@ from bpfis.analysis.evaluation.comparison import (
     summarize,
     summarize_figures,
 )
-from bpfis.analysis.evaluation.inputs import features_of, interactions
+from bpfis.analysis.evaluation.inputs import before, features_of, interactions
 from bpfis.analysis.evaluation.ranking import Scorer, list_metrics, rank_held_out
 from bpfis.analysis.metrics import least_liked
 from bpfis.data.datasets import Dataset
@@ -57,8 +57,8 @@ def evaluate(
     and lists are judged by the rows that were liked. `columns` are the keywords of
     `Recommender.fit` that say how to read a DataFrame.
 
-    A `Dataset`'s features are rebuilt for each split without the held-out tags. Tables that the
-    caller passes are used as they are. Systems see columns user, item, rating and timestamp.
+    Each split's features are without the tags that its held-out users gave, or that came after a
+    split by time. Systems see columns user, item, rating and timestamp.
     """
     if protocol not in PROTOCOLS:
         raise DataError(f"no protocol is named {protocol!r}; choose from {', '.join(PROTOCOLS)}")
@@ -71,8 +71,8 @@ def evaluate(
         names, rated = {"user": "user", "item": "item"}, "rating" in rows
     else:
         rows, names, rated = interactions(data, asked, protocol in IN_TIME, implicit)
-    item_features = features_of(rows, item_features, "item", names["item"])
-    user_features = features_of(rows, user_features, "user", names["user"])
+    item_features = features_of(rows, item_features, "item", names["item"], asked.skip_missing)
+    user_features = features_of(rows, user_features, "user", names["user"], asked.skip_missing)
 
     ranks, errors, lists = (defaultdict[str, list](list) for _ in range(3))
     for seed in seeds:
@@ -81,8 +81,8 @@ def evaluate(
             liked = split.test["rating"] >= least_liked(rows["rating"])
             wanted = replace(split, test=split.test[liked])
         items, users = data.features(split.held_out) if isinstance(data, Dataset) else (None, None)
-        items = items if item_features is None else item_features
-        users = users if user_features is None else user_features
+        items = items if item_features is None else before(item_features, "item", split)
+        users = users if user_features is None else before(user_features, "user", split)
         listed = [] if items is None else items["item"].tolist()
         catalogue = [*listed, *rows["item"].unique()]
         if protocol == "cold-items":

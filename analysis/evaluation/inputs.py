@@ -7,17 +7,19 @@ import pandas as pd
 
 from bpfis.data.cells import key_of
 from bpfis.data.cells.dates import moments
-from bpfis.data.columns import find_column, prepared, renamed
+from bpfis.data.columns import NAMES, folded, match_column, renamed
 from bpfis.data.encoding.ids import read_ids
-from bpfis.data.encoding.interactions import Columns, judge_interactions, warn_of_response
+from bpfis.data.encoding.interactions import Columns, check_unused, judge_interactions
 from bpfis.data.encoding.shapes import check_join, feature_tables
 from bpfis.data.errors import DataError
+from bpfis.data.splits import Split, known_before
+from bpfis.data.tables.frames import Table, prepared
 
 _log = logging.getLogger("bpfis")
 
 
 def interactions(
-    data: pd.DataFrame, asked: Columns, timed: bool, implicit: bool
+    data: Table, asked: Columns, timed: bool, implicit: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], bool]:
     """The rows that count, what their ids were called, and whether they are ratings.
 
@@ -32,7 +34,7 @@ def interactions(
         read = judge_interactions(frame, asked, "choices")
         rows = read.frame
         if "response" not in read.roles:
-            warn_of_response(read, asked)
+            check_unused(read, asked)
         elif str(read.roles["response"]) not in read.rules.positive:
             _log.info("Every row counts as a positive, whatever its %s", read.roles["response"])
     rows = renamed(rows, {read.roles[role]: role for role in ("user", "item")})
@@ -40,24 +42,43 @@ def interactions(
         spelling = _spellings(rows[role])
         if len(spelling) < rows[role].nunique():
             rows[role] = [spelling[key_of(value)] for value in rows[role]]
-    if timed:
-        if (name := find_column(rows, "time", asked.time)) is None:
-            raise DataError("a split by time needs a column of times; name it with `time=`")
-        rows = rows.drop(columns=name).assign(timestamp=moments(rows, name))
+    if read.time is not None:
+        context = folded(read.time) in map(folded, asked.context or ())
+        times = moments(rows, read.time)
+        rows = (rows if context else rows.drop(columns=read.time)).assign(timestamp=times)
+    elif timed:
+        raise DataError("a split by time needs a column of times; name it with `time=`")
     return rows, read.roles, rated
 
 
 def features_of(
-    rows: pd.DataFrame, table: pd.DataFrame | None, role: str, name: Any
+    rows: pd.DataFrame, table: pd.DataFrame | None, role: str, name: Any, skip_missing: bool
 ) -> pd.DataFrame | None:
     """`table`, with its ids spelt as `rows` spell them. `name` is what the user called them."""
     if table is None:
         return None
     (found,) = feature_tables(table, role, name)
-    check_join(found, read_ids(rows, role))
+    check_join(found, read_ids(rows, role), skip_missing)
     table = renamed(found.frame, {found.id_column: role})
     spelling = _spellings(table[role]) | _spellings(rows[role])
     return table.assign(**{role: [spelling[key_of(value)] for value in table[role]]})
+
+
+def before(table: pd.DataFrame, role: str, split: Split) -> pd.DataFrame:
+    """A long table, less the tags that give held-out rows away. Each id keeps a bare row."""
+    if table[role].is_unique:
+        return table
+    other, held = "user" if role == "item" else "item", split.held_out
+    tags = pd.DataFrame({role: table[role].map(key_of)})
+    if (column := match_column(table, NAMES[other][:2])) is not None:
+        tags[other] = table[column].astype(object).map(key_of)
+    if (column := match_column(table, NAMES["time"][:2])) is not None:
+        tags["timestamp"] = moments(table, column)
+    known = known_before(tags, held.assign(**{r: held[r].map(key_of) for r in ("user", "item")}))
+    if known.all():
+        return table
+    bare = table.loc[~table[role].isin(table[role][known]), [role]].drop_duplicates()
+    return pd.concat([table[known], bare])
 
 
 def _spellings(ids: pd.Series) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from bpfis.analysis.baselines import biases, popularity
 from bpfis.analysis.evaluation.inputs import interactions
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import ROLES
+from bpfis.cli.outputs import check_writable, taking_turns
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.columns import NAMES, find_column, folded, match_column, renamed
@@ -37,6 +38,7 @@ from bpfis.storage.shards import PATTERN, file_of, files, homes
 
 USERS_AT_A_TIME = 10_000
 ID_HEADERS = {"user", "item", *(n for n in NAMES["user"] + NAMES["item"] if n.endswith("id"))}
+QUOTED = {"": None, "yes": True, "no": False}
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -44,16 +46,19 @@ def _table(options: Namespace, path: str, main: bool = True) -> pd.DataFrame:
     """A file, read as the flags say. Only a `main` table takes --columns that name no file."""
     columns = _flag_for(options, "columns", path, main)
     separator = _flag_for(options, "separator", path)
+    if (quoted := _flag_for(options, "quoted", path)) not in QUOTED:
+        raise DataError(f"--quoted is {quoted!r}; it must be yes or no")
     table = read_table(
         path,
         columns=columns.split(",") if columns else None,
         header=not columns,
         separator=SEPARATORS.get(separator, separator) or None,
+        quoted=QUOTED[quoted],
         encoding=_flag_for(options, "encoding", path) or None,
     )
     if columns and {*map(folded, table[:1].to_numpy().ravel())} & ID_HEADERS:
-        advice = "for a file with a header, use --user-column and --item-column"
-        warn(table, f"its first row looks like a header, but --columns reads it as data; {advice}")
+        warn(table, "left out its first row, a header, for which --columns stands")
+        return table[1:]
     return table
 
 
@@ -94,17 +99,6 @@ def _columns(options: Namespace) -> dict[str, Any]:
     return columns | {"kinds": dict(options.kinds or ()), "weight": weight}
 
 
-def _writable(path: Path, overwrite: bool) -> None:
-    """Fail before the work, not after it."""
-    if path.is_dir():
-        raise DataError(f"{path} is a folder; name a file")
-    if path.exists() and not overwrite:
-        raise DataError(f"{path} exists; name another file, or pass --overwrite")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise DataError(f"{path.parent}: cannot write there")
-
-
 @contextmanager
 def _workers(settings: dict[str, Any]) -> Iterator[bool]:
     """Join the other processes when started by torchrun, and say whether there are any."""
@@ -113,7 +107,7 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
         return
     on_gpu = worker_device(settings.get("device", "auto"), command=True).type == "cuda"
     with exchanging():
-        backend = "nccl" if on_gpu else "gloo"
+        backend = "nccl" if on_gpu and torch.distributed.is_nccl_available() else "gloo"
         torch.distributed.init_process_group(backend, timeout=timedelta(minutes=30))
     try:
         yield True
@@ -123,22 +117,24 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
 
 def fit(options: Namespace) -> None:
     out, settings = Path(options.out), chosen_settings(options)
-    asked, checkpoint = Settings(**settings), out.with_name(f"{out.name}.checkpoint")
-    assembly.check(asked, None)
-    folder, size = (
-        Path(options.ratings).expanduser().is_dir(),
-        int(os.environ.get("WORLD_SIZE", "1")),
-    )
-    wanted = (
-        [file_of(out, number, size) for number in range(size)] if folder and size > 1 else [out]
-    )
+    assembly.check(Settings(**settings), None)
+    leads = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    with taking_turns(out) if leads else nullcontext():
+        _fit(options, out, settings)
+
+
+def _fit(options: Namespace, out: Path, settings: dict[str, Any]) -> None:
+    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    folder = Path(options.ratings).expanduser().is_dir()
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    wanted = [file_of(out, n, size) for n in range(size)] if folder and size > 1 else [out]
     stale = set(out.glob(PATTERN)) - set(wanted)
     # Shards beside a checkpoint are from a fit that was cut off while saving.
     for path in (*wanted, *stale):
-        _writable(path, options.overwrite or (path != out and checkpoint.exists()))
+        check_writable(path, options.overwrite or (path != out and checkpoint.exists()))
     with _workers(settings) as distributed:
         fitted = fit_tables(
-            asked,
+            Settings(**settings),
             options.ratings if folder else _table(options, options.ratings),
             _tables(options, options.items),
             _tables(options, options.users),
@@ -166,12 +162,24 @@ def fit(options: Namespace) -> None:
 def update(options: Namespace) -> None:
     if not (options.ratings or options.items or options.users):
         raise DataError("give a file of rows, --items or --users")
-    model = load(options.path, device=options.device)
-    _writable(Path(options.out), options.overwrite)
-    rows = _table(options, options.ratings) if options.ratings else None
-    model.update(rows, _tables(options, options.items), _tables(options, options.users))
-    model.save(options.out)
+    with taking_turns(Path(options.out)):
+        model = load(options.path, device=options.device)
+        check_writable(Path(options.out), options.overwrite)
+        rows = _table(options, options.ratings) if options.ratings else None
+        model.update(rows, _tables(options, options.items), _tables(options, options.users))
+        model.save(options.out)
     print(f"Saved {options.out}", file=sys.stderr)
+
+
+def forget(options: Namespace) -> None:
+    with taking_turns(Path(options.path)):
+        # Every user is looked up before any shard is written.
+        for model, users in _models(options, options.user) if Path(options.path).is_dir() else ():
+            model.forget(users)
+        for model, users in _models(options, options.user):
+            model.forget(users).save(options.path)
+    remains = "What they taught the shared weights remains until a refit, and so do other copies."
+    print(f"Removed them from {options.path}. {remains}", file=sys.stderr)
 
 
 def _models(options: Namespace, users: Any) -> Iterator[tuple[Recommender, Any]]:
@@ -244,7 +252,7 @@ def export(options: Namespace) -> None:
     for path in [*tables, *map(Path, filter(None, [options.serving]))]:
         if path.exists() and path.samefile(options.path):
             raise DataError(f"{path} is the full model, which would be lost; name another file")
-        _writable(path, options.overwrite)
+        check_writable(path, options.overwrite)
     if tables:
         vectors = model.vectors(options.dimensions)
         for frame, path in zip(vectors, tables, strict=True):
@@ -277,7 +285,7 @@ def inclusion(options: Namespace) -> None:
 def report(options: Namespace) -> None:
     model = load(options.path, device=options.device)
     out = Path(options.out or Path(options.path).with_suffix(".html"))
-    _writable(out, options.overwrite)
+    check_writable(out, options.overwrite)
     model.report(out, options.user)
     print(f"Wrote {out}", file=sys.stderr)
 
@@ -288,12 +296,15 @@ def evaluate(options: Namespace) -> None:
     if any(len(paths or ()) > 1 for paths in (options.items, options.users)):
         raise DataError("evaluate takes one table of item features and one of user features")
     settings, columns = chosen_settings(options), _columns(options)
+    kinds = columns["kinds"]
     if options.dataset:
         data = datasets.load(options.dataset, options.data_dir, options.mirror)
         rated = "rating" in data.interactions and not options.implicit
     else:
         table = _table(options, options.ratings)
-        rated = not options.implicit and interactions(table, Columns.of(**columns), False, False)[2]
+        _, names, rated = interactions(table, Columns.of(**columns), False, options.implicit)
+        roles = {folded(names[role]): role for role in ("user", "item")}
+        kinds = {roles.get(folded(column), column): kind for column, kind in kinds.items()}
 
     def system(name: str) -> evaluation.System:
         chosen: dict[str, Any] = settings | {"model": name}
@@ -304,9 +315,10 @@ def evaluate(options: Namespace) -> None:
             model = Recommender(progress=not options.quiet, seed=seed, **chosen)
             if options.protocol not in IN_TIME:
                 # Rows are held out from all times, so a user's latest say no more than others.
-                train = train.drop(columns=find_column(train, "time", options.time_column) or [])
+                train = train.drop(columns="timestamp", errors="ignore")
             weight = columns["weight"] or ("plays" if options.dataset == "lastfm" else None)
-            reading = {"context": options.context, "kinds": columns["kinds"], "weight": weight}
+            reading = {"context": options.context, "kinds": kinds, "weight": weight}
+            reading["skip_missing"] = options.skip_missing
             reading |= {"response": "rating", "unrated": []} if rated else {}
             return model.fit(train, items, users, **reading)
 

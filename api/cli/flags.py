@@ -26,7 +26,7 @@ _FLAGS = {
     **{name: name.replace("_", "-") for name in NAMES},
     **{name: name for name in ("columns", "separator", "encoding", "context", "kinds", "unrated")},
     **{"draws": "draws", "rank_by": "rank-by", "probabilities": "probabilities"},
-    "weight": "weight-column",
+    **{"weight": "weight-column", "quoted": "quoted"},
     **{role: f"{role}-column" for role in ROLES},
     **{"validation": "validation", "mirror": "mirror", "data_dir": "data-dir"},
     **{"skip_missing": "skip-missing", "user_features": "users", "item_features": "items"},
@@ -47,6 +47,8 @@ def in_flags(message: str) -> str:
             value = found[2]
         if not found[2] and name in ("sweeps", "draws", "weight-column"):
             return f"--{name}"
+        if name == "quoted":
+            return f"--quoted {'yes' if value else 'no'}"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
         if isinstance(value, dict):
@@ -103,6 +105,7 @@ def _add_reading(command: Parser, fits: bool = True, roles: bool = True) -> None
     for name, value, text in (
         ("columns", "A,B,C", "name the columns of a file with no header (default: the main table)"),
         ("separator", "TEXT", "between cells, such as ';', tab or space (default: detected)"),
+        ("quoted", "yes|no", "whether quotation marks enclose cells (default: detected)"),
         ("encoding", "NAME", "of the text, such as cp1251 (default: detected)"),
     ):
         how: dict[str, Any] = {"action": "append", "default": [], "metavar": f"[FILE=]{value}"}
@@ -168,7 +171,7 @@ def parser() -> Parser:
     fit.add_argument(
         "ratings",
         metavar="RATINGS",
-        help="CSV, TSV, JSON Lines or Parquet, gzipped or not; or a folder of Parquet files",
+        help="CSV, TSV, JSON Lines, Parquet or a folder of it, or a workbook: book.xlsx#Sheet",
     )
     _add_tables(fit)
     fit.add_argument("--out", required=True, metavar="MODEL", help="the file to write")
@@ -184,6 +187,10 @@ def parser() -> Parser:
     update.add_argument("--overwrite", action="store_true", help="replace FILE, which may be MODEL")
     _add_reading(update, roles=False)
 
+    ids: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ID"}
+    forget = command("forget", "erase users from a saved model, in place", model=True)
+    forget.add_argument("--user", required=True, **ids)
+
     predict = command("predict", "predict (user, item) pairs, with intervals", model=True)
     predict.add_argument("pairs", metavar="PAIRS")
     _add_reading(predict, fits=False)
@@ -191,7 +198,6 @@ def parser() -> Parser:
     predict.add_argument("--probabilities", action="store_true", help="of each ordinal level")
 
     recommend = command("recommend", "list each user's best unseen items", model=True)
-    ids: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ID"}
     recommend.add_argument("--user", help="default: every user", **ids)
     recommend.add_argument("-k", type=int, default=10, help="items for each user (default: 10)")
     recommend.add_argument("--candidates", help="rank only these items", **ids)

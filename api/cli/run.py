@@ -5,6 +5,7 @@ import time
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +22,7 @@ from bpfis.analysis.report import ReportData, write_report
 from bpfis.analysis.tables.inference_data import MIN_DRAWS, inference_data, write_netcdf
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import in_flags
+from bpfis.cli.outputs import taking_turns
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
@@ -60,7 +62,8 @@ OCCASIONAL = (
 def run(options: Namespace) -> None:
     """Warnings are shown as usual, and kept for the report."""
     warned: list[str] = []
-    with warnings.catch_warnings():
+    turn = taking_turns(_folder(options)) if options.out else nullcontext()
+    with turn, warnings.catch_warnings():
         show = warnings.showwarning
 
         def keep(message: Warning | str, *rest: Any, **named: Any) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bpfis.data.encoding import Encoding, Rows, Tables, repeats
 from bpfis.data.encoding.fields import Field
-from bpfis.data.errors import DataError
+from bpfis.data.tables.frames import prepared
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit
-from bpfis.fitting.reading import check_responses
+from bpfis.fitting.reading import check_responses, check_scale
 from bpfis.fitting.widening import widened
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
@@ -26,8 +26,6 @@ from bpfis.model.sparse.design import Observations
 ROWS_AT_ONCE, CHOICES_AT_ONCE = 20_000, 1_000
 # A user with this many rows is refitted to them all only each time that they grow by this factor.
 HEAVY, GROWTH = 5_000, 1.05
-# In standard deviations of the ratings. Much further out, single precision loses the other rows.
-MAX_DEVIATIONS = 1e5
 
 
 def with_rows(
@@ -74,18 +72,18 @@ def with_data(
     widens: Callable[[Field], bool] | None = None,
 ) -> tuple[Fit, Observations]:
     """The fit over more data, from which it has yet to learn; and the new rows."""
+    rows = None if rows is None else prepared(rows, "rows")
     encoding, encoded = fit.encoding.add(rows, item_features, user_features, widens)
     if wider := len(encoding.features) > len(fit.encoding.features):
         fit = widened(fit, encoding)
     old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
     check_responses(settings, encoding, rows, "rows")
     new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
-    far = new.response is not None and bool((new.response.abs() > MAX_DEVIATIONS).any())
-    if far and fit.likelihood.standardised:
-        raise DataError(
-            "rows: a rating is too far from those that the model was fitted on, whose mean "
-            f"is {tensorizer.centre:g}; check the units, or fit again"
-        )
+    if encoding.feedback == "ratings" and fit.likelihood.standardised and len(encoded):
+        assert old.rows.response is not None
+        ends = torch.stack(old.rows.response.aminmax()).cpu().numpy().astype(float)
+        ends = np.round(ends * tensorizer.spread + tensorizer.centre, 5)
+        check_scale(encoding, rows, encoded, np.array(tensorizer.levels or ends))
     _warn_of_levels(encoded, tensorizer.levels)
     users, others, latest = new.user.unique(), old.rows, new
     if len(again := old.rows.index_of(users)[1]):

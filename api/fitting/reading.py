@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 
+from bpfis.analysis.metrics import on_levels
 from bpfis.data.cells import distinct
-from bpfis.data.columns import prepared
 from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.errors import DataError, refuse
+from bpfis.data.tables.frames import Table, prepared
 from bpfis.data.tables.partitions import Partitions, hashes
 from bpfis.inference.svi.team import Team
 from bpfis.settings import DEFAULTS, Settings
+
+FAR = 3.0  # how many times their range a later rating may lie beyond ratings that have no levels
 
 
 class Encoded(NamedTuple):
@@ -24,7 +28,7 @@ class Encoded(NamedTuple):
 
 def read(
     settings: Settings,
-    ratings: pd.DataFrame,
+    ratings: Table,
     item_features: Tables,
     user_features: Tables,
     *,
@@ -38,13 +42,25 @@ def read(
             raise DataError(f"`segments={settings.segments!r}` names a column of `user_features=`")
         kinds = {str(settings.segments): "categorical", **(kinds or {})}
     feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
+    own = not isinstance(settings.likelihood, str)  # it says itself what a response can be
+    if own and columns.get("unrated") is None:
+        columns["unrated"] = []
+    ratings = prepared(ratings, "ratings")
     encoding, rows = Encoding.fit(
         ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
     )
-    held_out = None if validation is None else encoding.validation(validation, rows)
     check_responses(settings, encoding, ratings, "ratings")
+    if validation is None:
+        return Encoded(encoding, rows, None)
+    validation = prepared(validation, "validation")
+    held_out = encoding.validation(validation, rows)
     check_responses(settings, encoding, validation, "validation")
-    return Encoded(encoding, rows, held_out)
+    if encoding.feedback == "ratings" and columns.get("unrated") != []:
+        levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
+        check_scale(
+            encoding, validation, held_out, levels if on_levels(counts) else levels[[0, -1]]
+        )
+    return Encoded(encoding, rows, held_out if len(held_out) or not len(validation) else None)
 
 
 def read_shard(
@@ -82,9 +98,7 @@ def read_shard(
     return Encoded(encoding, rows, held_out)
 
 
-def check_responses(
-    settings: Settings, encoding: Encoding, rows: pd.DataFrame | None, label: str
-) -> None:
+def check_responses(settings: Settings, encoding: Encoding, rows: Table, label: str) -> None:
     """Refuse a response that the likelihood cannot give. Reading has checked the defaults'."""
     defaults = ("auto", "ordinal", DEFAULTS[encoding.feedback]["likelihood"])
     if rows is None or settings.likelihood in defaults:
@@ -96,3 +110,28 @@ def check_responses(
     possible = likelihood.check(torch.tensor(read.response, device="cpu")).numpy()
     cause = f"is {{}}, which the likelihood {type(likelihood).__name__} cannot give"
     refuse(read.frame, read.roles["response"], ~possible, cause)
+
+
+def check_scale(encoding: Encoding, table: Table, rows: Rows, scale: np.ndarray) -> None:
+    """Refuse later ratings that are off the fitted `scale`: its levels, or just its two ends.
+
+    `rows` are those of `table`, which is read again only to find the line.
+    """
+    low, high = scale[0], scale[-1]
+    if len(scale) > 2:
+        # Few rows may not have shown the ends of a scale of five or of ten.
+        low = min(low, np.diff(scale).min()) if high <= 10 else low
+        high = 5 if 3 < high < 5 else 10 if 7 < high < 10 else high
+    else:
+        reach = FAR * (high - low or max(abs(high), 1))
+        low, high = low - reach, high + reach
+
+    def off(ratings: Any) -> np.ndarray:
+        code = (scale[0] >= 0) & (ratings < 0) & (ratings % 1 == 0)
+        return code | (ratings < low) | (ratings > high)
+
+    if off(rows.response).any():
+        read = encoding.interactions(table)
+        cause = f"is {{}}, off the scale of the fitted ratings, {scale[0]:g} to {scale[-1]:g}"
+        advice = "; leave such rows out, as a fit with `unrated=` does, or fit again with them"
+        refuse(read.frame, read.roles["response"], off(read.response), cause, advice)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ def fit_tables(
     **options: Any,
 ) -> Fit:
     """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
-    folder = Partitions(ratings) if isinstance(ratings, str | os.PathLike) else None
+    named = isinstance(ratings, str | os.PathLike) and Path(ratings).expanduser().is_dir()
+    folder = Partitions(ratings) if named else None
     team = _team(asked, folder is not None) if distributed else SOLO
     device = (worker_device if distributed else choose_device)(asked.device)
     if folder and team.sharded:

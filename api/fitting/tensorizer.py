@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from scipy.sparse import csr_array, diags_array, eye_array, hstack
 
-from bpfis.analysis.metrics import FEW_LEVELS
+from bpfis.analysis.metrics import MOST_LEVELS, on_levels
 from bpfis.analysis.tables.labels import TWIN_SEPARATOR
 from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
@@ -26,7 +26,6 @@ from bpfis.settings import Settings
 
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
-MOST_LEVELS = 101  # that can be asked for; up to FEW_LEVELS, ratings are ordinal unasked
 SECONDS = {"date": 86_400, "time": 3_600}  # effects are for a day, or an hour
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
@@ -54,9 +53,9 @@ class Tensorizer:
             return chosen
         if settings.likelihood == "ordinal":
             levels, counts = _levels(rows, team)
-            if not 3 <= len(levels) <= MOST_LEVELS:
+            if not 2 <= len(levels) <= MOST_LEVELS:
                 raise DataError(
-                    f"ratings: `likelihood='ordinal'` needs from 3 to {MOST_LEVELS} levels, and "
+                    f"ratings: `likelihood='ordinal'` needs from 2 to {MOST_LEVELS} levels, and "
                     f"{encoding.roles['response']} has {len(levels):,}"
                 )
             shares = tuple((counts / counts.sum()).tolist())
@@ -124,6 +123,14 @@ class Tensorizer:
         """For an encoding in which each feature has another code."""
         merged = np.column_stack([codes[self.merged[:, :2]], self.merged[:, 2]])
         return replace(self, gated=codes[self.gated], merged=merged, constant=codes[self.constant])
+
+    def with_users(self, encoding: Encoding, kept: np.ndarray) -> tuple["Tensorizer", np.ndarray]:
+        """For only the users whom a mask marks; and a mask of the gated features that stay."""
+        if self.ids is None:
+            return self, np.ones(len(self.gated), bool)
+        items, users = self.ids[0], kept[: self.ids[1]]
+        stays = np.append(np.ones(items + len(self.gated), bool), users)[self._places(encoding)]
+        return replace(self, ids=(items, int(users.sum()))), stays
 
     def side(self, encoding: Encoding) -> np.ndarray:
         """The codes of the features that are always on."""
@@ -252,9 +259,10 @@ class Tensorizer:
 
 def few_levels(rows: Rows, team: Team) -> bool:
     """Whether ratings look like stars: a few values, which repeat."""
-    some = pd.unique(np.asarray(rows.response))[: FEW_LEVELS + 1]
-    count = len(np.unique(np.concatenate(team.gather(some))))
-    return 3 <= count <= min(FEW_LEVELS, team.total(len(rows)) / 3)
+    if max(team.gather(len(pd.unique(np.asarray(rows.response))))) > MOST_LEVELS:
+        return False
+    counts = _levels(rows, team)[1]
+    return on_levels(counts) and 2 <= len(counts) <= counts.sum() / 3
 
 
 def _levels(rows: Rows, team: Team) -> tuple[np.ndarray, np.ndarray]:
@@ -265,7 +273,7 @@ def _levels(rows: Rows, team: Team) -> tuple[np.ndarray, np.ndarray]:
 
 def _sittings(rows: Rows, team: Team) -> tuple[float, ...]:
     """The lengths of window that cut users' rows finer than the last, but not into single rows."""
-    if rows.time is None or not all(team.gather(is_clock(rows.time[0]))):
+    if rows.time is None or not all(team.gather(is_clock(rows.time.max()))):
         return ()
     kept, before = list[float](), team.total(len(pd.unique(rows.user)))
     for length in SITTING_SECONDS:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bpfis.data.cells import key_of
 from bpfis.data.errors import DataError, check_count
+from bpfis.data.tables.frames import is_frame, prepared
 from bpfis.fitting.fit import Fit, listed
 from bpfis.inference.scoring import top
 from bpfis.model.sparse.matrix import Sparse
@@ -88,7 +89,7 @@ def _item_lists(
     """The distinct items named; and, for a (user, item) table, each of `users`' own list."""
     if given is None:
         return None, None
-    encoding = fit.encoding
+    encoding, given = fit.encoding, prepared(given, "items") if is_frame(given) else given
     if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
         given = given[encoding.column(given, "item")]
     ids = listed(

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from bpfis.data.encoding import Rows
 from bpfis.data.errors import DataError
+from bpfis.data.tables.frames import prepared
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue, row_scores, score_draws
 from bpfis.model.likelihoods.likelihood import Uncertain
@@ -88,12 +89,16 @@ def predict(
         raise ValueError(f"level is {level!r}; it must be above 0 and below 1")
     if probabilities and not fit.tensorizer.levels:
         raise ValueError("`probabilities=True` needs a model with `likelihood='ordinal'`")
+    index = pairs.index if isinstance(pairs, pd.DataFrame) else None
+    pairs = prepared(pairs, "pairs")
     rows = fit.observations(fit.encoding.pairs(pairs))
     ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in ("user", "item")}
     known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in ids}
     found = predictive(fit, rows, level, probabilities)
     summary = {name: found.pop(name) for name in ("mean", "sd", "lower", "upper")}
-    return pd.DataFrame(ids | summary | known | found, index=pairs.index)
+    return pd.DataFrame(
+        ids | summary | known | found, index=pairs.index if index is None else index
+    )
 
 
 def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:

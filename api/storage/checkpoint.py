@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bpfis.data.atomic import clear_scratch
 from bpfis.data.errors import DataError
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
@@ -39,6 +40,7 @@ def discard(path: str | os.PathLike[str] | None) -> None:
     """Delete a checkpoint. Every worker may do so at once."""
     if path is None:
         return
+    clear_scratch(Path(path))
     if not Path(path).is_dir():
         return Path(path).unlink(missing_ok=True)
     Path(path, LATEST).unlink(missing_ok=True)

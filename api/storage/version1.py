@@ -46,8 +46,10 @@ def upgraded(
     if (strength := meta["history_strength"]) is not None:
         arrays |= {f"history/{name}": np.zeros(1, np.float32) for name in ("share", "rise")}
     dials = {"strength": strength, "penalty": 200.0, "penalty_per_user": 0.0}
+    encoding = {"time": None, "timed": False, "rules": {}, "shard": None} | meta["encoding"]
+    encoding |= {name: {"item": [], "user": []} for name in ("merged", "pivots")}
     return meta | {
-        "encoding": meta["encoding"] | {"feedback": FEEDBACK[meta["settings"]["likelihood"]]},
+        "encoding": encoding | {"feedback": FEEDBACK[meta["settings"]["likelihood"]]},
         "own": {"interaction": module} if module else {},
         "units": {name: layout[name] for name in ("centre", "spread")},
         "gated_ids": layout["ids"],

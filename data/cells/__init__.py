@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import NamedTuple
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -75,11 +76,14 @@ def sample_texts(column: pd.Series) -> list[str]:
     return [text for text in texts if text.lower() not in NO_VALUE]
 
 
-def key_of(value: object) -> str:
+def key_of(value: Any) -> str:
     """The text by which an id or a category is matched: `1`, `1.0` and `"1"` all give `"1"`."""
-    if isinstance(value, _FLOATS) and value.is_integer():
+    whole = isinstance(value, Decimal) and value == value.to_integral_value()
+    if whole or (isinstance(value, _FLOATS) and value.is_integer()):
         return str(int(value))
     text = (value.decode(errors="backslashreplace") if type(value) is bytes else str(value)).strip()
+    if text.startswith('="') and text.endswith('"'):  # so that a spreadsheet keeps leading zeros
+        text = text[2:-1]
     # A float column keeps its ".0" when it is saved as CSV.
     if text.endswith(".0") and _WHOLE_AS_FLOAT.fullmatch(text):
         return text[:-2]

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, sample_texts
-from bpfis.data.cells.numbers import looks_numeric, numbers
+from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, sample, sample_texts
+from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.errors import refuse
+
+EARLIEST = 1e8  # seconds since 1970
 
 _YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?([T ].*)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|(?<=/)\d\d)(,? .*)?")
@@ -37,25 +39,33 @@ def apparent_kind(column: pd.Series) -> str | None:
 
 
 def moments(frame: pd.DataFrame, column: Any) -> np.ndarray:
-    """When each row happened, as numbers in the right order: as text, "10" sorts before "9"."""
-    if apparent_kind(frame[column]) != "date":
-        return numbers(frame, column)
-    seconds, textual, _ = try_dates(frame, column)
-    refuse(frame, column, textual, "is {}, which is not a date")
-    refuse(frame, column, np.isnan(seconds), "is missing")
-    return seconds
+    """When each row happened: seconds since 1970, where the numbers' size shows a unit.
+
+    A row with no time is earlier than all others.
+    """
+    dated = apparent_kind(frame[column]) == "date"
+    values, textual, _ = (try_dates if dated else try_numbers)(frame, column)
+    advice = f"; empty such cells, or pass `kinds={{{str(column)!r}: 'ignored'}}`"
+    refuse(frame, column, textual | np.isinf(values), "is {}, which is not a time", advice)
+    known = values[~np.isnan(values)]
+    size = np.median(known[:: len(known) // 1000 + 1]) if len(known) else EARLIEST
+    unit = next((unit for unit in (1.0, 1e3, 1e6, 1e9) if is_clock(size / unit)), None)
+    earliest = known.min(initial=np.inf) / (unit or 1) - 1
+    return np.nan_to_num(values / (unit or 1), nan=min(earliest, EARLIEST if unit else np.inf))
 
 
-def clock_times(frame: pd.DataFrame, column: Any) -> np.ndarray:
-    """`moments`, in seconds where their size shows them to be milliseconds since 1970, or finer."""
-    values = moments(frame, column)
-    size = np.median(values[:: len(values) // 1000 + 1]) if len(values) else 0
-    return values / next((unit for unit in (1e3, 1e6, 1e9) if is_clock(size / unit)), 1.0)
+def looks_timed(frame: pd.DataFrame, column: Any) -> bool:
+    """Whether a column holds dates, or numbers that are times from 1995 to 2040."""
+    if (kind := apparent_kind(frame[column])) != "numeric":
+        return kind == "date"
+    values = pd.to_numeric(sample(frame[column]).astype(object), errors="coerce").astype(float)
+    units = (1, 1e3, 1e6, 1e9)
+    return len(values) > 0 and any((values / unit).between(7.9e8, 2.2e9).all() for unit in units)
 
 
 def is_clock(moment: float) -> bool:
     """Whether it can be seconds since 1970, and is no mere number in a sequence."""
-    return 1e8 <= moment < 1e10
+    return EARLIEST <= moment < 1e10
 
 
 def try_dates(frame: pd.DataFrame, column: Any, known: Notation = UNSETTLED) -> Parsed:

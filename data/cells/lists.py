@@ -15,7 +15,6 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED = re.compile(rf"\[(?:[-\d.,\s]*|(?:{_QUOTED}|[, \n])*)\]")  # by Python, NumPy or JSON
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}|c\(.*\)|\((['\"].*)?\)", re.DOTALL)
 _MEMBER = re.compile(rf"\s*({_QUOTED}|[^,]+)")
-_NAME_OF_RECORD = re.compile(rf"""['"]name['"]: ?({_QUOTED})""")
 _COMMA = re.compile(r"(?<!\d),|,(?!\d)")
 _DIGITS_AND_COMMAS = re.compile(r"[\d, ]*")
 _BETWEEN_NUMBERS = str.maketrans("[]{}(),;|", " " * 9)
@@ -42,8 +41,7 @@ def _unbracketed(text: str) -> list[str]:
     inner = text.removeprefix("c")[1:-1]
     if re.fullmatch(r"[-\d.,\s]*", inner):
         return inner.replace(",", " ").split()
-    parts = inner.startswith("{") and _NAME_OF_RECORD.findall(inner)
-    parts = parts or [part for part in _MEMBER.findall(inner) if part != "NULL"]
+    parts = [part for part in _MEMBER.findall(inner) if part != "NULL"]
     for at, part in enumerate(parts):
         if part[0] in "'\"":
             with suppress(SyntaxError, ValueError):

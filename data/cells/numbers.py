@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, sample_texts
+from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, key_of, sample_texts
 from bpfis.data.errors import refuse
 
 FLAGS = {
@@ -107,7 +107,7 @@ def _words(prices: bool) -> dict[str, float]:
 
 def _bare_number(cell: str) -> str:
     """A cell without the dress that a spreadsheet gives numbers: `($1 200)` becomes `-1200`."""
-    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
+    text = unicodedata.normalize("NFKC", key_of(cell)).lower().replace("−", "-")
     if negative := _ACCOUNTING.fullmatch(text):
         text = "-" + (negative[1] or negative[2])
     return _GAPS.sub("", _UNIT.sub("", text, count=1)) or text

@@ -70,18 +70,15 @@ def read_movielens(folder: Path) -> Tables:
     # movie_tags.dat has totals only, from which held-out users' tags could not be taken out.
     applied = _open(folder / "user_taggedmovies.dat", "userID", "movieID", "tagID")
     tags = _tags(applied, "movieID", folder / "tags.dat", "id", "value")
-    return Tables(interactions, items, tags=tags)
+    return Tables(interactions, items, tags=tags.assign(timestamp=_timestamps(applied)))
 
 
 def read_delicious(folder: Path) -> Tables:
     bookmarks = _open(folder / "bookmarks.dat", "id", "title")
     applied = _open(folder / "user_taggedbookmarks.dat", "userID", "bookmarkID", "tagID")
     tags = _tags(applied, "bookmarkID", folder / "tags.dat", "id", "value")
-    interactions = (
-        tags.assign(timestamp=_timestamps(applied))
-        .groupby(["user", "item"], as_index=False)[["timestamp"]]
-        .min()
-    )
+    tags["timestamp"] = _timestamps(applied)
+    interactions = tags.groupby(["user", "item"], as_index=False)[["timestamp"]].min()
     # The readme counts more URLs than the paper has items, so neither file is taken as complete.
     titles = dict(zip(bookmarks.keys("id"), bookmarks.text("title"), strict=True))
     ids = np.union1d(list(titles), interactions["item"])

@@ -40,14 +40,9 @@ def read_csv(folder: Path) -> Tables:
     """ml-latest-small and ml-25m."""
     items = _movies(Records(folder / "movies.csv", _MOVIE_COLUMNS, ","))
     ratings = _ratings(Records(folder / "ratings.csv", _RATING_COLUMNS, ","), items, "movies.csv")
-    applied = Records(folder / "tags.csv", ("userId", "movieId", "tag"), ",")
-    tags = pd.DataFrame(
-        {
-            "user": applied.integers("userId"),
-            "item": applied.integers("movieId"),
-            "tag": applied.text("tag"),
-        }
-    )
+    applied = Records(folder / "tags.csv", ("userId", "movieId", "tag", "timestamp"), ",")
+    user, item, time = map(applied.integers, ("userId", "movieId", "timestamp"))
+    tags = pd.DataFrame({"user": user, "item": item, "tag": applied.text("tag"), "timestamp": time})
     return Tables(ratings, items, tags=tags)
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bpfis.data.cells.numbers import numbers
 from bpfis.data.errors import DataError
-from bpfis.data.tables import numbers, read_table
+from bpfis.data.tables import read_table
 
 
 class Tables(NamedTuple):

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import NO_VALUE
+from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import FLAGS
-from bpfis.data.columns import Reading, find_column, folded, match_column, no_column
+from bpfis.data.columns import Reading, folded, match_column, no_column
 from bpfis.data.encoding.fields import Entries, Field, judge
 from bpfis.data.encoding.ids import IdColumn, Ids
 from bpfis.data.encoding.interactions import Columns, Interactions
 from bpfis.data.encoding.rows import Rows
-from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes
-from bpfis.data.errors import DataError, source_of, warn
+from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes, encoding_note
+from bpfis.data.errors import DataError, source_of
 
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
 
@@ -62,7 +63,8 @@ def check_kinds(kinds: Mapping[str, str], frames: list[pd.DataFrame]) -> None:
 
 def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
     source, dropped = source_of(read.frame), len(read.frame) - len(rows)
-    notes = {"user": f"rows left out: {read.left_out:,}" * bool(read.left_out)}
+    left_out = f"rows left out: {read.left_out:,}" * bool(read.left_out)
+    notes = {"user": "; ".join(filter(None, [left_out, encoding_note(read.frame)]))}
     how = "dropped, keeping the last" if rows.weight is None else "added up"
     notes["item"] = f"repeated rows {how}: {dropped:,}" * bool(dropped)
     readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
@@ -85,7 +87,10 @@ def judge_context(
     frame, found = read.frame, Found()
     others = [column for column in frame.columns if column not in read.roles.values()]
     others = [column for column in others if str(column) != read.rules.weight]
-    wanted = others if asked.context is None and read.feedback != "choices" else []
+    # As context, a time would keep a user's old rating beside their new one.
+    dated = [c for c in others if c == read.time or apparent_kind(frame[c]) == "date"]
+    usual = asked.context is None and read.feedback != "choices"
+    wanted = [c for c in others if usual and (c not in dated or folded(c) in asked.kinds)]
     for name in asked.context or ():
         if (column := match_column(frame, [name])) is None:
             raise no_column(frame, f"context column named {name!r}")
@@ -93,10 +98,10 @@ def judge_context(
             raise DataError(f"{source_of(frame)}: {name!r} is an id, response or weight")
         wanted.append(column)
 
-    sides, time = {"item": read.items, "user": read.users}, find_column(frame, "time", asked.time)
+    sides = {"item": read.items, "user": read.users}
     merged: dict[str, list[Any]] = {side: [] for side in sides}
     for column in others:
-        in_doubt = asked.context is None and column != time
+        in_doubt = asked.context is None and column != read.time
         side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
         if any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
             found.skip(frame, column, f"the {side} table has it too")
@@ -104,28 +109,25 @@ def judge_context(
             merged[side].append(column)
         elif column in wanted:
             found.read(frame, column, "context", asked)
-            if (
-                in_doubt
-                and found.readings[-1].features
-                and describes(read.items, frame[column], 0.05)
-            ):
-                warn(
-                    frame,
-                    f"{column} has one value for nearly every item, but not for all, so it is "
-                    "context, which recommendations leave out; move it to the table of items, or "
-                    f"pass `context=[{str(column)!r}]` if it is context",
+            in_doubt &= found.readings[-1].features > 0
+            if in_doubt and describes(read.items, frame[column], 0.05):
+                raise DataError(
+                    f"{source_of(frame)}: {column} has one value for nearly every item, but not "
+                    "for all; if it describes items, move it to `item_features=`, and if it is "
+                    f"context, pass `context=[{str(column)!r}]`"
                 )
+        elif column == read.time:
+            found.skip(frame, column, "", "ignored" if read.feedback == "clicks" else "time")
         else:
+            named = asked.context is not None
             implicit = "implicit feedback: name it as the weight if it counts, or as context"
-            found.skip(frame, column, implicit if asked.context is None else "not named as context")
-    if read.response is not None and asked.response is None:
-        column = read.roles["response"]
-        if others and describes(read.items, frame[column]):
-            warn(
-                frame,
-                f"{column} has one value for each item, like an average and not a user's own; "
-                "name the response with `response=`",
-            )
+            found.skip(frame, column, "not named as context" if usual or named else implicit)
+    column = None if read.response is None or asked.response else read.roles["response"]
+    if column is not None and others and describes(read.items, frame[column]):
+        raise DataError(
+            f"{source_of(frame)}: {column} has one value for each item, like an average; name the "
+            "response with `response=`, or if there is none, pass `likelihood='softmax'`"
+        )
     return found, merged
 
 
@@ -133,7 +135,9 @@ def judge_tables(tables: list[FeatureTable], rated: IdColumn, asked: Columns) ->
     """One side's tables. `rated` holds that side's ids in the ratings."""
     found, taken = [], set()
     for number, table in enumerate(tables):
-        found.append(_judge_table(table, number, check_join(table, rated), asked))
+        found.append(
+            _judge_table(table, number, check_join(table, rated, asked.skip_missing), asked)
+        )
         for new in found[-1].entries:
             if folded(new.column) in taken:
                 raise DataError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from bpfis.data.cells.lists import as_vector, list_style, members, vector_size
 from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import folded, name_and_type, words_of
 from bpfis.data.encoding.ids import natural_order
-from bpfis.data.errors import refuse, shown, warn
+from bpfis.data.errors import DataError, refuse, shown, source_of
 
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
@@ -23,13 +24,17 @@ NEARLY_ALL = 0.9
 MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 
 _IDENTIFIER = "nearly all distinct, like an identifier or free text"
-_CODE_WORDS = frozenset(
-    {"id", "ids", "zip", "zipcode", "postcode", "postal", "code", "isbn", "sku", "phone"}
-    | {"tag", "tags", "genre", "genres", "category", "categories", "cluster", "type", "occupation"}
+_CODE_NOUNS = (
+    "id ids zip zipcode postcode postal code isbn sku phone tag tags genre genres category "
+    "categories subcategory cat cluster type occupation brand manufacturer vendor seller supplier "
+    "publisher author store shop department dept aisle city state province region country language "
+    "colour color gender segment group class channel device platform"
 )
+CODE_WORDS = frozenset(_CODE_NOUNS.split())
 _AMOUNT_WORDS = frozenset({"n", "num", "count", "is", "has"})
 _ROW_NUMBERS = ("index", "level0", "rowname", "rownames", "rownumber", "rowid", "indexlevel0")
 _ZERO_PADDED = re.compile(r"0\d{2,}")
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
 _PARSERS = {"date": try_dates, "time": try_times}
 
 
@@ -58,7 +63,14 @@ class Field:
 
     @cached_property
     def code_of(self) -> dict[str, int]:
-        return {value: code for code, value in enumerate(self.values)}
+        """By each value, and by its plain spelling."""
+        codes = {value: code for code, value in enumerate(self.values)}
+        return {spelling(value): code for value, code in codes.items()} | codes
+
+
+def spelling(value: str) -> str:
+    """What the spellings of one category share: `Sci-Fi`, `sci fi` and `SciFi`."""
+    return _BETWEEN_LETTERS.sub("", value).casefold()
 
 
 class Entries(NamedTuple):
@@ -101,16 +113,18 @@ def judge(
     boxed = cells.dtype == object or isinstance(cells.dtype, pd.ArrowDtype)
     has_lists = boxed and any(isinstance(cell, LISTS) for cell in cells)
     field, words = Field(side, name, "numeric"), words_of(column)
-    coded = codes or (words[-1] in _CODE_WORDS and words[0] not in _AMOUNT_WORDS)
+    noun = words[-2] if words[1:] and words[-1] in ("l", "level", "lvl", "no") else words[-1]
+    coded = codes or (noun in CODE_WORDS and words[0] not in _AMOUNT_WORDS)
     coded = kind is None and (declared == "token" or (coded and declared != "float"))
     if kind == "numeric" or (kind is None and declared != "token_seq"):
         single = not has_lists and declared != "float_seq" and (kind or not _zero_padded(cells))
         if single and (judged := _judge_numbers(frame, column, field, bool(kind), coded)):
             return judged
         if (size := vector_size(cells)) > MAX_FEATURES:
-            note = f"vectors of {size:,} numbers, and the limit is {MAX_FEATURES:,} features"
-            warn(frame, f"{column} is not used, as it holds {note}; shorten them, as by PCA")
-            return Judged(note)
+            raise DataError(
+                f"{source_of(frame)}: {column} holds vectors of {size:,} numbers, and the limit is "
+                f"{MAX_FEATURES:,}; shorten them, or pass `kinds={{{name!r}: 'ignored'}}`"
+            )
         if size:
             return _judge_vectors(cells, field, size)
         if kind:
@@ -133,10 +147,10 @@ def _judge_categories(
             return Judged(_IDENTIFIER)
     separator, notation = list_style(found.tolist(), kind)
     split = [members(cell, separator, notation) for cell in found.tolist()]
-    uses: dict[str, int] = {}
+    uses = Counter[str]()
     for cell, count in zip(split, counts.tolist(), strict=True):
         for value in cell:
-            uses[value] = uses.get(value, 0) + count
+            uses[value] += count
     if not uses:
         return Judged("empty")
     if not forced and _nearly_all_distinct(np.array(list(uses.values()))):
@@ -146,7 +160,8 @@ def _judge_categories(
     else:
         coded = not forced and all(value.isdigit() for value in uses)
         kind, note = "categorical", "numbers read as codes" * coded
-    values = tuple(sorted(uses, key=natural_order))
+    commonest = {spelling(value): value for value in sorted(uses, key=lambda x: (uses[x], x))}
+    values = tuple(sorted(commonest.values(), key=natural_order))
     field = dataclasses.replace(
         field, kind=kind, values=values, separator=separator, notation=notation
     )
@@ -184,7 +199,7 @@ def _judge_numbers(
     if not forced and kind == "numeric" and ((known == 0) | (known == 1)).all():
         field = dataclasses.replace(field, kind="indicator", notation=notation)
         return Judged("yes or no" + note, field, _number_entries(field, cells, parsed))
-    if coded:
+    if coded and (kind != "numeric" or not (known % 1).any()):
         return None
     if (scaling := _centre_and_scale(known)) is None:
         return Judged("constant")
@@ -257,8 +272,10 @@ def _number_entries(field: Field, cells: pd.Series, parsed: Parsed) -> Entries:
 
 
 def _category_entries(field: Field, rows: np.ndarray, split: list[list[str]]) -> Entries:
-    unknown = sorted({value for cell in split for value in cell if value not in field.code_of})
-    known = [[field.code_of[value] for value in cell if value in field.code_of] for cell in split]
+    met = {value for cell in split for value in cell}
+    codes = {x: field.code_of.get(x, field.code_of.get(spelling(x))) for x in met}
+    unknown = [*{spelling(x): x for x in sorted(met) if codes[x] is None}.values()]
+    known = [{codes[value] for value in cell} - {None} for cell in split]
     sizes = np.array([*map(len, known), 0])  # the last is for missing cells
     flat = np.array([code for cell in known for code in cell], np.int32)
     size = sizes[rows]

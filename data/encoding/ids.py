@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import FORMULA, distinct, key_of
+from bpfis.data.cells import FORMULA, NO_VALUE, distinct, key_of
 from bpfis.data.errors import refuse
 
 Id = int | str
@@ -16,6 +16,22 @@ Id = int | str
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d\d")
+
+
+# What exports write for a missing id. The words of NO_VALUE can also be real ids.
+PLACEHOLDERS = ("(not set)", "(none)", "(null)", "(unknown)", "\\n", "#n/a", "<na>", "undefined")
+
+
+def placeholders(ids: pd.Series) -> list[str]:
+    """The words that stand for a missing id here: those among numbers, or in a heap."""
+    codes, values = distinct(ids)
+    if values.dtype.kind in "iuf" or not len(values):
+        return []
+    keys, counts = values.astype(str).str.lower(), np.bincount(codes[codes >= 0])
+    doubtful = keys.isin([*NO_VALUE, "unknown"])
+    numbered = len(keys) > 10 and keys[~doubtful & ~keys.isin(PLACEHOLDERS)].str.isdigit().all()
+    heaped = counts > max(3 * np.median(counts), counts[~doubtful].max(initial=0))
+    return [*PLACEHOLDERS, *keys[doubtful & (numbered | heaped)]]
 
 
 def natural_order(key: str) -> tuple[int, int, str]:
@@ -52,7 +68,10 @@ def read_ids(frame: pd.DataFrame, column: Any, advice: str = "") -> IdColumn:
 
     if found.dtype.kind == "f":
         limit = 2.0**24 if np.asarray(found).dtype == np.float32 else 2.0**53
-        check(abs(found) >= limit, "is {}, a float too large to be exact; read ids as text")
+        # With a fraction that fills the float's digits, as in 1043808554.1693434754, some are lost.
+        full = [x % 1 and float(f"{x:.{int(np.log10(limit)) - 1}g}") != x for x in values]
+        lost = (abs(found) >= limit) | np.array(full, bool)
+        check(lost, "is {}, a float too long to be exact; read ids as text, as with dtype=str")
     if found.dtype == object and len(codes) and not isinstance(frame[column].iloc[0], tuple):
         check([isinstance(value, tuple) for value in values], "holds a list; give one id a row")
     keys = list(map(key_of, values))
@@ -83,7 +102,8 @@ class Ids:
 
     @classmethod
     def of(cls, values: Sequence[Id]) -> Self:
-        return cls(_as_index(values), {str(value): code for code, value in enumerate(values)})
+        keys = (key_of(x) if str(x).startswith('="') else str(x) for x in values)
+        return cls(_as_index(values), dict(zip(keys, range(len(values)), strict=True)))
 
     def extended(self, columns: Sequence[IdColumn]) -> Self:
         """These ids, then the new ones of `columns` in their natural order."""

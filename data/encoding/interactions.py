@@ -1,6 +1,6 @@
 """The table of interactions: each column's role, which rows count, and what the response is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,11 +9,15 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
+from bpfis.data.cells.dates import apparent_kind, looks_timed
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
-from bpfis.data.columns import find_column, folded, match_column, no_column, words_of
-from bpfis.data.encoding.ids import IdColumn, read_ids
+from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
+from bpfis.data.encoding import responses
+from bpfis.data.encoding.fields import CODE_WORDS
+from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
 from bpfis.data.errors import DataError, refuse, source_of, warn
+from bpfis.data.tables.frames import below_headers, one_row_each
 
 FEEDBACK = ("ratings", "clicks", "choices")
 MAX_RESPONSE = 1e100  # the variance of anything much larger overflows
@@ -24,6 +28,7 @@ _LESS_SURE = ("overall", "feedback", "starrating", "reviewscore", "reviewrating"
 _RATING_WORDS = {"rating", "ratings", "stars", "star", "score", "grade", "vote"}
 _QUANTITY_WORDS = {"quantity", "qty", "units", "plays", "playcount", "clicks", "purchases"}
 _NO_OPINION = {"id", "day", "weekday", "dow", "month", "hour", "count", "position", "price", "is"}
+_NO_OPINION |= {"weekend", "holiday", "rank", "page", "week", "season"}
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,9 @@ class Columns:
             markers = None if unrated is None else np.ravel(unrated).astype(float).tolist()
         except (TypeError, ValueError):
             raise DataError(f"`unrated=` takes numbers, not {unrated!r}") from None
+        context = [context] if isinstance(context, str) else context
         return cls(
-            context=[context]
-            if isinstance(context, str)
-            else None
-            if context is None
-            else [*context],
+            context=None if context is None else [*context],
             kinds={folded(column): kind for column, kind in (kinds or {}).items()},
             unrated=markers,
             **rest,
@@ -71,6 +73,8 @@ class RowRules:
     notation: Notation = UNSETTLED
     weight: str | None = None  # the column of each choice's strength
     events: dict[str, float] | None = None  # what its values weigh, unless they are numbers
+    blanks: Sequence[str] = ()  # what stands for a missing id, in lower case
+    words: dict[str, float] | None = None  # the numbers that a response's words stand for
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,7 @@ class Interactions:
     rules: RowRules
     left_out: int = 0
     weight: np.ndarray | None = None
+    time: Any = None  # the column
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users
@@ -93,6 +98,7 @@ class Interactions:
 
 def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> Interactions:
     """Read a table to fit. `feedback` is one of FEEDBACK, or "auto" to go by the response."""
+    frame = one_row_each(below_headers(frame), asked.user, asked.item)
     roles = _find_roles(frame, asked)
     weight, events = parsed(asked.weight)
     if weight is not None:
@@ -102,26 +108,31 @@ def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> In
     if column is None and (feedback in ("ratings", "clicks") or asked.unrated):
         needs = "unrated values" if asked.unrated else feedback
         raise no_column(frame, "response column", f"; {needs} need one, named with `response=`")
-    rules = RowRules(asked.skip_missing, tuple(asked.unrated or ()))
+    doubted = [roles[r] for r in ("user", "item") if folded(roles[r]) not in asked.kinds]
+    blanks = tuple(sorted({word for ids in doubted for word in placeholders(frame[ids])}))
+    words = None if column is None else responses.scale_of(frame[column])
+    rules = RowRules(asked.skip_missing, tuple(asked.unrated or ()), blanks=blanks, words=words)
     if column is not None and feedback != "choices":
-        read = read_interactions(frame, roles, "ratings", rules)
+        read = _not_empty(read_interactions(frame, roles, "ratings", rules))
+        response = read.frame, column, np.asarray(read.response)
         if feedback == "auto":
-            feedback = _feedback_of(_not_empty(read))
-            _warn_of_counts(read)
-        if feedback == "ratings" and asked.unrated is None:
-            _warn_of_unrated(read)
+            feedback = responses.feedback_of(*response)
+            responses.check_tail(*response)
+        if feedback == "ratings" and asked.unrated != []:
+            responses.check_scale(*response, rules.unrated)
         if feedback != "choices":
-            return _not_empty(_checked(replace(read, feedback=feedback)))
+            return _with_time(_checked(replace(read, feedback=feedback)), asked)
 
     counts = [c for c in frame if _QUANTITY_WORDS & {*words_of(c)} and c not in roles.values()]
-    if column is not None and {*_levels(frame, column)} in ({0}, {1}, {0, 1}, {-1, 1}):
+    likes = words is not None and min(words.values()) < 0
+    if column is not None and (likes or {*_levels(frame, column)} in ({0}, {1}, {0, 1}, {-1, 1})):
         counts.append(column)
     counts = [c for c in counts if asked.kinds.get(folded(c)) != "ignored" and c != weight]
     weight = None if weight is None else str(weight)
     rules = replace(rules, positive=tuple(map(str, counts)), weight=weight, events=events)
-    read = _not_empty(read_interactions(frame, roles, "choices", rules))
+    read = _with_time(_not_empty(read_interactions(frame, roles, "choices", rules)), asked)
     if feedback == "auto":
-        warn_of_response(read, asked)
+        check_unused(read, asked)
     return read
 
 
@@ -130,9 +141,16 @@ def read_interactions(
 ) -> Interactions:
     """Read a table whose roles and rules are settled."""
     column, response, given = roles.get("response"), None, len(frame)
+    if rules.words and column is not None:
+        frame = frame.copy(deep=False)
+        frame[column] = responses.in_numbers(frame[column], rules.words)
     if rules.skip_missing:
-        needed = [role for role in roles if role != "response" or feedback != "choices"]
-        frame = frame[~np.any([_missing(frame, roles[role], role) for role in needed], 0)]
+        blanks = {roles[role]: {"", *rules.blanks} for role in ("user", "item")}
+        blanks |= {} if feedback == "choices" else {column: set(NO_VALUE)}
+        frame = frame[~np.any([_among(frame[c], words, True) for c, words in blanks.items()], 0)]
+    for ids in (roles["user"], roles["item"]) if rules.blanks else ():
+        keep = f"{_SKIP}, and if it is an id, `kinds={{{str(ids)!r}: 'categorical'}}` keeps it"
+        refuse(frame, ids, _among(frame[ids], rules.blanks), "is {}, which stands for no id", keep)
     if rules.unrated and column is not None:
         frame = frame[~np.isin(try_numbers(frame, column, rules.notation).values, rules.unrated)]
     for name in rules.positive:
@@ -188,7 +206,7 @@ def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
     roles = {role: find_column(frame, role, getattr(asked, role)) for role in ("user", "item")}
     found = find_column(frame, "response", asked.response)
     if found is None and (other := match_column(frame, _LESS_SURE)) is not None:
-        found = other if len(_levels(frame, other)) else None
+        found = other if len(_levels(frame, other)) or responses.scale_of(frame[other]) else None
     # A column that the user has given another part is not the response, whatever its name.
     taken = {folded(column) for column in (*roles.values(), *(asked.context or ()))}
     if found is not None and (asked.response is not None or folded(found) not in taken):
@@ -199,10 +217,11 @@ def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
     return roles
 
 
-def _missing(frame: pd.DataFrame, column: Any, role: str) -> np.ndarray:
-    codes, values = distinct(frame[column])
-    blank = NO_VALUE if role == "response" else {""}  # NA is an id like any other
-    return np.array([*(key_of(value).lower() in blank for value in values), True])[codes]
+def _among(cells: pd.Series, words: Collection[str], missing: bool = False) -> np.ndarray:
+    codes, values = distinct(cells)
+    return np.array([*(key_of(value).lower() in words for value in values.tolist()), missing])[
+        codes
+    ]
 
 
 def _numbers_if_any(frame: pd.DataFrame, column: Any) -> np.ndarray:
@@ -231,70 +250,49 @@ def _positives(frame: pd.DataFrame, column: Any) -> pd.DataFrame:
     return frame[~none]
 
 
-def _feedback_of(read: Interactions) -> str:
-    column, values = read.roles["response"], np.asarray(read.response)
-    if values.min() < values.max():
-        return "clicks" if ((values == 0) | (values == 1)).all() else "ratings"
-    if values[0] == 1:
-        return "choices"
-    advice = "`likelihood='softmax'` takes each row as a choice"
-    warn(read.frame, f"every {column} is {values[0]:g}, so there is no taste to learn; {advice}")
-    return "ratings"
-
-
-def _warn_of_counts(read: Interactions) -> None:
-    """Plays and quantities have a long tail, which a Normal would spend itself on."""
-    values, column = np.asarray(read.response), read.roles["response"]
-    tailed = values.min() >= 0 and values.max() > 30 * max(np.median(values), 1)
-    if tailed and not (values % 1).any():
-        warn(
-            read.frame,
-            f"{column} runs up to {values.max():g} with a median of {np.median(values):g}, like a "
-            f"count and not a rating; for plays or quantities, pass `weight={str(column)!r}` "
-            "instead, and if it is a rating, `likelihood='normal'`",
-        )
-
-
-def _warn_of_unrated(read: Interactions) -> None:
-    """Few people give the very lowest rating, so a heap of rows below the rest is a marker."""
-    values = np.asarray(read.response)
-    if not len(values) or (low := values.min()) not in (0, -1) or values.max() > 100:
-        return
-    levels, counts = np.unique(values, return_counts=True)
-    if len(levels) < 4:
-        return
-    heap = counts[0] > max(2 * counts[1], 0.05 * len(values), 4)
-    # Counts also heap at 0, but then fall away; ratings gather in the upper part of their scale.
-    high = np.average(levels[1:], weights=counts[1:]) > 0.45 * levels[-1] >= 1
-    if (heap and high and levels[1] >= 0) or (low == -1 and levels[1] > 0 and levels[-1] >= 3):
-        warn(
-            read.frame,
-            f"{read.roles['response']} is {low:g} in {counts[0]:,} of {len(values):,} rows, and "
-            f"otherwise from {levels[1]:g} to {levels[-1]:g}; if {low:g} means unrated, pass "
-            f"`unrated=[{low:g}]`, and if it is a rating, `unrated=[]`",
-        )
-
-
-def warn_of_response(read: Interactions, asked: Columns) -> None:
-    """Of a column that looks like a response, in a table that has none by name."""
-    frame, roles = read.frame, read.roles
-    time = find_column(frame, "time", asked.time)
-    settled = {*asked.kinds, *map(folded, [*roles.values(), time, *(asked.context or ())])}
+def check_unused(read: Interactions, asked: Columns) -> None:
+    """Refuse a column that looks like a response, in a table that has none by name."""
+    frame, known = read.frame, [*read.roles.values(), read.time, read.rules.weight]
+    settled = {*asked.kinds, *map(folded, [*known, *(asked.context or ())])}
     for column in frame.columns:
         words = set(words_of(column))
         named = bool(words & _RATING_WORDS)
         if folded(column) in settled or (not named and words & (_QUANTITY_WORDS | _NO_OPINION)):
             continue
-        levels = _levels(frame, column)
-        if len(levels) < 2:
-            continue
-        stars = levels[0] >= -1 and levels[-1] <= 10 and not (levels % 0.5).any()
-        if named or (
-            stars and all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
-        ):
-            warn(
-                frame,
-                f"{column} runs from {levels[0]:g} to {levels[-1]:g}, like a response, but is not "
-                f"used, so every row counts as a choice; pass `response={str(column)!r}` to fit "
-                f"it, or `kinds={{{str(column)!r}: 'ignored'}}` if that is right",
+        levels, use = _levels(frame, column), f"`response={str(column)!r}`"
+        stars = (
+            len(levels) > 1 and levels[0] >= -1 and levels[-1] <= 10 and not (levels % 0.5).any()
+        )
+        if not len(levels) and responses.scale_of(frame[column], 0):
+            stars = True
+            if not responses.scale_of(frame[column], 0.99):  # likes among other events
+                use = f"`weight={str(column)!r}` with a weight for each of its values"
+        own = stars and all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
+        if own or (named and len(levels) > 1):
+            raise DataError(
+                f"{source_of(frame)}: {column} looks like a response; to use it, pass {use}, and "
+                f"to count every row as a choice, `kinds={{{str(column)!r}: 'ignored'}}`"
             )
+
+
+def _with_time(read: Interactions, asked: Columns) -> Interactions:
+    """With its column of times: the one named, or of a usual name, or else the only one."""
+    frame = read.frame
+    if asked.time is not None:
+        return replace(read, time=find_column(frame, "time", asked.time))
+    taken = [*read.roles.values(), read.rules.weight]
+    free = [c for c in frame if c not in taken and folded(c) not in asked.kinds]
+    found = [c for name in NAMES["time"] for c in free if folded(c) == name]
+    found = [c for c in found if apparent_kind(frame[c]) in ("date", "numeric")][:1] or [
+        column
+        for column in free
+        if words_of(column)[-1] not in CODE_WORDS
+        and looks_timed(frame, column)
+        and all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
+    ]
+    if len(found) > 1:
+        raise DataError(
+            f"{source_of(frame)}: {' and '.join(map(str, found))} each hold times; say which is "
+            f"the row's, as in `time={str(found[0])!r}`"
+        )
+    return replace(read, time=found[0] if found else None)

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.columns import folded, match_column
-from bpfis.data.encoding.fields import MAX_FEATURES, Entries, Field, entries
+from bpfis.data.encoding.fields import MAX_FEATURES, Entries, Field, entries, spelling
 from bpfis.data.encoding.ids import Ids, natural_order
 from bpfis.data.encoding.shapes import FeatureTable
 from bpfis.data.errors import DataError, place, shown
@@ -39,12 +39,12 @@ class Matrices:
         self, frames: Sequence[tuple[pd.DataFrame, str]], wanted: Callable[[Field], bool]
     ) -> dict[Field, tuple[str, ...]]:
         """What later tables, each given with its side, hold that the `wanted` fields lack."""
-        new: dict[Field, set[str]] = {}
+        new: dict[Field, dict[str, str]] = {}
         for frame, side in frames:
             for field, found in self.read(frame, side).items():
                 if found.unknown and field.values and not field.numeric and wanted(field):
-                    new.setdefault(field, set()).update(found.unknown)
-        return {field: tuple(sorted(values, key=natural_order)) for field, values in new.items()}
+                    new.setdefault(field, {}).update({spelling(x): x for x in found.unknown})
+        return {field: tuple(sorted(x.values(), key=natural_order)) for field, x in new.items()}
 
     def context(
         self, frame: pd.DataFrame, found: Mapping[Field, Entries] | None = None

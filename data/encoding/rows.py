@@ -1,15 +1,14 @@
 """Encoded rows, and the rule for rows that repeat."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from bpfis.data.cells.dates import moments
 from bpfis.data.encoding.interactions import Interactions
-from bpfis.data.errors import DataError, warn
+from bpfis.data.errors import warn
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,8 @@ def repeats(rows: Rows, feedback: str) -> np.ndarray:
     return keep
 
 
-def without_repeats(rows: Rows, read: Interactions, time: Any) -> Rows:
-    """`repeats` applied, with the column `time`, if any, deciding between two ratings."""
+def without_repeats(rows: Rows, read: Interactions) -> Rows:
+    """`repeats` applied, with the rows' times, if any, deciding between two ratings."""
     keep = repeats(rows, read.feedback)
     if keep.all():
         return rows
@@ -80,12 +79,9 @@ def without_repeats(rows: Rows, read: Interactions, time: Any) -> Rows:
     keys = pd.Series(rows.keys())
     tied = np.flatnonzero(keys.isin(keys[~keep]))
     table = pd.DataFrame({"key": keys[tied], "rating": np.asarray(rows.response)[tied], "time": 0})
-    cause = "remove the repeats, or name a column of times with `time=`"
-    if time is not None:
-        try:
-            table["time"], cause = moments(read.frame, time)[tied], f"they have the same {time}"
-        except DataError as error:
-            cause = f"{time} cannot order them: {error}"
+    cause = "if another order is right, name a column of times with `time=`"
+    if rows.time is not None:
+        table["time"], cause = rows.time[tied], f"they have the same {read.time}"
     newest = table[table["time"] == table.groupby("key")["time"].transform("max")]
     if undecided := (newest.groupby("key")["rating"].nunique() > 1).sum():
         warn(

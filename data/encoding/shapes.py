@@ -13,12 +13,13 @@ import pandas as pd
 from bpfis.data.cells import distinct, key_of
 from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import try_numbers
-from bpfis.data.columns import NAMES, folded, match_column, no_column, prepared, words_of
+from bpfis.data.columns import NAMES, folded, match_column, no_column, words_of
 from bpfis.data.encoding.fields import is_row_number
 from bpfis.data.encoding.ids import IdColumn, read_ids
 from bpfis.data.errors import DataError, shown, source_of, warn
+from bpfis.data.tables.frames import Table, below_headers, prepared
 
-Tables: TypeAlias = pd.DataFrame | Sequence[pd.DataFrame] | None
+Tables: TypeAlias = Table | Sequence[Table] | None
 
 WEIGHTS = ("weight", "count", "relevance", "tagweight", "tagcount", "frequency", "n")
 MAX_PIVOTED = 50_000_000  # cells
@@ -78,15 +79,31 @@ def feature_tables(tables: Tables, side: str, id_name: str) -> list[FeatureTable
     )
     found = []
     for number, given in enumerate(frames):
-        frame = prepared(given, f"{side}_features" + f"[{number}]" * (len(frames) > 1))
+        name = f"{side}_features" + f"[{number}]" * (len(frames) > 1)
+        frame = below_headers(prepared(given, name))
         names = (id_name, *NAMES[side][:2], "id", *NAMES[side], f"{folded(id_name)}s")
         if (column := match_column(frame, names)) is None:
             raise no_column(frame, f"{side} column", f"; call it, or the index, {id_name!r}")
-        found.append(FeatureTable(frame, side, column, read_ids(frame, column)))
+        ids = read_ids(frame, column)
+        found.append(FeatureTable(_filled_down(frame, ids), side, column, ids))
     return found
 
 
-def check_join(table: FeatureTable, rated: IdColumn) -> str:
+def _filled_down(frame: pd.DataFrame, ids: IdColumn) -> pd.DataFrame:
+    """A shop lists a row for each size, and fills the product's own cells on its first alone."""
+    if len(ids.keys) < len(frame):
+        first = np.unique(ids.codes, return_index=True)[1]
+        for column in frame.columns[frame.count() == frame.iloc[first].count()]:
+            frame[column] = frame[column].array[first[ids.codes]]
+    return frame
+
+
+def encoding_note(frame: pd.DataFrame) -> str:
+    name = frame.attrs.get("encoding", "utf-8").lower()
+    return "" if name.startswith(("utf-8", "utf8", "ascii")) else f"text read as {name}"
+
+
+def check_join(table: FeatureTable, rated: IdColumn, skip_missing: bool) -> str:
     """Refuse or warn if the table misses the ratings' ids, and count the gaps for a note."""
     frame, side = table.frame, table.side
     listed, wanted = set(table.ids.keys), set(rated.keys)
@@ -101,19 +118,19 @@ def check_join(table: FeatureTable, rated: IdColumn) -> str:
         )
     # Most items have no tags, so a long table is in doubt only if its own ids miss as well.
     most = 2 * len(missing) > len(wanted) and (not table.long or 2 * len(cold) > len(listed))
-    if cause or most:
-        cause = cause or f", such as {shown(min(missing))}; check that it holds the same ids"
-        warn(
-            frame,
-            f"{table.id_column} lacks {len(missing):,} of the {len(wanted):,} rated {side}s, "
-            f"which get no features from it{cause}",
-        )
+    lacks = f"{table.id_column} lacks {len(missing):,} of the {len(wanted):,} rated {side}s"
+    if cause and not skip_missing:
+        otherwise = "or if they are different ones, pass `skip_missing=True`"
+        raise DataError(f"{source_of(frame)}: {lacks}{cause}, {otherwise}")
+    if most:
+        warn(frame, f"{lacks}, such as {shown(min(missing))}, which get no features from it")
     notes = {
         "long table": table.long,
         f"the next columns have one value for each {side}, so they describe it": table.merged,
         f"one column for each {table.pivoted and table.pivoted[0]}": table.pivoted,
         f"{side}s missing from this table, with no features from it: {len(missing):,}": missing,
         f"{side}s with no ratings: {len(cold):,}": cold,
+        encoding_note(frame): encoding_note(frame) and not table.merged,
     }
     return "; ".join(note for note, holds in notes.items() if holds)
 
@@ -141,7 +158,8 @@ def names_and_values(table: FeatureTable, settled: Collection[str]) -> tuple[str
     if len(columns) > 2:
         before = [c for c, next_one in pairwise(columns) if next_one in values]
         names = [c for c in names if words_of(c)[-1] in _NAME_WORDS]
-        names = names or [c for c in before if apparent_kind(frame[c]) is None]
+        varied = (c for c in before if table.ids.conflicts(frame[c]))
+        names = names or [c for c in varied if apparent_kind(frame[c]) is None]
     elif not values:
         values = [c for c in columns if folded(c) in WEIGHTS] or columns[1:]
         names = [c for c in columns if c not in values]

@@ -2,6 +2,9 @@
 
 import csv
 import io
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +15,47 @@ import pyarrow.csv as arrow_csv
 
 from bpfis.data.cells import FORMULA
 from bpfis.data.errors import DataError
-from bpfis.data.tables.layout import Layout, one_character_apart
+from bpfis.data.tables.layout import Layout, find_layout, one_character_apart
+
+_TABBED = re.compile(rb'[^",;]*(\t|\||::)[^",;]*')
+_STRAY = re.compile(rb'(^|[\t|]|::)"(?!([^"\n]|"")*"([\t|]|::|$))', re.MULTILINE)
+_UNQUOTED = "if quotation marks are plain text here, pass `quoted=False`"
 
 
-def read_delimited(data: bytes, source: str, layout: Layout, quoted: bool) -> pd.DataFrame:
-    """Categorical text, indexed by line."""
+def read_delimited(
+    data: bytes,
+    source: str,
+    columns: Sequence[str] | None,
+    header: bool,
+    separator: str | None,
+    quoted: bool | None,
+) -> pd.DataFrame:
+    """Categorical text, indexed by line. Where `quoted` is None, the file shows how it quotes."""
+
+    def read(data: bytes, quoted: bool | None, checked: bool = False) -> pd.DataFrame:
+        layout = find_layout(data, source, columns, header, separator, quoted is not False)
+        frame = _table(data, source, layout, quoted, checked)
+        frame.attrs["separator"] = layout.separator
+        return frame
+
+    # Tabs and bars seldom need quoting, so there a cell may simply start with a quotation mark.
+    first = data[: data.find(b"\n")]
+    if quoted is None and b'"' in data and _TABBED.fullmatch(first) and _STRAY.search(data):
+        with suppress(DataError):
+            return read(data, False)
+    if quoted is not False and b'\\"' in data:
+        with suppress(DataError):
+            return read(data, quoted, checked=True)
+        # Databases write \" for "".
+        data = re.sub(rb'\\(["\\])', lambda mark: mark[1].replace(b'"', b'""'), data)
+    return read(data, quoted)
+
+
+def _table(
+    data: bytes, source: str, layout: Layout, quoted: bool | None, checked: bool
+) -> pd.DataFrame:
     data, separator = one_character_apart(data, layout.separator)
-    layout = replace(layout, separator=separator)
+    layout, quotes = replace(layout, separator=separator), quoted is not False
     if not data.endswith(b"\n"):
         data += b"\n"
     start = 0
@@ -43,8 +80,8 @@ def read_delimited(data: bytes, source: str, layout: Layout, quoted: bool) -> pd
                 arrow_csv.ReadOptions(column_names=fields, use_threads=False, block_size=1 << 24),
                 arrow_csv.ParseOptions(
                     delimiter=layout.separator,
-                    quote_char='"' if quoted else False,
-                    newlines_in_values=quoted,
+                    quote_char='"' if quotes else False,
+                    newlines_in_values=quotes,
                     ignore_empty_lines=False,
                     invalid_row_handler=on_ragged,
                 ),
@@ -56,7 +93,8 @@ def read_delimited(data: bytes, source: str, layout: Layout, quoted: bool) -> pd
 
     lines = pd.RangeIndex(layout.lines_above + 1, layout.lines_above + 1 + line_count)
     last_line = data[data.rfind(b"\n", 0, -1) + 1 :]
-    if table.num_rows + len(blank_rows) != line_count or (quoted and last_line.count(b'"') % 2):
+    spans = table.num_rows + len(blank_rows) != line_count
+    if checked or spans or (quotes and last_line.count(b'"') % 2):
         lines = pd.Index(_first_lines(data, start, source, layout, quoted))
     if blank_rows:
         lines = lines.delete(blank_rows)
@@ -64,6 +102,9 @@ def read_delimited(data: bytes, source: str, layout: Layout, quoted: bool) -> pd
     cells = {}
     for field, name in enumerate(layout.names):
         column = _as_categorical(table.column(field))
+        if field >= layout.named and len(column.categories):
+            found = f"expected {layout.named} fields but found {field + 1}"
+            raise DataError(f"{source}, line {lines[(column.codes >= 0).argmax()]}: {found}")
         if name or len(column.categories):
             own = name[1:] if name.startswith("'") and FORMULA.match(name) else name
             cells[own or f"Unnamed: {field}"] = column
@@ -88,7 +129,9 @@ def _as_categorical(column: pa.ChunkedArray) -> pd.Categorical:
     return pd.Categorical.from_codes(codes.copy(), pd.Index(values.to_pandas()), validate=False)
 
 
-def _first_lines(data: bytes, start: int, source: str, layout: Layout, quoted: bool) -> list[int]:
+def _first_lines(
+    data: bytes, start: int, source: str, layout: Layout, quoted: bool | None
+) -> list[int]:
     """The line on which each row starts; raises at the first malformed row.
 
     Arrow counts rows, not lines, and lets a stray quote swallow the rows after it. So this slower
@@ -99,7 +142,7 @@ def _first_lines(data: bytes, start: int, source: str, layout: Layout, quoted: b
     reader = csv.reader(
         io.TextIOWrapper(stream, encoding="utf-8", newline=""),
         delimiter=layout.separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
         strict=True,
     )
     lines, line, width = [], layout.lines_above + 1, len(layout.names)
@@ -107,14 +150,19 @@ def _first_lines(data: bytes, start: int, source: str, layout: Layout, quoted: b
         for cells in reader:
             if len(cells) != width and any(cell.strip() for cell in cells):
                 hint = "; put quotes around a value that holds the separator"
+                found = f"expected {layout.named} fields but found "
+                found += str(len(cells) - (width - layout.named) * (not cells[-1]))
+                raise DataError(f"{source}, line {line}: {found}{hint * (len(cells) > width)}")
+            parts = layout.separator.join(cells).split("\n")
+            whole = (part.count(layout.separator) >= width - 1 > 0 for part in parts if part)
+            if quoted is None and parts[1:] and all(whole):
                 raise DataError(
-                    f"{source}, line {line}: expected {width} fields but found {len(cells)}"
-                    + (hint if quoted and len(cells) > width else "")
+                    f"{source}, line {line}: a quoted cell runs over {len(parts)} lines that each "
+                    f"look like a row; {_UNQUOTED}, and if it is one cell, `quoted=True`"
                 )
             lines.append(line)
             line = layout.lines_above + reader.line_num + 1
     except csv.Error:
-        raise DataError(
-            f"{source}, line {line}: a quotation mark is not closed at the end of its cell"
-        ) from None
+        cause = f"a quotation mark is not closed at the end of its cell; {_UNQUOTED}"
+        raise DataError(f"{source}, line {line}: {cause}") from None
     return lines

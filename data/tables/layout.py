@@ -4,22 +4,20 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
+import clevercsv
+
+from bpfis.data.columns import NO_HEADER, is_data
 from bpfis.data.errors import DataError
 
-# In order of preference: a tab or a semicolon is less likely than a comma to be part of a value.
-SEPARATORS = ("\t", "::", ";", ",", "|")
 STAND_IN = "\x1f"  # for a separator of several characters, which no parser takes
-NAME_THEM = "name the columns with `header=False, columns=`"
-NO_HEADER = f"the header is missing, so add one or {NAME_THEM}"
 SAMPLE_BYTES = 1 << 20
 SAMPLE_ROWS = 200
 
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ID_NAME = re.compile(r"((user|item)s?|.*id)(:token)?", re.IGNORECASE)
 _LIBFM = re.compile(r"([-+.\d]+( +\d+:[-+.\de]+){2,} *(\n|$)){1,2}")
 _SPARE_SPACES = re.compile(rb'("[^"\n]*")|^ +| +$|( ) +', re.MULTILINE)
@@ -30,6 +28,7 @@ class Layout:
     separator: str
     names: list[str]  # "" where the header has no name for a field
     lines_above: int  # lines before the first row of data
+    named: int  # fields after these are what a separator at the end of each row leaves
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,7 @@ class _Record:
 
     @property
     def has_number(self) -> bool:
-        return any(_NUMBER.fullmatch(cell) for cell in self.cells)
-
-
-def is_data(names: Iterable[object]) -> bool:
-    """Whether what was taken for a header is the first row."""
-    return any(_NUMBER.fullmatch(str(name)) for name in names)
+        return is_data(self.cells)
 
 
 def one_character_apart(data: bytes, separator: str) -> tuple[bytes, str]:
@@ -64,7 +58,6 @@ def one_character_apart(data: bytes, separator: str) -> tuple[bytes, str]:
 def find_layout(
     data: bytes,
     source: str,
-    *,
     columns: Sequence[str] | None,
     header: bool,
     separator: str | None,
@@ -80,28 +73,21 @@ def find_layout(
         raise DataError(
             f"{source}: this is libFM's format, which names no users or items; {advice}"
         )
-    candidates = [separator] if separator else SEPARATORS
-    readings = {each: _records(text, each, quoted) for each in candidates}
-    if not separator and not any(
-        each in line for each in SEPARATORS for line in text.split("\n", 3)[:3]
-    ):
-        # Spaces are in titles and names too, so they count only if they split every row alike.
-        spaced = _records(text, " ", quoted)
-        if len(spaced) > 1 and len({len(record.cells) for record in spaced}) == 1:
-            readings[" "] = spaced
-    separator = max(readings, key=lambda each: _agreement(readings[each]))
-    records = readings[separator]
+    separator = separator or _separator(text)
+    records = _records(text, separator, quoted)
     if not records:
         raise DataError(f"{source}: the file is empty")
     if not header:
         width = len(records[0].cells)
         names = list(columns or (f"column {place + 1}" for place in range(width)))
-        return Layout(separator, names + [""] * (width - len(names)), records[0].first_line - 1)
+        names += [""] * (width - len(names))
+        return Layout(separator, names, records[0].first_line - 1, len(names))
 
     place = _header_place(records, columns)
     names, below = records[place].cells, records[place + 1 :]
     # Some programs end the header with a separator and not the rows, or the other way round.
-    if below and not any(any(record.cells[len(names) :]) for record in below):
+    named = len(names)
+    if 2 * sum(any(record.cells[named:]) for record in below) < len(below):
         names = names + [""] * (_usual_width(below) - len(names))
         while not names[-1] and len(names) > _usual_width(below):
             names = names[:-1]
@@ -110,7 +96,7 @@ def find_layout(
         line = records[place].first_line
         cause = NO_HEADER if is_data(names) else f"the header has two columns named {twice!r}"
         raise DataError(f"{source}, line {line}: {cause}")
-    return Layout(separator, names, records[place].last_line)
+    return Layout(separator, names, records[place].last_line, min(named, len(names)))
 
 
 def _records(text: str, separator: str, quoted: bool) -> list[_Record]:
@@ -136,14 +122,21 @@ def _usual_width(records: list[_Record]) -> int:
     return Counter(len(record.cells) for record in reversed(tabular)).most_common(1)[0][0]
 
 
-def _agreement(records: list[_Record]) -> tuple[bool, int, bool]:
-    """How well a separator fits: how many rows it splits alike, and whether it splits a header."""
-    if not records or (width := _usual_width(records)) == 1:
-        return False, 0, False
-    first = next(record for record in records if len(record.cells) > 1)
-    quotes_intact = not any(cell.count('"') == 1 for cell in first.cells)
-    alike = sum(len(record.cells) == width for record in records)
-    return quotes_intact, alike, not first.has_number
+def _separator(text: str) -> str:
+    lines = [line for line in text.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS] if line.strip()]
+    # A header has no lists or decimals, so the separator is a mark that it shares with a row.
+    marked = [found for line in lines[:10] if (found := [x for x in "\t;,|" if x in line])]
+    headed = marked[1:] == [] or _ID_NAME.fullmatch(re.split("[\t;,|]", text, maxsplit=1)[0])
+    shared = (x if headed else [m for m in x if m in y] for x, y in pairwise([*marked, []]))
+    marks = next(filter(None, shared), None)
+    if lines and all("::" in line for line in (lines[0], lines[-1])):
+        return "::"
+    if not marks:
+        # Spaces are in titles and names too, so they count only if they split every row alike.
+        widths = [len(record.cells) for record in _records(text, " ", True)]
+        return " " if len(widths) > 1 and len(set(widths)) == 1 else ","
+    dialect = clevercsv.Sniffer().sniff("\n".join(lines), delimiters=marks)
+    return (dialect and dialect.delimiter) or marks[0]
 
 
 def _header_place(records: list[_Record], columns: Sequence[str] | None) -> int:

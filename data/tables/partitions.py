@@ -1,6 +1,7 @@
 """A folder of Parquet files, read a batch at a time so that a worker keeps only its own users."""
 
 import os
+import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ SAMPLE = 100_000
 # The sample also has the first row with each item; and with each value of any other column, until
 # it has shown this many numbers, or this many texts.
 MOST_NUMBERS, MOST_TEXTS = 1_000, 100_000
+_LOGGED = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 Part = tuple[pa.RecordBatch, np.ndarray]  # some rows, and their numbers in the folder
 
 
@@ -50,32 +52,31 @@ class Files:
 
 
 class Partitions:
-    """Files are taken in the order of their names. A folder named `year=2020` adds a column."""
+    """Files are in order, `part-2` before `part-10`. A folder named `year=2020` adds a column."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         from pyarrow import dataset  # slow to import
 
-        self.source = os.fspath(path)
-        folder = Path(path).expanduser()
-        if not folder.is_dir():
-            expected = "expected a pandas DataFrame, or a folder of Parquet files"
-            raise DataError(f"ratings: {expected}, not {self.source!r}")
+        self.source, folder = os.fspath(path), Path(path).expanduser()
+        for kind in (kind for log, kind in _LOGGED.items() if any(folder.glob(log))):
+            cause = f"this {kind} table's files also hold deleted rows"
+            raise DataError(f"{self.source}: {cause}; export its present rows, as with Polars")
         with _reading(self.source):
             # A folder's value stays text, as a cell of CSV does: 007 is not 7.
-            found = dataset.dataset(folder, format="parquet", partitioning="hive")
-            own = dataset.dataset(found.files[:1], format="parquet").schema.names
-            text = pa.schema((name, pa.string()) for name in found.schema.names if name not in own)
+            plain = dataset.dataset(folder, format="parquet")
+            keys = re.findall(r"([^/]+)=[^/]*/", "".join(plain.files[:1]).removeprefix(str(folder)))
+            text = pa.schema((key, pa.string()) for key in keys if key not in plain.schema.names)
             named = dataset.partitioning(text, flavor="hive")
             found = dataset.dataset(folder, format="parquet", partitioning=named)
-        self.parts = sorted(found.get_fragments(), key=lambda part: part.path)
+        self.parts = sorted(found.get_fragments(), key=lambda part: _numbered(part.path))
         if not self.parts:
             raise DataError(f"{self.source}: this folder has no Parquet files")
-        self.schema, first, sizes = found.schema, self.parts[0], []
+        self.schema, first, sizes = _viewless(found.schema), self.parts[0], []
         for part in self.parts:
             with _reading(part.path):
                 if odd := _names(part.physical_schema) ^ _names(first.physical_schema):
                     raise DataError(f"{part.path}: of it and {first.path}, one lacks {min(odd)!r}")
-                both = [self.schema, part.physical_schema]
+                both = [self.schema, _viewless(part.physical_schema)]
                 self.schema = pa.unify_schemas(both, promote_options="permissive")
                 sizes.append(part.count_rows())
         self.schema = pa.schema(x for x in self.schema if x.name in _names(self.schema))
@@ -97,11 +98,11 @@ class Partitions:
             raise DataError(f"{self.source}: {name} holds lists; give one id a row")
         seen, own, sample = dict.fromkeys(flat - {user, time}), list[Part](), list[Part]()
         for batch, rows in self._batches():
-            ids = compute.dictionary_encode(_plain(batch[user]), "encode")
+            ids = compute.dictionary_encode(batch[user], "encode")
             hashed = hashes(ids.dictionary.to_pylist())[ids.indices.to_numpy()]
             sampled = hashed < 2**32 * SAMPLE / self.rows
             for name in list(seen):
-                sampled[_first_rows(seen, name, _plain(batch[name]), name == item)] = True
+                sampled[_first_rows(seen, name, batch[name], name == item)] = True
             for kept, mask in ((own, hashed % count == number), (sample, sampled)):
                 kept.append((batch.filter(mask), rows[mask]))
         return self._frame(own), self._frame(sample)
@@ -114,14 +115,33 @@ class Partitions:
                     yield batch, np.arange(start, start := start + len(batch))
 
     def _frame(self, parts: list[Part]) -> pd.DataFrame:
-        table = pa.Table.from_batches([batch for batch, _ in parts], self.schema)
-        frame = table.to_pandas(strings_to_categorical=True)
+        frame = from_arrow(pa.Table.from_batches([batch for batch, _ in parts], self.schema))
         frame.index = pd.Index(np.concatenate([np.arange(0), *(rows for _, rows in parts)]))
         frame.attrs = {"source": self.source, "files": self.files}
         parts.clear()
-        del table
         pa.default_memory_pool().release_unused()
         return frame
+
+
+def from_arrow(table: pa.Table) -> pd.DataFrame:
+    """With text as categories, and with whole numbers exact beside gaps."""
+    frame = table.cast(_viewless(table.schema)).to_pandas(
+        strings_to_categorical=True, integer_object_nulls=True, maps_as_pydicts="lossy"
+    )
+    frame.attrs = {}
+    return frame
+
+
+def _viewless(schema: pa.Schema) -> pa.Schema:
+    """Arrow cannot filter views of text, nor pandas take every kind of dictionary."""
+    plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+    types = (x.type.value_type if pa.types.is_dictionary(x.type) else x.type for x in schema)
+    fields = (x.with_type(plain.get(str(t), t)) for x, t in zip(schema, types, strict=True))
+    return pa.schema(fields, schema.metadata)
+
+
+def _numbered(path: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), path)
 
 
 @contextmanager
@@ -136,10 +156,6 @@ def _reading(path: str) -> Iterator[None]:
 def _names(schema: pa.Schema) -> set[str]:
     """Of its columns, less an unnamed index that pandas stored."""
     return {name for name in schema.names if not name.startswith("__index_level")}
-
-
-def _plain(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def _first_rows(seen: dict[str, Any], name: str, column: pa.Array, endless: bool) -> np.ndarray:

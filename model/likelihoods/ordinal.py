@@ -50,8 +50,8 @@ class Ordinal(Normal):
     def _start(self) -> tuple[list[float], int, int]:
         """The first cuts, and which two of them stay."""
         cuts = [NormalDist().inv_cdf(share) for share in accumulate(self.shares[:-1])]
-        low = min(range(len(cuts) - 1), key=lambda n: abs(cuts[n] + 1))
-        return cuts, low, min(range(low + 1, len(cuts)), key=lambda n: abs(cuts[n] - 1))
+        low = min(range(len(cuts) - 1), key=lambda n: abs(cuts[n] + 1), default=0)
+        return cuts, low, min(range(low + 1, len(cuts)), key=lambda n: abs(cuts[n] - 1), default=0)
 
     def cuts(self, parameters: Values) -> Tensor:
         """(..., levels − 1)"""

@@ -195,7 +195,7 @@ def test_columns_can_be_named_as_for_a_fit():
     [
         (LIKED, {"protocol": "best"}, "no protocol is named 'best'"),
         (LIKED, {"protocol": "time"}, "needs a column of times"),
-        (LIKED.assign(date="soon"), {"protocol": "time"}, "date is 'soon'"),
+        (LIKED.assign(date="soon"), {"protocol": "time", "time": "date"}, "date is 'soon'"),
         (LIKED.rename(columns={"user": "who"}), {}, "no user column"),
         (LIKED.assign(item=None), {}, "row 0: item is missing"),
         (LIKED, {"item_features": pd.DataFrame({"item": ["x"]})}, "no id in item matches"),

@@ -204,3 +204,22 @@ def test_it_serves_without_its_responses(system, tmp_path):
     personal = system.settings.get("model") != "linear" or system.feedback != "clicks"
     assert len(bare.similar_items(0, 3)) == len(bare.similar_users(1, 3)) == 3 * personal
     assert bare.vectors()[0].attrs["top_10_in_10"] > 0.9
+
+
+def test_it_forgets_users_and_the_others_keep_their_own(system, tmp_path):
+    before, others = system.model, [0, 4, 22]
+    copy(before).forget([3, 23]).save(tmp_path / "model")
+    parts = {
+        n: system.settings[n] for n in ["slab"] if not isinstance(system.settings.get(n, ""), str)
+    }
+    after = bpfis.load(tmp_path / "model", interaction=system.interaction(), **parts)
+    assert after.users.tolist() == before.users.drop([3, 23]).tolist()
+    np.testing.assert_array_equal(after.scores(3), after.scores("stranger"))
+    kept = system.world.train.query("user not in (3, 23)")
+    assert len(after._fit.posterior.rows) == len(kept)
+    for user in others:  # item-to-item weights are solved again, and so they move
+        own = (m.explain(user, 0).set_index("term") for m in (before, after))
+        old, new = (x.loc[~x["kind"].isin(["history", "trend"]), "contribution"] for x in own)
+        np.testing.assert_allclose(new.sum(), old.sum(), atol=1e-3)
+    returning = system.world.train.query("user == 3")
+    assert after.update(returning).recommend(3, 2)["known_user"].all()

@@ -1,7 +1,6 @@
 """Lists from ratings; and what times and weights do to lists."""
 
 import io
-import warnings
 from copy import copy
 from functools import cache
 
@@ -185,11 +184,8 @@ def test_weights_that_cannot_count_are_not_passed_over():
 
 def test_counts_taken_for_ratings_point_to_weight():
     plays = np.random.default_rng(0).lognormal(3, 2, len(events())).round() + 1
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = bpfis.Recommender(**QUICK | {"epochs": 1}, refine=None)
-        model.fit(events()[["user", "item"]].assign(plays=plays), response="plays")
-    assert any("pass `weight='plays'`" in str(one.message) for one in caught)
+    with pytest.raises(bpfis.DataError, match="pass `weight='plays'`"):
+        bpfis.Recommender().fit(events()[["user", "item"]].assign(plays=plays), response="plays")
 
 
 def test_the_command_line_weighs_events_and_orders_lists(tmp_path, capsys):

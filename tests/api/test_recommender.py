@@ -1,7 +1,6 @@
 """The Python object, with awkward tables and awkward requests."""
 
 import random
-from contextlib import nullcontext
 from copy import copy
 
 import numpy as np
@@ -99,12 +98,12 @@ def test_ids_are_the_users_own():
 
 def test_the_last_of_repeated_ratings_counts():
     told = world()
-    early = told.train.head(1).assign(rating=99.0)
+    early = told.train.head(1).assign(rating=9.0)
     repeated = pd.concat([early, told.train])
     np.testing.assert_allclose(
         new().fit(repeated, told.items).scores(1), shared_fit().scores(1), atol=1e-4
     )
-    stale = told.newcomer.assign(rating=-9.0)
+    stale = told.newcomer.assign(rating=-4.0)
     model = copy(shared_fit()).fold_in(stale).fold_in(told.newcomer)
     direct = copy(shared_fit()).fold_in(told.newcomer)
     assert model.inclusion(24)["rows"].equals(direct.inclusion(24)["rows"])
@@ -127,10 +126,7 @@ def test_a_rating_that_is_not_a_number_is_refused(bad):
 @pytest.mark.parametrize("value", [0.0, 1.0, 4.0, 3e9])
 def test_equal_ratings_predict_that_rating(value):
     told = world()
-    with pytest.warns(UserWarning) if value != 1 else nullcontext():
-        model = new(likelihood="normal" if value == 1 else "auto").fit(
-            told.train.assign(rating=value), told.items
-        )
+    model = new(likelihood="normal").fit(told.train.assign(rating=value), told.items)
     np.testing.assert_allclose(model.predict(told.test)["mean"], value, rtol=1e-3, atol=1e-3)
 
 
@@ -233,7 +229,7 @@ def test_numbers_of_any_scale_are_features():
     items = told.items.assign(budget=draw.lognormal(15, 3, 80))
     items.loc[::7, "budget"] = np.nan
     rows = told.train.assign(timestamp=1.7e9 + draw.integers(10**8, size=len(told.train)))
-    model = new(epochs=15).fit(rows, items)
+    model = new(epochs=15).fit(rows, items, context=["timestamp"])
     check_every_answer(model, 1, 1, {"timestamp": 4e12})
     error = model.predict(told.test)["mean"] - told.test["rating"]
     assert error.std() < 0.8 * told.test["rating"].std()
@@ -396,7 +392,7 @@ def test_a_failed_fold_in_loses_nothing(monkeypatch):
     model, rows = copy(shared_fit()), world().newcomer
     with pytest.raises(DataError):
         model.fold_in(rows.assign(rating="good"))
-    with pytest.raises(DataError, match="too far"):
+    with pytest.raises(DataError, match="off the scale"):
         model.fold_in(rows.assign(rating=1e60))
 
     def interrupt(*_):

@@ -149,3 +149,10 @@ if __name__ == "__main__":
         model = bpfis.Recommender(**SETTINGS | settings).fit(kind, world().items, distributed=True)
         model.save(f"{kind}.model")
     torch.distributed.destroy_process_group()
+
+
+def test_a_user_is_erased_from_their_shard(fitted, tmp_path):
+    shutil.copytree(fitted / "stars.model", path := tmp_path / "model")
+    users = [theirs for _, theirs in bpfis.shards(path)]
+    assert not main(["forget", str(path), "--user", str(users[0][1]), str(users[1][1])])
+    assert [x.tolist() for _, x in bpfis.shards(path)] == [x.delete(1).tolist() for x in users]

@@ -45,7 +45,7 @@ def test_a_few_levels_are_ordinal_unless_the_user_says_otherwise():
     assert shared_fit("ratings").settings["likelihood"] == "normal"
     with pytest.raises(ValueError, match="needs a model with `likelihood='ordinal'`"):
         fitted(likelihood="normal").predict(stars()[1], probabilities=True)
-    with pytest.raises(DataError, match="needs from 3 to 101 levels"):
+    with pytest.raises(DataError, match="needs from 2 to 101 levels"):
         shared_fit("ratings", likelihood="ordinal")
 
 

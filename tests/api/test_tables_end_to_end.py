@@ -66,7 +66,7 @@ def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     assert predicted[["user", "item"]].equals(ROWS) and predicted["known_item"].all()
     ROWS.to_csv("plain.csv", index=False)
     ITEMS.to_csv("items.csv", index=False)
-    assert "first row looks like a header" in run("fit plain.csv --columns member,film")[1]
+    assert "left out its first row, a header" in run("fit plain.csv --columns member,film")[1]
     ranked = run(f"evaluate r.txt {flags} {items} --seeds 0")[0]
     assert ranked[:1].equals(run("evaluate plain.csv --items items.csv --seeds 0")[0][:1])
     assert "j.txt is not one of this command's tables" in run("fit r.txt --columns j.txt=a", 1)[1]
@@ -94,16 +94,25 @@ def test_predict_reads_columns_under_other_names_and_skips_guests(run):
     ("frame", "doubt"),
     [
         (ROWS.assign(rating=np.resize([-1, 6, 8, 9], 108)), "pass (--unrated -1),"),
-        (ROWS.assign(rating=np.resize([0, 0, 0, 6, 8, 9], 108)), "rating, (--unrated) with no"),
+        (ROWS.assign(rating=np.resize([0, 0, 0, 6, 8, 9], 108)), "keep all, (--unrated) with no"),
         (ROWS.assign(Note=np.resize([1, 4, 5, 3, 3, 2, 5], 108)), "pass (--response-column Note)"),
-        (ROWS.assign(qty=np.resize([1, -1, 2], 108)), "(--kinds qty=ignored) counts them"),
+        (ROWS.assign(Note=np.resize([1, 4, 5, 3, 3, 2, 5], 108)), "(--kinds Note=ignored)"),
     ],
 )
-def test_quiet_shows_a_doubt_and_the_flag_that_it_names_settles_it(run, frame, doubt):
+def test_a_doubt_stops_the_fit_and_the_flag_that_it_names_settles_it(run, frame, doubt):
     frame.to_csv("r.csv", index=False)
-    (warning,) = run("fit r.csv")[1].splitlines()
-    assert warning.startswith("warning: r.csv: ")
-    assert not run(f"fit r.csv {re.search(doubt, warning)[1]}")[1]
+    (error,) = run("fit r.csv", 1)[1].splitlines()
+    assert error.startswith("error: r.csv")
+    assert not run(f"fit r.csv {re.search(doubt, error)[1]}")[1]
+
+
+def test_a_folder_and_a_workbook_are_evaluated_as_their_text_is(run, tmp_path):
+    RATED.to_csv("r.csv", index=False)
+    RATED.to_excel("r.xlsx", index=False)
+    (tmp_path / "folder").mkdir()
+    RATED.astype(str).to_parquet("folder/a.parquet")
+    found = [run(f"evaluate {x} --implicit --seeds 0")[0] for x in ("r.csv", "r.xlsx", "folder")]
+    assert found[0].equals(found[1]) and found[0].equals(found[2])
 
 
 def test_guests_are_skipped_on_request_and_overlap_is_counted(run):

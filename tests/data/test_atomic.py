@@ -1,5 +1,8 @@
 import os
 import stat
+import subprocess
+import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -44,3 +47,35 @@ def test_a_pipe_stays_a_pipe(tmp_path):
         scratch.write_text("new")
     assert os.read(reader, 9) == b"new" and pipe.is_fifo()
     os.close(reader)
+
+
+def test_what_a_killed_writer_left_goes_but_a_live_one_s_stays(tmp_path):
+    code = "import os, sys; from bpfis.data.atomic import replacing\n"
+    code += "with replacing(sys.argv[1]) as scratch: scratch.touch(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", code, path := tmp_path / "m[1]"], check=True)
+    assert len(list(tmp_path.glob("*.part"))) == 1
+    with replacing(path) as first:
+        first.write_text("first")
+        with replacing(path) as second:
+            second.write_text("second")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "first"
+
+
+@pytest.mark.parametrize("refusals", [3, 1000])
+def test_a_file_that_a_reader_holds_is_waited_for_and_never_lost(tmp_path, monkeypatch, refusals):
+    held, replace = iter(range(refusals)), os.replace
+
+    def on_windows(source, target):
+        if next(held, None) is not None:
+            raise PermissionError(13, "Access is denied", str(source))
+        replace(source, target)
+
+    monkeypatch.setattr("os.replace", on_windows)
+    monkeypatch.setattr("bpfis.data.atomic.PATIENCE", 0)
+    outcome = (
+        nullcontext() if refusals == 3 else pytest.raises(OSError, match=r"is kept as .*model")
+    )
+    with outcome, replacing(tmp_path / "model") as scratch:
+        scratch.write_text("new")
+    (left,) = tmp_path.iterdir()
+    assert left.read_text() == "new" and (left.name == "model") == (refusals == 3)

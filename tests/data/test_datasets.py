@@ -21,7 +21,7 @@ HETREC_MOVIELENS = {
     "movies.dat": 'id\ttitle\tyear\n1\t"Été\t1987\n2\tTwo\t\\N\n',
     "movie_genres.dat": "movieID\tgenre\n1\tDrama\n1\tWar\n",
     "tags.dat": "id\tvalue\n7\tcafé\n",
-    "user_taggedmovies.dat": "userID\tmovieID\ttagID\n75\t1\t7\n",
+    "user_taggedmovies.dat": f"userID\tmovieID\ttagID\t{DATE}\n75\t1\t7\t2\t1\t1970\t1\t2\t3\n",
     "user_ratedmovies.dat": f"userID\tmovieID\trating\t{DATE}\n75\t1\t4.5\t2\t1\t1970\t1\t2\t3\n",
 }
 
@@ -31,7 +31,9 @@ def isolated(tmp_path, monkeypatch):
     """An empty cache, and a download that fails the test."""
     monkeypatch.delenv("BPFIS_DATA", raising=False)
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda *a, **k: tmp_path / "cache")
-    monkeypatch.setattr(datasets, "downloaded", lambda *a: pytest.fail("it tried to download"))
+    monkeypatch.setattr(
+        datasets.catalogue, "downloaded", lambda *a: pytest.fail("it tried to download")
+    )
 
 
 def write(folder, files, encoding="utf-8"):
@@ -60,7 +62,7 @@ def test_csv_editions(tmp_path, name, folder, edition):
         [2, "Untitled", [], None],
         [3, "Serial (2006–2007)", ["Drama"], "2000s"],
     ]
-    assert rows(data.tags) == [[1, 1, "NA"]]
+    assert rows(data.tags) == [[1, 1, "NA", 5]]
     assert rows(data.implicit().interactions) == [[1, 1, 9], [2, 3, 1500000000]]
 
 
@@ -108,7 +110,7 @@ def test_hetrec_movielens(tmp_path):
     data = load("movielens-hetrec", place)
     assert rows(data.items) == [[1, '"Été', ["Drama", "War"]], [2, "Two", []]]
     assert rows(data.interactions) == [[75, 1, 4.5, 86400 + 3600 + 120 + 3]]
-    assert rows(data.tags) == [[75, 1, "café"]]
+    assert rows(data.tags) == [[75, 1, "café", 90123]]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,7 @@ def test_a_set_may_have_no_tags(tmp_path):
 
 def test_search_order(tmp_path, monkeypatch):
     for place in ("named", "variable", "cache"):
-        tags = f"userId,movieId,tag\n1,1,{place}\n"
+        tags = f"userId,movieId,tag,timestamp\n1,1,{place},5\n"
         write(tmp_path / place / "ml-latest-small", CSV | {"tags.csv": tags})
 
     def found(*arguments):

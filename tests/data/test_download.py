@@ -53,7 +53,7 @@ def mirror(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         state.url, state.cache = f"http://127.0.0.1:{server.server_port}", tmp_path / "cache"
-        monkeypatch.setattr(datasets, "GROUPLENS", state.url)
+        monkeypatch.setattr(datasets.catalogue, "GROUPLENS", state.url)
         monkeypatch.setattr(platformdirs, "user_cache_path", lambda *a, **k: state.cache)
         monkeypatch.delenv("BPFIS_DATA", raising=False)
         monkeypatch.delenv("BPFIS_MIRROR", raising=False)
@@ -74,7 +74,9 @@ def test_a_set_is_downloaded_once(mirror):
 def test_the_argument_names_a_mirror_before_the_variable(mirror, monkeypatch):
     monkeypatch.setenv("BPFIS_MIRROR", f"{mirror.url}/variable/")
     load("movielens")
-    monkeypatch.setitem(datasets.CHECKSUMS, "ml-25m", hashlib.sha256(mirror.body).hexdigest())
+    monkeypatch.setitem(
+        datasets.catalogue.CHECKSUMS, "ml-25m", hashlib.sha256(mirror.body).hexdigest()
+    )
     load("movielens-25m", mirror=f"{mirror.url}/argument")
     assert mirror.paths == ["/variable/ml-latest-small.zip", "/argument/ml-25m.zip"]
 

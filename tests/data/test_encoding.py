@@ -85,7 +85,7 @@ def test_long_integer_ids_stay_exact():
     [
         ({"user": ["a", None]}, {}, "ratings, row 1: user is missing"),
         ({"user": ["a", " "]}, {}, "ratings, row 1: user is missing"),
-        ({"item": [1, 2.0**60]}, {}, "row 1: item is .* a float too large to be exact"),
+        ({"item": [1, 2.0**60]}, {}, "row 1: item is .* a float too long to be exact"),
         ({"item": ["1", "9.78E+12"]}, {}, "row 1: item is .* a spreadsheet has rounded"),
         ({"rating": [1, None]}, {}, "row 1: rating is missing"),
         ({"rating": [1, np.inf]}, {}, "row 1: rating is 'inf', which is not finite"),

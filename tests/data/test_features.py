@@ -109,9 +109,9 @@ def test_an_embedding_is_a_number_for_each_position(form):
     assert features_of(grown)[:2] == [features_of(apart)[4], {}]
 
 
-def test_an_embedding_beyond_the_limit_is_left_out_by_name():
-    with pytest.warns(UserWarning, match="e is not used, as it holds vectors of 1,536 numbers"):
-        assert encode(wide(e=list(np.random.default_rng(0).random((2, 1536))))).features.empty
+def test_an_embedding_beyond_the_limit_is_refused_by_name():
+    with pytest.raises(DataError, match=r"e holds vectors of 1,536 numbers.*'e': 'ignored'"):
+        encode(wide(e=list(np.random.default_rng(0).random((2, 1536)))))
 
 
 def test_a_field_of_the_first_release_splits_as_it_did():
@@ -282,7 +282,7 @@ def test_missing_and_cold_items():
         (pd.DataFrame({"item": ["00"], "g": ["x"]}), "no id in item matches the ratings' items"),
         (pd.DataFrame({"g": ["x"]}), "item_features: no item column among 'g'"),
         ([wide(g=["x"]), wide(G=["y"])], "another item column is also called 'G'"),
-        ("items.csv", "expected a pandas DataFrame, not str"),
+        (np.eye(2), "expected a DataFrame with a column of ids, not a numpy.ndarray"),
         (
             wide(g=[["x"], [f"t{n}" for n in range(1001)]] * 2),
             "item_features, row 1: item '1' has 1,001 features; the limit is 1,000",

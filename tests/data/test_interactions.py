@@ -29,9 +29,11 @@ def test_a_response_that_is_always_1_is_implicit_feedback():
     assert Encoding.fit(grid(rating=[1]), feedback="ratings")[0].feedback == "ratings"
 
 
-def test_any_other_constant_is_remarked_on():
-    with pytest.warns(UserWarning, match="every rating is 5, .*likelihood='softmax'"):
-        assert Encoding.fit(grid(rating=[5]))[0].feedback == "ratings"
+def test_any_other_constant_is_in_doubt():
+    with pytest.raises(DataError, match=r"every rating is 5; .*likelihood='softmax'"):
+        Encoding.fit(grid(rating=[5]))
+    for feedback in ("ratings", "choices"):
+        assert Encoding.fit(grid(rating=[5]), feedback=feedback)[0].feedback == feedback
 
 
 @pytest.mark.parametrize("name", ["overall", "Feedback", "star_rating", "rating:float"])
@@ -50,7 +52,7 @@ def test_feedback_in_words_is_no_response():
 )
 def test_a_response_under_an_unknown_name_is_pointed_out(name, cells):
     frame = grid(**{name: cells})
-    with pytest.warns(UserWarning, match=f"every row counts as a choice; pass `response='{name}'`"):
+    with pytest.raises(DataError, match=f"looks like a response; .*`response='{name}'`.*`kinds="):
         Encoding.fit(frame)
     assert Encoding.fit(frame, response=name)[1].response[:3].tolist() == cells
     for settled in ({"kinds": {name: "ignored"}}, {"context": name}, {"feedback": "choices"}):
@@ -63,12 +65,21 @@ def test_counts_and_calendars_are_not_taken_for_stars():
 
 
 @pytest.mark.parametrize(
-    "cells", [[0, 0, 0, 0, 0, 2, 4, 5, 5, 4], [-1, 6, 7, 8, 9, 10, 3, 8, 8, 7]]
+    "cells",
+    [
+        [0, 0, 0, 0, 0, 2, 4, 5, 5, 4],
+        [-1, 6, 7, 8, 9, 10, 3, 8, 8, 7],
+        [9, 1, 2, 3, 4, 5, 3, 4, 4, 5],
+        [99, 99, 99, 99, 99, 99, 1, 4, 7, 10],
+        [-9, -2, -1, 0, 1, 2, 0, 1, 1, 2],
+        [-99, 1, 2, 3, 4, 5, 3, 4, 4, 5],
+        [999, 0, 12, 35, 50, 64, 71, 80, 93, 100],
+    ],
 )
 def test_a_marker_for_unrated_is_pointed_out_and_can_be_left_out(cells):
     frame, marker = grid(rating=cells), cells[0]
-    with pytest.warns(UserWarning, match=rf"rating is {marker} in \d+ of 100 .*=\[{marker}\]"):
-        assert len(Encoding.fit(frame)[1]) == 100
+    with pytest.raises(DataError, match=rf"row 0: rating is '{marker}', .*=\[{marker}\].*=\[\]"):
+        Encoding.fit(frame)
     assert len(Encoding.fit(frame, unrated=[])[1]) == 100
     encoding, rows = Encoding.fit(frame, unrated=marker)
     assert rows.response.tolist() == [cell for cell in cells if cell != marker] * 10
@@ -76,7 +87,7 @@ def test_a_marker_for_unrated_is_pointed_out_and_can_be_left_out(cells):
 
 
 @pytest.mark.parametrize(
-    "cells", [range(6), [-1, 0, 1], [-1, 1, 1], [0] * 9 + [1, 1, 1, 2, 2, 3, 9], range(-1, 4)]
+    "cells", [range(6), [-1, 0, 1], [-1, 1, 1], [0] * 9 + [1, 1, 1, 2, 2, 3, 5], range(-1, 4)]
 )
 def test_scales_and_counts_that_start_low_are_ordinary(cells):
     assert Encoding.fit(grid(rating=list(cells)))[0].feedback == "ratings"
@@ -115,7 +126,7 @@ def test_incomplete_rows_can_be_skipped():
 
 def test_an_item_s_average_is_not_taken_for_the_user_s_rating_in_silence():
     frame = grid(mine=[1, 5, 4])
-    with pytest.warns(UserWarning, match="rating has one value for each item"):
+    with pytest.raises(DataError, match="rating has one value for each item"):
         Encoding.fit(frame.assign(rating=1 + frame["item"] / 4))
 
 
@@ -123,8 +134,7 @@ def test_an_item_s_average_is_not_taken_for_the_user_s_rating_in_silence():
 def test_the_later_rating_wins_whatever_the_order_of_the_rows(order, name):
     days = ["9/30/2020", "10/1/2020", "1/5/2021", "2/2/2019"]
     frame = pd.DataFrame({"user": 1, "item": list("aabb"), "rating": [1, 2, 3, 4], name: days})
-    time = None if name == "date" else name
-    encoding, rows = Encoding.fit(frame.iloc[list(order)], context=[], time=time)
+    encoding, rows = Encoding.fit(frame.iloc[list(order)])
     assert dict(zip(encoding.items[rows.item], rows.response, strict=True)) == {"a": 2, "b": 3}
 
 
@@ -134,12 +144,13 @@ def test_ratings_that_only_their_order_decides_draw_a_warning():
         assert Encoding.fit(frame)[1].response.tolist() == [2, 3]
 
 
-def test_validation_rows_that_are_training_rows_are_counted():
+def test_validation_rows_that_are_training_rows_are_left_out():
     frame = grid(rating=[1, 5, 4])
     encoding, rows = Encoding.fit(frame[:80])
     assert len(encoding.validation(frame[80:], rows)) == 20
     with pytest.warns(UserWarning, match="validation: 5 of its 25 rows are also training rows"):
-        encoding.validation(frame[75:].astype(str), rows)
+        kept = encoding.validation(frame[75:].astype(str), rows)
+    assert kept.response.tolist() == frame["rating"][80:].tolist()
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,38 @@ def test_a_file_that_does_not_belong_is_named(tmp_path, second, message):
         Partitions(tmp_path).whole()
 
 
-def test_an_empty_folder_and_a_file_are_refused(tmp_path):
+def test_an_empty_folder_is_refused(tmp_path):
     with pytest.raises(DataError, match="no Parquet files"):
         Partitions(tmp_path)
-    with pytest.raises(DataError, match="or a folder of Parquet files"):
-        Partitions(tmp_path / "ratings.csv")
+
+
+def test_parts_are_in_the_order_of_their_numbers(tmp_path):
+    for number in (10, 2, 1):
+        pd.DataFrame({"part": [number]}).to_parquet(tmp_path / f"part-{number}.parquet")
+    assert Partitions(tmp_path).whole()["part"].tolist() == [1, 2, 10]
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", ".hoodie/a", "metadata/v1.metadata.json"])
+def test_a_table_with_a_log_of_deletions_is_refused(tmp_path, log):
+    pd.DataFrame({"user": [1]}).to_parquet(tmp_path / "a.parquet")
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).touch()
+    with pytest.raises(DataError, match="files also hold deleted rows"):
+        Partitions(tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["polars", "views"])
+def test_folders_of_other_libraries(tmp_path, writer):
+    import polars as pl
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    rows = {"user": ["a", "b", "c"], "item": ["x", "y", "x"], "year": [2020, 2020, 2021]}
+    if writer == "polars":
+        frame = pl.DataFrame(rows, schema_overrides={"item": pl.Categorical})
+        frame.write_parquet(tmp_path, partition_by="year")
+    else:
+        types = {"user": pa.string_view(), "item": pa.string_view(), "year": pa.int64()}
+        pyarrow.parquet.write_table(pa.table(rows, pa.schema(types)), tmp_path / "a.parquet")
+    assert Partitions(tmp_path).whole().to_dict("list") == rows
+    assert Partitions(tmp_path).shard(0, 1)[0].to_dict("list") == rows

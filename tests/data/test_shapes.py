@@ -59,7 +59,7 @@ def test_merged_columns_in_other_settings():
 def test_a_merged_column_with_a_stray_value_is_pointed_out():
     merged = RATINGS.merge(ITEMS[["item", "genre"]])
     merged.loc[0, "genre"] = "Noir"
-    with pytest.warns(UserWarning, match=r"genre has one value for nearly every item.*context=\["):
+    with pytest.raises(DataError, match=r"genre has one value for nearly every item.*context=\["):
         Encoding.fit(merged)
     assert Encoding.fit(merged, context="genre")[1].context.nnz == 32
 
@@ -139,13 +139,16 @@ def test_a_saved_row_number_is_no_feature(name):
         (["71X", "72X", "073X", "074X"], "lacks 2 of the 4 .* 2 match once leading zeros are"),
         (["071x", "072X", "073X", "074X"], "1 match once case is ignored"),
         (["0-71-X", "072X", "073X", "074X"], "punctuation .*'0-71-X' here, '071X' there"),
-        (["071X", "a", "b", "c"], "isbn lacks 3 of the 4 rated items, .* such as '072X'"),
     ],
 )
 def test_a_table_that_misses_the_rated_items_says_why(listed, cause):
     rated = pd.DataFrame({"user": 1, "isbn": ["071X", "072X", "073X", "074X"]})
-    with pytest.warns(UserWarning, match=cause):
-        Encoding.fit(rated, pd.DataFrame({"isbn": listed, "genre": "War"}))
+    items = pd.DataFrame({"isbn": listed, "genre": "War"})
+    with pytest.raises(DataError, match=f"{cause}.*`skip_missing=True`"):
+        Encoding.fit(rated, items)
+    assert set(Encoding.fit(rated, items, skip_missing=True)[0].items) == {*listed, *rated["isbn"]}
+    with pytest.warns(UserWarning, match="isbn lacks 3 of the 4 rated items, such as '072X'"):
+        Encoding.fit(rated, items.assign(isbn=["071X", "a", "b", "c"]))
 
 
 def test_no_match_at_all_is_refused_with_its_cause():

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bpfis.data.cells.numbers import numbers
 from bpfis.data.errors import DataError
-from bpfis.data.tables import numbers, read_table, write_csv
+from bpfis.data.tables import read_table, write_csv
 
 CLEAN = "user,item,rating\n007,é,4.5\nNA,null,3\n7,b,1.25\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -85,7 +86,7 @@ def test_saved_forms_give_the_clean_table(read, content):
         ('{"a": 1}\n{"a": \n', "r.csv, line 2: not a whole JSON object"),
         ('[\n {"a": 1}\n]', "r.csv, line 1: .* JSON is read as JSON Lines"),
         (b"PAR1 and no more", "r.csv: the Parquet file is truncated"),
-        (b"PK\x03\x04", "r.csv: this is a zip archive or an Excel workbook"),
+        (b"PK\x03\x04", "r.csv: a zip archive, or a damaged or locked workbook"),
         (CLEAN + "1,\0,2\n", "r.csv, line 5: binary data"),
     ],
 )
@@ -96,7 +97,7 @@ def test_bad_files_get_one_line_with_the_cause(read, content, message):
 
 
 def test_a_folder_and_a_missing_file(tmp_path):
-    with pytest.raises(DataError, match="this is a folder"):
+    with pytest.raises(DataError, match="this folder has no Parquet files"):
         read_table(tmp_path)
     with pytest.raises(DataError, match=r"absent\.csv: no such file"):
         read_table(tmp_path / "absent.csv")
@@ -144,9 +145,9 @@ def test_a_short_latin_file_is_not_taken_for_utf_16(read):
     assert read("0,2,naïve,5\n".encode("cp1252"), header=False).iloc[0, 2] == "naïve"
 
 
-def test_a_file_in_two_encodings_draws_a_warning(read):
-    with pytest.warns(UserWarning, match="not wholly UTF-8.*'Ã©'"):
-        read("id,title\n1,Amélie\n".encode() + "2,Léon\n".encode("cp1252"))
+def test_a_letter_far_down_a_file_decides_its_encoding(read):
+    frame = read(("id,title\n" + "1,Heat\n" * 50_000 + "2,Léon\n").encode("cp1252"))
+    assert frame["title"].iloc[-1] == "Léon"
 
 
 def test_json_keeps_long_ids_beside_gaps(read):
@@ -247,7 +248,7 @@ cell = st.text("ab07é,;|\"\n\t .=@-'", min_size=1).filter(lambda text: text == 
 def test_text_survives_writing_and_reading(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     write_csv(pd.DataFrame(rows, columns=["user", "item"]), path)
-    assert list(read_table(path).itertuples(index=False, name=None)) == rows
+    assert list(read_table(path, quoted=True).itertuples(index=False, name=None)) == rows
 
 
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=1))
@@ -256,3 +257,79 @@ def test_decimal_commas_read_as_decimal_points_do(cents):
     german = [text.translate(str.maketrans(",.", ".,")) for text in english]
     for cells in (english, german):
         assert numbers(pd.DataFrame({"x": cells}), "x").tolist() == [c / 100 for c in cents]
+
+
+@pytest.mark.parametrize("separator", ["\t", "|"])
+def test_a_stray_quote_among_tabs_swallows_no_rows(read, separator):
+    notes = ['"Weird" Al', '"open', "plain", 'a 12"', "last"]
+    text = "".join(
+        f"{n}{separator}{note}\n" for n, note in zip("i01234", ["n", *notes], strict=True)
+    )
+    assert read(text)["n"].tolist() == notes
+
+
+def test_quoted_cells_among_tabs_are_still_read(read):
+    assert read('i\tn\n1\t"a\nb"\n2\t"c ""d"""\n')["n"].tolist() == ["a\nb", 'c "d"']
+
+
+def test_a_quoted_cell_that_holds_whole_rows_is_in_doubt(read):
+    text = 'i,j,n\n1,1,"open\n2,2,plain\n3,3,a 12"\n'
+    with pytest.raises(DataError, match=r"line 2: a quoted cell runs over 3 lines.*`quoted=False`"):
+        read(text)
+    assert (len(read(text, quoted=False)), len(read(text, quoted=True))) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("cell", "meant"),
+    [
+        (r'"say \"hi, you\" now"', 'say "hi, you" now'),
+        (r'"a 12\""', 'a 12"'),
+        (r'"\"a\\b\""', r'"a\b"'),
+        (r'"C:\films\"', "C:\\films\\"),
+    ],
+)
+def test_quotes_as_databases_escape_them(read, cell, meant):
+    assert read(f'"i","n"\n"1",{cell}\n"2","b"\n')["n"].tolist() == [meant, "b"]
+
+
+@pytest.mark.parametrize("ragged", ["3,a,b,", "3,a,b"])
+def test_a_ragged_row_is_blamed_among_rows_that_end_in_a_separator(read, ragged):
+    with pytest.raises(DataError, match="line 4: expected 2 fields but found 3"):
+        read(f"id,name\n1,a,\n2,b,\n{ragged}\n4,c,\n")
+
+
+def test_a_workbook_is_read_as_its_text_would_be(tmp_path):
+    cells = {
+        "user": ["007", "NA", 7],
+        "item": ["é", 9780000000012, "a\nb"],
+        "rating": [4.5, 3, 1.25],
+    }
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame([["My ratings"]]).to_excel(book, sheet_name="A", header=False, index=False)
+        pd.DataFrame(cells).to_excel(book, sheet_name="A", startrow=2, index=False)
+        pd.DataFrame({"item": [2**60], "x": 1}).to_excel(book, sheet_name="B", index=False)
+    frame = read_table(f"{path}#A")
+    assert frame["user"].to_dict() == {4: "007", 5: "NA", 6: "7"}
+    assert frame["item"].tolist() == ["é", "9780000000012", "a b"]
+    assert numbers(frame, "rating").tolist() == cells["rating"]
+    assert read_table(f"{path}#B")["item"].item().endswith("E+18")  # which is refused as an id
+    for name in (path, f"{path}#C"):
+        with pytest.raises(DataError, match=r"are \['A', 'B'\]; name one, as in .*book.xlsx#A"):
+            read_table(name)
+    pd.DataFrame(cells).to_excel(path, index=False)
+    assert len(read_table(path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "width"),
+    [
+        ("item,genres\n1,a|b|c\n2,d|e|f\n", 2),
+        ("item;price;size\n1;2,5;3,5\n2;4,5;1,5\n", 3),
+        ("item|title\n1|Heat, The\n2|Up, Up\n", 2),
+        ("item\ttags\n1\ta,b,c\n2\td;e,f\n", 2),
+        ("item,tags\n1,a;b;c\n2,d;e;f\n", 2),
+        ("item,path\n1,a::b\n2,c::d\n", 2),
+    ],
+)
+def test_marks_within_cells_are_no_separator(read, text, width):
+    assert read(text).shape == (2, width)

@@ -1,0 +1,435 @@
+"""What a fit learns about its tables, by which it reads later ones."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+
+from bpfis.data.cells import Notation, key_of
+from bpfis.data.cells.dates import moments
+from bpfis.data.columns import NAMES, Reading, folded, match_column, no_column
+from bpfis.data.encoding.features import (
+    check_kinds,
+    describe,
+    judge_context,
+    judge_tables,
+    role_readings,
+    titles_of,
+)
+from bpfis.data.encoding.fields import Field
+from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
+from bpfis.data.encoding.interactions import (
+    FEEDBACK,
+    Columns,
+    Interactions,
+    RowRules,
+    judge_interactions,
+    read_interactions,
+)
+from bpfis.data.encoding.matrices import Matrices
+from bpfis.data.encoding.rows import Rows, without_repeats
+from bpfis.data.encoding.shapes import (
+    FeatureTable,
+    Tables,
+    feature_tables,
+    merged_table,
+    names_and_values,
+    pivoted,
+)
+from bpfis.data.errors import DataError, warn
+from bpfis.data.tables.frames import Table, below_headers, one_row_each, prepared
+from bpfis.data.tables.partitions import hashes
+
+_MATRICES = ("item_features", "user_features")
+_SIDES = ("item", "user")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Encoding:
+    """What was learnt about the tables when fitting: ids, features and how to read more rows."""
+
+    user_ids: Ids
+    item_ids: Ids
+    fields: tuple[Field, ...]
+    features: pd.DataFrame  # by feature code: name, field, side, numeric
+    item_features: csr_array  # (items, features) float32, with sorted indices
+    user_features: csr_array  # (users, features)
+    titles: pd.Series | None  # display text by item code; None for an item that has none
+    feedback: str  # what a row is: one of FEEDBACK
+    columns: pd.DataFrame  # how each column was read: table, column, kind, features, note
+    roles: dict[str, str]  # what the ratings call the user, the item and the response
+    time: str | None  # and the time
+    timed: bool  # whether the fitted rows have times
+    rules: RowRules
+    merged: dict[str, list[str]]  # by side, the columns of the ratings that describe it
+    pivots: dict[str, list[list[str]]]  # by side, each table's columns of names and of values
+    shard: tuple[int, int] | None = None  # its number and their count, if users are split
+
+    @property
+    def users(self) -> pd.Index:
+        """The user's own ids, by code."""
+        return self.user_ids.index
+
+    @property
+    def items(self) -> pd.Index:
+        return self.item_ids.index
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.users)} users, {len(self.items)} items, {len(self.features)} features"
+        return f"<Encoding: {sizes}, {self.feedback}>"
+
+    @classmethod
+    def fit(
+        cls,
+        ratings: Table,
+        item_features: Tables = None,
+        user_features: Tables = None,
+        *,
+        feedback: str = "auto",
+        **columns: Any,
+    ) -> tuple[Self, Rows]:
+        """Learn how to read the tables, and encode the ratings. docs/input.md has the rules.
+
+        The other keywords are the fields of `Columns`.
+        """
+        if feedback not in ("auto", *FEEDBACK):
+            choices = ", ".join(FEEDBACK)
+            raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
+        asked = Columns.of(**columns)
+        read = judge_interactions(prepared(ratings, "ratings"), asked, feedback)
+        frame, tables = read.frame, {}
+        for side, given in zip(_SIDES, (item_features, user_features), strict=True):
+            as_given = feature_tables(given, side, read.roles[side])
+            tables[side] = [pivoted(t, names_and_values(t, asked.kinds)) for t in as_given]
+        every = tables["item"] + tables["user"]
+        check_kinds(columns.get("kinds") or {}, [frame, *(table.frame for table in every)])
+
+        context, merged = judge_context(read, asked, every)
+        found, ids = {}, {}
+        for side in _SIDES:
+            if merged[side]:
+                tables[side].append(merged_table(frame, side, read.roles[side], merged[side]))
+            found[side] = judge_tables(tables[side], read.ids(side), asked)
+            ids[side] = Ids.of([]).extended([read.ids(side), *(t.ids for t in tables[side])])
+        described = found["item"] + found["user"]
+        fields = tuple(field for table in (*described, context) for field in table.entries)
+
+        matrices = Matrices(fields)
+        item_matrix, user_matrix = (
+            matrices.updated(None, tables[side], ids[side], [t.entries for t in found[side]])
+            for side in _SIDES
+        )
+        rows = _rows(read, ids["user"], ids["item"], matrices.context(frame, context.entries))
+        context.entries.clear()  # so that looking for repeats does not hold two copies
+        if read.feedback != "clicks" and read.time is not None and frame[read.time].notna().any():
+            rows = replace(rows, time=moments(frame, read.time))
+        rows = without_repeats(rows, read)
+        matrices.warn()
+
+        readings = role_readings(read, rows) + context.readings
+        readings += [reading for table in described for reading in table.readings]
+        encoding = cls(
+            user_ids=ids["user"],
+            item_ids=ids["item"],
+            fields=fields,
+            features=describe(fields),
+            item_features=item_matrix,
+            user_features=user_matrix,
+            titles=titles_of(None, tables["item"], ids["item"], fields),
+            feedback=read.feedback,
+            columns=pd.DataFrame(readings),
+            roles={role: str(column) for role, column in read.roles.items()},
+            time=None if read.time is None else str(read.time),
+            timed=rows.time is not None,
+            rules=read.rules,
+            merged={side: list(map(str, merged[side])) for side in _SIDES},
+            pivots={s: [list(t.pivoted) for t in tables[s] if t.pivoted] for s in _SIDES},
+        )
+        return encoding, rows
+
+    def sharded(self, number: int, count: int, items: pd.Series) -> Self:
+        """With only one shard's users, and with any of `items` that it lacks.
+
+        It refuses other shards' users, instead of taking them as new.
+        """
+        mine = hashes(self.users.tolist()) % count == number
+        frame = prepared(items.astype(object).to_frame("item"), "items")
+        ids = self.item_ids.extended([read_ids(frame[frame["item"].map(key_of) != ""], "item")])
+        columns = self.columns.copy()
+        columns.loc[:1, "note"] = ""  # these counted a sample's rows
+        return replace(
+            self.with_users(mine),
+            item_ids=ids,
+            item_features=Matrices(self.fields).updated(self.item_features, [], ids),
+            titles=titles_of(self.titles, [], ids, self.fields),
+            columns=columns,
+            shard=(number, count),
+        )
+
+    def _check_shard(self, *columns: IdColumn) -> None:
+        if self.shard is None:
+            return
+        keys = [key for column in columns for key in column.keys]
+        strangers = [key for key in keys if key not in self.user_ids.code_of]
+        for key, home in zip(strangers, hashes(strangers) % self.shard[1], strict=True):
+            if home != self.shard[0]:
+                raise DataError(f"the user {key!r} is in shard {home}, and this is {self.shard[0]}")
+
+    def pairs(self, frame: pd.DataFrame) -> Rows:
+        """Rows to predict, in order, with none dropped. Context columns are optional."""
+        frame = prepared(frame, "pairs")
+        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        users, items = (read_ids(frame, column) for column in roles.values())
+        return self._known(Interactions(frame, roles, users, items, None, "choices", self.rules))
+
+    def held_out(self, frame: pd.DataFrame) -> Rows:
+        """`pairs`, with their responses."""
+        every_row = RowRules(notation=self.rules.notation, words=self.rules.words)
+        return self._known(self.interactions(prepared(frame, "held-out rows"), every_row))
+
+    def validation(self, frame: Table, training: Rows) -> Rows:
+        """The held-out rows that count, less those that are also among `training`."""
+        read = self.interactions(prepared(frame, "validation"))
+        rows = self._known(read)
+        shared = np.isin(rows.keys(), training.keys())
+        # The same click is often tried again, so only a wholesale copy is a sign of a mistake.
+        if shared.sum() <= (0.9 * len(rows) if self.feedback == "clicks" else 0):
+            return rows
+        told = f"{shared.sum():,} of its {len(rows):,} rows are also training rows"
+        warn(read.frame, f"{told}, and are left out of validation")
+        return rows.where(~shared)
+
+    def with_users(self, kept: np.ndarray) -> Self:
+        """With only the users whom a mask marks."""
+        users = Ids.of(self.users[kept].tolist())
+        return replace(self, user_ids=users, user_features=self.user_features[np.flatnonzero(kept)])
+
+    def add(
+        self,
+        rows: Table,
+        item_features: Tables = None,
+        user_features: Tables = None,
+        widens: Callable[[Field], bool] | None = None,
+    ) -> tuple[Self, Rows]:
+        """An encoding that also knows the users and items of these tables, and `rows` encoded.
+
+        Old codes, the features and their scaling stay as they are. A known id's new feature row
+        replaces what it had from the fitted table with those columns. The fields that `widens`
+        accepts take on their new categories, which moves the codes of later features.
+        """
+        if rows is None:
+            rows = pd.DataFrame(columns=list(self.roles.values()))
+        read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
+        item_tables = self._later_tables(item_features, "item", read, matrices)
+        user_tables = self._later_tables(user_features, "user", read, matrices)
+        self._check_shard(read.users, *(table.ids for table in user_tables))
+        if widens is not None:
+            frames = [(table.frame, table.side) for table in (*item_tables, *user_tables)]
+            self = self._widened(
+                matrices.new_categories([*frames, (read.frame, "context")], widens)
+            )
+            matrices = Matrices(self.fields, matrices.left_out)
+        item_ids = self.item_ids.extended([read.items, *(table.ids for table in item_tables)])
+        user_ids = self.user_ids.extended([read.users, *(table.ids for table in user_tables)])
+        grown = replace(
+            self,
+            user_ids=user_ids,
+            item_ids=item_ids,
+            item_features=matrices.updated(self.item_features, item_tables, item_ids),
+            user_features=matrices.updated(self.user_features, user_tables, user_ids),
+            titles=titles_of(self.titles, item_tables, item_ids, self.fields),
+        )
+        encoded = _rows(read, user_ids, item_ids, matrices.context(read.frame))
+        matrices.warn()
+        return grown, without_repeats(
+            self._timed(encoded, read.frame), replace(read, time=self.time)
+        )
+
+    def _widened(self, new: Mapping[Field, tuple[str, ...]]) -> Self:
+        if not new:
+            return self
+        fields = tuple(replace(f, values=f.values + new.get(f, ())) for f in self.fields)
+        features, columns = describe(fields), self.columns.copy()
+        wide = replace(self, fields=fields, features=features, columns=columns)
+        codes = wide.codes_of(self)
+        features.loc[codes, "name"] = self.features["name"].to_numpy()
+        for field, values in new.items():
+            line = (columns["column"] == field.column) & (columns["features"] == field.width)
+            columns.loc[line, "features"] += len(values)
+        moved: dict[str, Any] = {}
+        for name in _MATRICES:
+            old = getattr(self, name)
+            parts = old.data, codes[old.indices], old.indptr
+            moved[name] = csr_array(parts, (old.shape[0], len(features)))
+        return replace(wide, **moved)
+
+    def codes_of(self, earlier: "Encoding") -> np.ndarray:
+        """The present code of each feature of an encoding that this one grew from."""
+        pairs = list(zip(self.fields, earlier.fields, strict=True))
+        shifts = np.cumsum([0, *(now.width - then.width for now, then in pairs)])[:-1]
+        return np.arange(len(earlier.features)) + shifts.repeat([f.width for f in earlier.fields])
+
+    def _timed(self, rows: Rows, frame: pd.DataFrame) -> Rows:
+        column = match_column(frame, [self.time]) if self.timed else None
+        if column is None or not frame[column].notna().any():
+            return rows
+        return replace(rows, time=moments(frame, column))
+
+    def _later_tables(
+        self, given: Tables, side: str, read: Interactions, matrices: Matrices
+    ) -> list[FeatureTable]:
+        """`given` in the fitted shapes, after what merged columns say of new ids."""
+        tables = feature_tables(given, side, self.roles[side])
+        for pair in self.pivots[side]:
+            tables = [pivoted(table, pair) for table in tables]
+        for table in tables:
+            known = {*map(folded, [*self.columns["column"], table.id_column, table.title_column()])}
+            matrices.left_out += [f"column {c!r}" for c in table.frame if folded(c) not in known]
+        if columns := self._merged(read.frame, side):
+            ids = self.item_ids if side == "item" else self.user_ids
+            if (new := ids.codes(read.ids(side)) < 0).any():
+                tables.insert(0, merged_table(read.frame[new], side, read.roles[side], columns))
+        return tables
+
+    def interactions(self, frame: pd.DataFrame, rules: RowRules | None = None) -> Interactions:
+        """The rows of a later table that count, by default under the rules of the fit."""
+        if rules is None:
+            frame = one_row_each(below_headers(frame), self.roles["user"], self.roles["item"])
+        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        if self.feedback != "choices":
+            roles["response"] = self.column(frame, "response")
+        elif "response" in self.roles:
+            roles["response"] = match_column(frame, [self.roles["response"]])
+        return read_interactions(frame, roles, self.feedback, rules or self.rules)
+
+    def _known(self, read: Interactions) -> Rows:
+        self._check_shard(read.users)
+        matrices = Matrices(self.fields)
+        rows = _rows(read, self.user_ids, self.item_ids, matrices.context(read.frame))
+        for side in _SIDES:
+            if (columns := self._merged(read.frame, side)) and (getattr(rows, side) < 0).any():
+                matrices.left_out += [f"{c} of a new {side} (fold it in first)" for c in columns]
+        matrices.warn()
+        return self._timed(rows, read.frame)
+
+    def _merged(self, frame: pd.DataFrame, side: str) -> list[Any]:
+        found = (match_column(frame, [name]) for name in self.merged[side])
+        return [column for column in found if column is not None]
+
+    def context_row(self, values: Mapping[str, object]) -> csr_array:
+        """(1, features): the context in which to score, by column."""
+        known = [field.column for field in self.fields if field.side == "context"]
+        for column in values:
+            if folded(column) not in map(folded, known):
+                has = f"its context columns are {', '.join(known)}" if known else "it has none"
+                raise DataError(f"context: the model has no context column {column!r}; {has}")
+        cells = {column: pd.Series([value]) for column, value in values.items()}
+        matrices = Matrices(self.fields)
+        row = matrices.context(prepared(pd.DataFrame(cells, index=[0]), "context"))
+        matrices.warn()
+        return row
+
+    def user_codes(self, ids: Iterable[Any]) -> np.ndarray:
+        """The code of each id, -1 for an unknown one."""
+        return _codes(self.user_ids, ids, "user", self._check_shard)
+
+    def item_codes(self, ids: Iterable[Any]) -> np.ndarray:
+        return _codes(self.item_ids, ids, "item")
+
+    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Everything, as a dict that JSON can hold and numeric arrays."""
+        meta = {
+            "users": self.users.tolist(),
+            "items": self.items.tolist(),
+            "fields": [_stored(field) for field in self.fields],
+            "names": self.features["name"].tolist(),
+            "titles": None if self.titles is None else self.titles.tolist(),
+            "feedback": self.feedback,
+            "columns": self.columns.to_dict("list"),
+            "roles": dict(self.roles),
+            "time": self.time,
+            "timed": self.timed,
+            "rules": _stored(self.rules),
+            "merged": self.merged,
+            "pivots": self.pivots,
+            "shard": self.shard,
+        }
+        arrays = {
+            f"{name}_{part}": getattr(getattr(self, name), part)
+            for name in _MATRICES
+            for part in ("data", "indices", "indptr")
+        }
+        return meta, arrays
+
+    @classmethod
+    def from_state(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
+        fields = tuple(Field(**_restored(field)) for field in meta["fields"])
+        # Names are stored, so that a saved model keeps them if the rules for naming change.
+        features = describe(fields).assign(name=pd.Series(meta["names"], dtype=str))
+        matrices = {}
+        for name, ids in zip(_MATRICES, (meta["items"], meta["users"]), strict=True):
+            parts = tuple(arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr"))
+            matrices[name] = csr_array(parts, shape=(len(ids), len(features)), copy=True)
+            matrices[name].check_format()
+        return cls(
+            user_ids=Ids.of(meta["users"]),
+            item_ids=Ids.of(meta["items"]),
+            fields=fields,
+            features=features,
+            titles=None if meta["titles"] is None else pd.Series(meta["titles"], dtype=object),
+            feedback=meta["feedback"],
+            columns=pd.DataFrame(meta["columns"])[list(Reading._fields)],
+            roles=dict(meta["roles"]),
+            time=meta["time"],
+            timed=meta["timed"],
+            rules=RowRules(**_restored(meta["rules"])),
+            merged=meta["merged"],
+            pivots=meta["pivots"],
+            shard=tuple(meta["shard"]) if meta["shard"] else None,
+            **matrices,
+        )
+
+    def column(self, frame: pd.DataFrame, role: str) -> Any:
+        """The column of `frame` that holds the user, the item or the response."""
+        others = {folded(field.column) for field in self.fields if field.side == "context"}
+        others |= {folded(column) for column in self.roles.values()}
+        usual = (name for name in NAMES[role] if name not in others)
+        column = match_column(frame, (self.roles[role], *usual))
+        if column is None:
+            raise no_column(frame, f"{role} column", f"; call it {self.roles[role]!r}")
+        return column
+
+
+def _codes(
+    known: Ids, ids: Any, side: str, check: Callable[[IdColumn], None] | None = None
+) -> np.ndarray:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        ids = [ids]
+    typed = isinstance(ids, np.ndarray | pd.Series | pd.Index)
+    if typed and len(ids) == 1:  # a service asks for one known user at a time
+        (one,) = ids.tolist()
+        if type(one) in (int, str) and str(one) in known.code_of:
+            return np.array([known.code_of[str(one)]])
+    column = pd.Series(ids) if typed else pd.Series(list(ids), dtype=object)
+    frame = prepared(column.reset_index(drop=True).to_frame(side), f"{side}s")
+    read = read_ids(frame, side)
+    if check:
+        check(read)
+    return known.codes(read)
+
+
+def _stored(value: Field | RowRules) -> dict[str, Any]:
+    return {key: list(part) if type(part) is tuple else part for key, part in asdict(value).items()}
+
+
+def _restored(stored: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {key: tuple(part) if type(part) is list else part for key, part in stored.items()}
+    return parts | {"notation": Notation(**stored.get("notation", {}))}
+
+
+def _rows(read: Interactions, users: Ids, items: Ids, context: csr_array) -> Rows:
+    codes = users.codes(read.users), items.codes(read.items)
+    return Rows(*codes, read.response, context, weight=read.weight)
