@@ -38,8 +38,9 @@ RATE_STRENGTH = 2.0
 # (MEAN_STRENGTH precision)). That keeps a field of one feature from fitting its prior to itself.
 SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # RATE holds a column of five features to a scale of about 0.07, which is too much for a useless
-# one. Gibbs gives this rate instead to the sites that the slab calls faint.
-FAINT_RATE = 0.001
+# one. Gibbs gives the first of these rates instead to the sites that the slab calls faint, and the
+# second to those of them that add to a row by themselves, since many useless ones add up.
+FAINT_RATE, QUIET_RATE = 1e-3, 1e-5
 # Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
 # triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
 GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
@@ -258,7 +259,7 @@ def slope_precision(squares: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def normal_gamma(
-    count: Tensor, total: Tensor, squares: Tensor, centred: bool, faint: bool = False
+    count: Tensor, total: Tensor, squares: Tensor, centred: bool, rate: float | None = None
 ) -> tuple[Tensor, ...]:
     """The posterior of a prior's mean and precision, from the moments of its weights.
 
@@ -266,12 +267,14 @@ def normal_gamma(
     """
     strength = count + (torch.inf if centred else MEAN_STRENGTH)
     spread = (squares - total.square() / strength).clamp_min(0)
-    shape, rate = precision_prior(faint)
-    return total / strength, strength, shape + count / 2, rate + spread / 2
+    return total / strength, strength, SHAPE + count / 2, (rate or RATE) + spread / 2
 
 
-def precision_prior(faint: bool) -> tuple[float, float]:
-    return SHAPE, FAINT_RATE if faint else RATE
+def precision_prior(system: System, site: Site, slopes: bool = False) -> tuple[float, float]:
+    """The shape and the rate that chains give the precision of a site, or of its slopes."""
+    if not slopes and site.name not in system.slab.faint:
+        return SHAPE, RATE
+    return SHAPE, FAINT_RATE if site.k else QUIET_RATE
 
 
 def logit(rate: Tensor) -> Tensor:

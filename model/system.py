@@ -9,7 +9,7 @@ from torch import Tensor
 from bpfis.model.heredity import Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
-from bpfis.model.sparse.batch import CELLS, ORDER, Batch, Grid
+from bpfis.model.sparse.batch import CELLS, ORDER, SETS, Batch, Grid
 from bpfis.model.terms.grid import grid_scores
 from bpfis.model.terms.networks import Interaction, network_scores
 from bpfis.model.terms.parts import parts
@@ -98,7 +98,9 @@ class System:
 
     @property
     def spaces(self) -> list[str]:
-        return list(dict.fromkeys(site.space for site in self.sites.values()))
+        """Those of the sites; and those of the sets, each of which may have a rate."""
+        rated = (SETS[order] for order in self.used_orders)
+        return list(dict.fromkeys([*(site.space for site in self.sites.values()), *rated]))
 
     def scope(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Scope:
         return Scope(batch, values, self.heredity, memo)

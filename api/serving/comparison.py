@@ -92,7 +92,7 @@ def judge(models: dict[str, Fit], test: pd.DataFrame) -> Comparison:
     if close.empty:
         verdict = f"{leader} predicts held-out rows best, by over {CLEAR:g} standard errors"
         return Comparison(table, leader, verdict, models)
-    verdict = f"no clear difference between {leader} and {', '.join(close)}"
+    verdict = f"no clear difference: {leader} leads, but {' and '.join(close)} could be as good"
     return Comparison(table, None, verdict, models)
 
 

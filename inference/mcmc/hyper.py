@@ -17,6 +17,7 @@ from bpfis.model.priors import (
     DENSITY_MEAN,
     MOST_DENSITY,
     normal_gamma,
+    precision_prior,
     slope_precision,
     slopes_on_axes,
     used_prior,
@@ -121,11 +122,11 @@ class Scales:
     target: Target
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        drawn = {}
-        for name, site in self.target.system.weights.items():
+        system, drawn = self.target.system, {}
+        for name, site in system.weights.items():
             if site.floor:
                 continue
-            kind = (name in self.target.system.slab.centred, name in self.target.system.slab.faint)
+            kind = name in system.slab.centred, precision_prior(system, site)[1]
             centre, strength, shape, rate = normal_gamma(*self._moments(state, site), *kind)
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()
             drawn[f"{name}/loc"] = centre + normal(centre, step.rng) * scale * strength.rsqrt()

@@ -93,8 +93,8 @@ def of_everything(target: Target) -> Kernels:
     drawn = [x.rate for x in kernels.values() if isinstance(x, CompiledSpikeAndSlab)]
     if system.selects and priors.learns("gate") and "gate" not in drawn:
         kernels["gate/rate"] = GateRates(target)
-    for name in (name for name in drawn if name in USED.values()):
-        kernels[f"{name}/density"] = SetDensity(str(name))
+    for name in (str(rate) for rate in drawn if rate in USED.values()):
+        kernels[f"{name}/density"] = SetDensity(name)
     for order in system.coin_orders if priors.learns("coin2") else ():
         kernels[f"{SELECTIONS[order]}/rate"] = CoinRates(target, order)
     if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:

@@ -30,25 +30,24 @@ class Stretch:
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
         target, name, values = self.target, self.site.name, state.values
-        faint = name in target.system.slab.faint
-        parts = {"scale": (values[name] - target.prior(state, self.site)[0], faint)}
+        parts = {"scale": values[name] - target.prior(state, self.site)[0]}
         if name in target.priors.design.profiles:
-            parts["slope_scale"] = target.of_profiles(state, self.site), True
+            parts["slope_scale"] = target.of_profiles(state, self.site)
         response, precision = target.working(state, step)
         residual, drawn, rates = response - state.score, {name: values[name]}, []
         weighted = torch.empty_like(residual)
         moving = (torch.arange(self.site.width) < self.site.scalar) == self.biases
         if self.biases:
             entries = target.batch.entries(self.site.space)
-            slopes = [entries @ part[..., 0] for part, _ in parts.values()]
+            slopes = [entries @ part[..., 0] for part in parts.values()]
         else:
-            slopes = slopes_of(target, state, self.site, [part for part, _ in parts.values()])
-        for (label, (part, faint)), slope in zip(parts.items(), slopes, strict=True):
+            slopes = slopes_of(target, state, self.site, list(parts.values()))
+        for (label, part), slope in zip(parts.items(), slopes, strict=True):
             scale = values[f"{name}/{label}"]
             curvature = dots(torch.mul(slope, precision, out=weighted), slope)
             change = dots(weighted, residual) / curvature
             c = 1 + change + normal(change, step.rng) * curvature.rsqrt()
-            shape, rate = precision_prior(faint)
+            shape, rate = precision_prior(target.system, self.site, label != "scale")
             rates_of = torch.full_like(scale, rate)
             if label == "scale" and name not in target.system.slab.centred:
                 shape, rates_of = shape + 0.5, rate + MEAN_STRENGTH * values[f"{name}/loc"] ** 2 / 2

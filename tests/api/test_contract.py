@@ -31,6 +31,7 @@ RARER_CASES = [
     ("ratings", {"heredity": COIN_PAIRS}),
     ("implicit", {"pairs": "pooled"}),
     ("ratings", {"order": 3}),
+    *((feedback, {"population": False}) for feedback in FEEDBACK),
     ("ratings", {"slab": "independent"}),
     ("clicks", {"groups": 2}),
     ("ratings", {"segments": "town"}),

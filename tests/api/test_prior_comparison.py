@@ -31,7 +31,7 @@ def test_it_says_so_when_nothing_tells_the_priors_apart():
     planted.items["features"] = planted.items["features"].str[:1]
     found = compared(planted, epochs=20)
     assert found.best is None
-    assert found.verdict.startswith("no clear difference between")
+    assert found.verdict.startswith("no clear difference: ")
 
 
 def test_it_needs_two_priors():

@@ -32,7 +32,7 @@ from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import ids
 
 # Lighter tails than the product's, so that every statistic has a variance.
-SHAPE, RATE, FAINT_RATE = 4.0, 1.5, 0.7
+SHAPE, RATE, FAINT_RATE, QUIET_RATE = 4.0, 1.5, 0.7, 0.4
 PI1, PI2 = 0.6, 0.35
 # So few users would use no pair under the product's prior. Its first count is below 1, like this.
 GATE_PRIOR, USED_PRIOR, DENSITY_MEAN = (1.0, 1.5), (0.5, 1.3), 0.25
@@ -46,6 +46,7 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "SHAPE", SHAPE)
     monkeypatch.setattr(priors, "RATE", RATE)
     monkeypatch.setattr(priors, "FAINT_RATE", FAINT_RATE)
+    monkeypatch.setattr(priors, "QUIET_RATE", QUIET_RATE)
     monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
     monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
     monkeypatch.setattr(hyper, "DENSITY_MEAN", DENSITY_MEAN)
@@ -127,7 +128,8 @@ class Joint:
                 values[name] = (tensor(random.random((len(keys[site.space]), n))) < rate).float()
                 continue
             fields = len(priors.start(self.system)[f"{name}/loc"])
-            rate = FAINT_RATE if name in self.system.slab.faint else RATE
+            faint = FAINT_RATE if name == "feature" else QUIET_RATE
+            rate = faint if name in self.system.slab.faint else RATE
             precision = random.gamma(SHAPE, 1 / rate, (fields, n, site.width))
             if site.floor:
                 floor, centre, strength = ScalePrior.of(self.system, site)
