@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis.report import write_report
+from bpfis.analysis.report.page import write_report
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
@@ -124,7 +124,10 @@ class Recommender:
 
     @property
     def curves(self) -> pd.DataFrame:
-        """By epoch of SVI: the ELBO per row, the validation metric and the temperature."""
+        """By epoch of SVI: the ELBO per row, the validation metric and the temperature.
+
+        After Gibbs chains, `.attrs["chains"]` has that metric by sweep.
+        """
         return self._fit.curves.copy()
 
     def fit(

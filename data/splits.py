@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import key_of
+from bpfis.data.cells.values import key_of
 from bpfis.data.errors import DataError
 
 _TRAIN, _VALIDATION, _TEST = range(3)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.users import UserChains, dealt, user_chunks
+from bpfis.inference.mcmc.users import UserChains, draws_for_chains, user_chunks
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import CHUNK
 from bpfis.model.sparse.matrix import spaced
@@ -51,7 +51,11 @@ def on_by_parents(posterior: Posterior) -> Tensor:
     """
     edges = user_chunks(posterior, CHUNK)
     runs = edges.new_tensor(list(pairwise(edges.tolist())))
-    draws, on, count = dealt(posterior, 1, DRAWS), edges.new_zeros(()), edges.new_zeros(())
+    draws, on, count = (
+        draws_for_chains(posterior, 1, DRAWS),
+        edges.new_zeros(()),
+        edges.new_zeros(()),
+    )
     for first, last in spaced(runs, CHUNKS).tolist():
         users = torch.arange(first, last, device=edges.device)
         chains = UserChains(posterior, users, draws, every_cell=False)

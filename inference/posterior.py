@@ -133,7 +133,7 @@ class Posterior(ABC):
             found[name] = mean + entries @ loc[..., 0], spread
         return found
 
-    def mood(self, user: Tensor, time: Tensor | None = None) -> Tensor:
+    def sitting_variance(self, user: Tensor, time: Tensor | None = None) -> Tensor:
         """(rows,): the variance of the biases of the sittings that the fit has not seen.
 
         A row with no time could be in any.

@@ -9,7 +9,7 @@ from torch.nn.functional import softshrink
 
 from bpfis.inference.mcmc.convergence import converged
 from bpfis.inference.mcmc.sampler import State, Target
-from bpfis.inference.mcmc.users import UserChains, dealt, evidence_rows
+from bpfis.inference.mcmc.users import UserChains, draws_for_chains, evidence_rows
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.tally import (
@@ -89,7 +89,7 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
     draws, apart, lengths = DRAWS[:CHOICE_CHAINS] if quick else DRAWS, 2, list(SWEEPS)
     if isinstance(posterior, Draws) and posterior.members > 1:
         apart, lengths = max(posterior.chains, 2), [SWEEPS_OF_DRAWS]
-        draws = dealt(posterior, apart, posterior.members)
+        draws = draws_for_chains(posterior, apart, posterior.members)
     chains, lengths = UserChains(posterior, users, draws), [sweeps] if sweeps else lengths
     batch, touched = chains.batch, chains.batch.entries("cells").T.lengths > 0
     entries = len(batch) + sum(cells.entries.entries for cells in batch.cells.values())
@@ -124,7 +124,7 @@ def by_tallies(posterior: Draws, users: Tensor) -> Summary:
     """What full chains found as they ran. Kept draws judge them, and fill in untouched cells."""
     system, chains, size = posterior.system, max(posterior.chains, 2), posterior.design.features
     batch = make_batch(posterior.design, posterior.rows.between(0, 0), range(0), users)
-    values = posterior.draws(batch.keys, dealt(posterior, chains, posterior.members))
+    values = posterior.draws(batch.keys, draws_for_chains(posterior, chains, posterior.members))
     scope, tables = system.scope(batch, values), {}
     for order in (1, *system.orders):
         every = under(str(order), posterior.tallies)

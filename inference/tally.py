@@ -56,8 +56,8 @@ def observe(target: Target, state: State, epsilon: float, sets: bool = True) -> 
         if name in system.selections:
             on = seen[name] = probability(target, state, name)
         if order > 1 and system.selects:
-            forced, heeded = scope.allowed(order)
-            on, seen["drawn"] = forced + heeded * on, state.values["gate"]
+            forced, optional = scope.allowed(order)
+            on, seen["drawn"] = forced + optional * on, state.values["gate"]
         if order in system.used_orders:
             on = state.notes[f"{system.tastes[order - 1].name}/probability"]
         seen |= nested(**{str(order): moments(system, scope, order, on, epsilon)})
@@ -93,9 +93,9 @@ def tables_of(system: System, batch: Batch, mean: Values) -> dict[int, Columns]:
         )
         # The rule at the smooth marginals, plus the dependence that the draws show, has far less
         # noise than the share of draws in which the set was on.
-        tossed = 0.0 if coin is None else coin
-        dependence = mean[f"{order}/on"] - rule.select(drawn, tossed)
-        on = (rule.select(parents, tossed) + dependence).clamp(0, 1)
+        coins = 0.0 if coin is None else coin
+        dependence = mean[f"{order}/on"] - rule.select(drawn, coins)
+        on = (rule.select(parents, coins) + dependence).clamp(0, 1)
         if order in system.used_orders:  # which follow their own rows far more than their parents
             on = mean[f"{order}/on"]
         if rule.none == rule.some == "off":

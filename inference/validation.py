@@ -1,5 +1,7 @@
 """The loss on validation rows that early stopping watches."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -31,13 +33,20 @@ class Validation:
         return 0.0 if self.likelihood else (-loss * (1 + loss) / self.count) ** 0.5
 
     def __call__(self, posterior: Posterior) -> float:
-        rows = self.rows
         if self.likelihood is None:
-            losses = -self._gains(posterior)
-        else:
-            assert rows.response is not None
+            return self._mean(-self._gains(posterior))
+        return next(self.running([posterior]))
+
+    def running(self, posteriors: Iterable[Posterior]) -> Iterator[float]:
+        """After each of some posteriors: the loss of the mean of their scores so far."""
+        rows, total = self.rows, torch.zeros((), device=self.rows.user.device)
+        assert self.likelihood is not None and rows.response is not None
+        for count, posterior in enumerate(posteriors, 1):
+            total = total + row_scores(posterior, rows)
             given = {name: loc.mean(1) for name, (loc, _) in posterior.parameters(rows).items()}
-            losses = self.likelihood.loss(rows.response, row_scores(posterior, rows), given)
+            yield self._mean(self.likelihood.loss(rows.response, total / count, given))
+
+    def _mean(self, losses: Tensor) -> float:
         total, count = self.team.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))]))
         mean = float(total / count)
         return self.likelihood.mean_loss(mean) if self.likelihood else mean

@@ -52,8 +52,8 @@ class Heredity:
 
         It is linear in each argument, so independent probabilities give the probability.
         """
-        forced, heeded = self.split(parents)
-        return forced + heeded * coin
+        forced, optional = self.split(parents)
+        return forced + optional * coin
 
     def split(self, parents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The chance that its parents turn a set on, and that they leave it to its coin."""
@@ -64,13 +64,13 @@ class Heredity:
             if self.none != "off":
                 cases["none"] = 1 - any_on
         nothing = cases["all"].new_zeros(()).expand_as(cases["all"])
-        forced, heeded = (
+        forced, optional = (
             reduce(
                 add, [x for case, x in cases.items() if getattr(self, case) == rule] or [nothing]
             )
             for rule in ("on", "coin")
         )
-        return forced, heeded
+        return forced, optional
 
 
 STRONG = Heredity(none="off", some="off", all="on")

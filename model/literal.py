@@ -55,8 +55,8 @@ def literal_model(
     score = slab(story, user, x, users, features, user_ids, item_ids)
     if sitting is not None:
         with pyro.plate("sittings", sitting.shape[1], dim=-1):
-            mood = pyro.sample("sitting_bias", dist.Normal(0.0, story.sitting_scale))
-        score = score + _sum(mood * sitting)
+            sitting_bias = pyro.sample("sitting_bias", dist.Normal(0.0, story.sitting_scale))
+        score = score + _sum(sitting_bias * sitting)
     if len(x):
         _observe(story, _by_row(score), user, x, features, rating)
     return _by_row(score)

@@ -38,9 +38,9 @@ RATE_STRENGTH = 2.0
 # (MEAN_STRENGTH precision)). That keeps a field of one feature from fitting its prior to itself.
 SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # RATE holds a column of five features to a scale of about 0.07, which is too much for a useless
-# one. Gibbs gives the first of these rates instead to the sites that the slab calls faint, and the
+# one. Gibbs gives the first of these rates instead to the sites that the slab calls shrunk, and the
 # second to those of them that add to a row by themselves, since many useless ones add up.
-FAINT_RATE, QUIET_RATE = 1e-3, 1e-5
+SHRUNK_RATE, QUIET_RATE = 1e-3, 1e-5
 # Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
 # triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
 GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
@@ -255,7 +255,7 @@ def slopes_on_axes(
 def slope_precision(squares: Tensor) -> tuple[Tensor, Tensor]:
     """The shape and the rate of the Gamma posterior of each column's precision."""
     total = squares.sum(0, keepdim=True)
-    return torch.full_like(total, SHAPE + len(squares) / 2), FAINT_RATE + total / 2
+    return torch.full_like(total, SHAPE + len(squares) / 2), SHRUNK_RATE + total / 2
 
 
 def normal_gamma(
@@ -272,9 +272,9 @@ def normal_gamma(
 
 def precision_prior(system: System, site: Site, slopes: bool = False) -> tuple[float, float]:
     """The shape and the rate that chains give the precision of a site, or of its slopes."""
-    if not slopes and site.name not in system.slab.faint:
+    if not slopes and site.name not in system.slab.shrunk:
         return SHAPE, RATE
-    return SHAPE, FAINT_RATE if site.k else QUIET_RATE
+    return SHAPE, SHRUNK_RATE if site.k else QUIET_RATE
 
 
 def logit(rate: Tensor) -> Tensor:

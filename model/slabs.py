@@ -21,7 +21,7 @@ class Slab(Value):
     # The sites whose prior mean is 0, and is not learned.
     centred: ClassVar[tuple[str, ...]] = ("sitting", "feature_noise")
     # The sites whose scale may fall to next to nothing.
-    faint: ClassVar[tuple[str, ...]] = ("feature_noise",)
+    shrunk: ClassVar[tuple[str, ...]] = ("feature_noise",)
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The prior of features' weights, with this mean and standard deviation.
@@ -65,7 +65,7 @@ class Personal(Slab):
         *("user", "item", "feature", "pair_population", "triple_population"),
         *("personal_weight", "personal_pair_weight", "personal_triple_weight"),
     )
-    faint = (*Slab.faint, "feature", "population", "pair_population", "triple_population")
+    shrunk = (*Slab.shrunk, "feature", "population", "pair_population", "triple_population")
 
     def terms(self, k: int, order: int) -> list[Term]:
         parts = (features.population, features.personal_weights)

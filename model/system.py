@@ -49,8 +49,8 @@ class System:
 
     @property
     def coin_orders(self) -> range:
-        tossed = self.heredity is not None and self.heredity.has_coin and not self.pooled
-        return self.orders if tossed else range(0)
+        coins = self.heredity is not None and self.heredity.has_coin and not self.pooled
+        return self.orders if coins else range(0)
 
     @property
     def used_orders(self) -> range:

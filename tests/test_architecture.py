@@ -69,3 +69,19 @@ def test_only_the_recommender_reaches_into_itself():
         path.name for path in paths if re.search(r"\._fit(ted)?\b", path.read_text("utf-8"))
     ]
     assert reaching == ["recommender.py"]
+
+
+def test_packages_only_name_things():
+    """But for the top one, which loads its names lazily."""
+    for folder in ("api", *MAY_IMPORT):
+        for path in set((ROOT / folder).rglob("__init__.py")) - {ROOT / "api/__init__.py"}:
+            body = ast.parse(path.read_text("utf-8")).body
+            assert not [x for x in body if isinstance(x, ast.FunctionDef | ast.ClassDef)], path
+
+
+def test_no_two_classes_have_one_name():
+    paths = [path for folder in ("api", *MAY_IMPORT) for path in (ROOT / folder).rglob("*.py")]
+    names = [
+        x for path in paths for x in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.M)
+    ]
+    assert not [name for name in set(names) if names.count(name) > 1]

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from bpfis.data.cells import key_of
 from bpfis.data.cells.dates import moments
+from bpfis.data.cells.values import key_of
 from bpfis.data.columns import NAMES, folded, match_column, renamed
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import Columns, check_unused, judge_interactions

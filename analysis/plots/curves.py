@@ -22,7 +22,10 @@ BINS = 10
 
 
 def training_curves(history: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
-    """The ELBO, the validation metric and the temperature by epoch, for one fit or several."""
+    """The ELBO, the validation metric and the temperature by epoch, for one fit or several.
+
+    After Gibbs chains, a last panel has the metric of the mean of their draws so far.
+    """
     fits = {"": history} if isinstance(history, pd.DataFrame) else dict(history)
     if not fits:
         raise DataError("there is no training history to draw")
@@ -33,10 +36,14 @@ def training_curves(history: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figur
         "temperature": "Temperature",
     }
     columns = [c for c in titles if c == "elbo" or any(f[c].notna().any() for f in fits.values())]
-    figure = _figure(max(2.5 * len(columns), 3.4), 2.4)
+    chains = {
+        i: fit.attrs["chains"] for i, fit in enumerate(fits.values()) if "chains" in fit.attrs
+    }
+    figure = _figure(max(2.5 * (len(columns) + bool(chains)), 3.4), 2.4)
+    axes = figure.subplots(1, len(columns) + bool(chains), squeeze=False)[0]
     ring: dict[str, Any] = {"marker": "o", "markersize": 6, "fillstyle": "none", "linestyle": ""}
     restored = False
-    for ax, column in zip(figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True):
+    for ax, column in zip(axes, columns, strict=False):
         for i, fit in enumerate(fits.values()):
             known = fit[fit[column].notna()]
             style = _style(i) | {"marker": "." if len(known) == 1 else ""}
@@ -47,6 +54,10 @@ def training_curves(history: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figur
                 restored = True
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         _dress(ax, "Epoch", title=titles[column])
+    for i, curve in chains.items():
+        axes[-1].plot(curve["sweep"], curve["validation"], **_style(i) | {"marker": ""})
+    if chains:
+        _dress(axes[-1], "Sweep", title=f"Then Gibbs chains: {' / '.join(metrics)}")
     named = [] if isinstance(history, pd.DataFrame) else list(fits)
     entries = [(label, _style(i) | {"marker": ""}) for i, label in enumerate(named)]
     _legend(figure, entries + [("epoch kept", ring | {"color": INK})] * restored)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from bpfis.analysis.plots import sheet as ink
-from bpfis.analysis.plots.sheet import Cells, Sheet, shorten, slanted, width_of
+from bpfis.analysis.plots.sheet import Heatmap, Sheet, shorten, slanted, width_of
 from bpfis.analysis.tables.choose import Tastes, as_matrix, choose_features, choose_users, resolve
 from bpfis.data.errors import DataError
 
@@ -43,7 +43,7 @@ def inclusion_heatmap(
     if features is None:
         across = [across[i] for i in _neighbours(profile.T)]
     table = inclusion.reindex(columns=ink.CELL_COLUMNS)
-    cells = Cells(*(as_matrix(inclusion, table[c], user=down, feature=across) for c in table))
+    cells = Heatmap(*(as_matrix(inclusion, table[c], user=down, feature=across) for c in table))
 
     names, labels = [shorten(user, 18) for user in down], [shorten(name) for name in across]
     below, overhang = slanted(labels, CELL[0])

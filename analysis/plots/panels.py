@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from bpfis.analysis.plots import sheet as ink
-from bpfis.analysis.plots.sheet import Cells, Key, Sheet, fitted, shorten, slanted, width_of
+from bpfis.analysis.plots.sheet import Heatmap, Key, Sheet, fitted, shorten, slanted, width_of
 from bpfis.analysis.tables.choose import as_matrix, resolve
 from bpfis.data.errors import DataError
 
@@ -128,7 +128,7 @@ def _checked(
 
 def _user_cells(
     inclusion: pd.DataFrame, pairs: pd.DataFrame, user: Any, features: list[Any]
-) -> Cells:
+) -> Heatmap:
     own, paired = inclusion[inclusion["user"] == user], pairs[pairs["user"] == user]
 
     def square(column: str) -> np.ndarray:
@@ -139,13 +139,13 @@ def _user_cells(
             np.fill_diagonal(matrix, as_matrix(own, own[column], user=[user], feature=features))
         return matrix
 
-    return Cells(*map(square, ink.CELL_COLUMNS))
+    return Heatmap(*map(square, ink.CELL_COLUMNS))
 
 
 def _panel(
     sheet: Sheet,
     corner: tuple[float, float],
-    cells: Cells,
+    cells: Heatmap,
     down: Sequence[str],
     across: Sequence[str],
     limit: float,

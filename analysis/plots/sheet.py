@@ -78,7 +78,7 @@ CELL_COLUMNS = ["probability", "effect", "rows", "expected", "converged"]
 
 
 @dataclass(frozen=True)
-class Cells:
+class Heatmap:
     """What a heatmap shows: matrices of one shape, NaN where the table has no such cell."""
 
     probability: np.ndarray
@@ -211,7 +211,7 @@ class Key:
         hatch(self.ax, [self.box()])
         self.say(text)
 
-    def little_evidence(self, cells: Iterable[Cells]) -> None:
+    def little_evidence(self, cells: Iterable[Heatmap]) -> None:
         if any(one.thin.any() for one in cells):
             box = self.box()
             self.ax.add_patch(
@@ -220,13 +220,13 @@ class Key:
             veil(self.ax, [box])
             self.say(f"under {FEW_ROWS} rows")
 
-    def stars(self, cells: Iterable[Cells]) -> None:
+    def stars(self, cells: Iterable[Heatmap]) -> None:
         if any(len(one.starred) for one in cells):
             self.say("*", 0.04, INK)
             self.say("chains disagree")
 
 
-def star(ax: Axes, cells: Cells, darkness: np.ndarray) -> None:
+def star(ax: Axes, cells: Heatmap, darkness: np.ndarray) -> None:
     for i, j in cells.starred:
         ax.text(
             j + 0.46, i - 0.46, "*", fontsize=7, color=ink_on(darkness[i, j]), ha="right", va="top"
@@ -237,7 +237,7 @@ def _scale(limit: float | None) -> tuple[Colormap, Normalize]:
     return (SIGNED, Normalize(-limit, limit)) if limit else (BLUES, Normalize(0, 1))
 
 
-def effect_limit(cells: Iterable[Cells], table: pd.DataFrame) -> float:
+def effect_limit(cells: Iterable[Heatmap], table: pd.DataFrame) -> float:
     """The end of the effects' scale: never so near 0 that a negligible effect would fill it."""
     largest = max(np.nanmax(np.abs(one.weighted), initial=0) for one in cells)
     return float(f"{max(largest, 3 * table.attrs.get('epsilon', 0)):.2g}") or 1.0

@@ -197,9 +197,9 @@ class Selections:
         if order in posterior.system.used_orders:
             on = on * posterior.model.priors.rate(USED[order], keys, draws).mean(1)
         columns = {name: found[name].new_zeros(len(keys)) for name in found} | {"key": keys}
-        tossed = coin if rule and rule.has_coin else None
+        coins = coin if rule and rule.has_coin else None
         scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
-        columns |= summary.drawn_columns(posterior.system, scope, order, on, tossed, epsilon)
+        columns |= summary.drawn_columns(posterior.system, scope, order, on, coins, epsilon)
         if "converged" in first:
             columns["converged"] = first["converged"][batch.parents(order)].all(0)
         held = torch.isin(found["key"], keys)

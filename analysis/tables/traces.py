@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.mcmc.personal import when_on
-from bpfis.inference.mcmc.users import UserChains, dealt, evidence_rows
+from bpfis.inference.mcmc.users import UserChains, draws_for_chains, evidence_rows
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
@@ -61,7 +61,7 @@ class Tracer:
 
         Beside the variables, it has each kernel's rate of acceptance.
         """
-        shared = dealt(self.posterior, count, min(most, draws))
+        shared = draws_for_chains(self.posterior, count, min(most, draws))
         chains, each = UserChains(self.posterior, self.users, shared), len(shared) // count
         chains.arrive(WARM_UP)
 

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from bpfis.analysis import metrics, plots
 from bpfis.analysis.baselines import popularity, tuned_biases
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
-from bpfis.analysis.report import ReportData, write_report
+from bpfis.analysis.report.page import ReportData, write_report
 from bpfis.analysis.tables.inference_data import MIN_DRAWS, inference_data, write_netcdf
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import in_flags
@@ -26,7 +26,7 @@ from bpfis.cli.outputs import taking_turns
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
-from bpfis.data.cells import key_of
+from bpfis.data.cells.values import key_of
 from bpfis.data.errors import DataError
 from bpfis.data.splits import Split, leave_one_out, random_split
 from bpfis.data.tables import write_csv

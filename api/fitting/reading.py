@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from bpfis.analysis.metrics import on_levels
-from bpfis.data.cells import distinct
+from bpfis.data.cells.values import distinct
 from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.errors import DataError, refuse
 from bpfis.data.tables.frames import Table, prepared

@@ -122,6 +122,11 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         posterior = _refine(chains, job, trainer, under("gibbs", saved))
         settings = replace(settings, pairs="exact", sweeps=chains.done)
         curves.attrs["gibbs"] = chains.verdict
+        if (check := _validation(settings, job, tensorizer, guide)) is not None:
+            losses = pd.Series(check.running(chains.snapshots()))
+            losses = posterior.system.likelihood.loss_in_units(losses, tensorizer.spread)
+            sweeps = [done + 1 for done in chains.kept_sweeps()]
+            curves.attrs["chains"] = {"sweep": sweeps, "validation": losses.tolist()}
         del chains
     del trainer, saved
     history = (

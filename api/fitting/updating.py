@@ -56,7 +56,7 @@ def updated(
     else:
         assert isinstance(posterior, Draws)
         posterior = update.by_gibbs(posterior, share)
-    history = fit.history and refreshed(fit.history.dials, posterior.rows, posterior.design.items)
+    history = fit.history and refreshed(fit.history.tuned, posterior.rows, posterior.design.items)
     curves = fit.curves.copy()
     curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1
     return replace(fit, tensorizer=tensorizer, posterior=posterior, history=history, curves=curves)

@@ -47,7 +47,7 @@ def audience(fit: Fit, item: Any, k: int | None, context: Context) -> pd.DataFra
 
 def _sharpness(fit: Fit) -> float:
     """The history's weights were chosen for their ranking, which leaves scores too sure."""
-    return fit.history.dials.sharpness if fit.history else 1.0
+    return fit.history.tuned.sharpness if fit.history else 1.0
 
 
 def _totals(fit: Fit, context: Context) -> Tensor:

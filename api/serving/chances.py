@@ -44,7 +44,7 @@ def _parameters(fit: Fit, rows: Observations) -> dict[str, Tensor]:
     varied, found = set(fit.posterior.system.likelihood.parts.values()), {}
     for name, (mean, _) in fit.posterior.parameters(rows).items():
         found[name] = (mean if name in varied else mean[:1]).mean(1)
-    return found | {"mood": fit.posterior.mood(rows.user[:1])}
+    return found | {"sitting_variance": fit.posterior.sitting_variance(rows.user[:1])}
 
 
 def _item_noise(fit: Fit) -> Tensor:

@@ -48,7 +48,7 @@ def _headlines(
     usual = "well rated by others" if by_rating else "popular with others"
     lines, counts = [], row_counts(fit, "item")[item].tolist()
     rising = [False] * len(user)
-    if fit.history and fit.history.dials.trend and (chooses or order in ("choose", "chance")):
+    if fit.history and fit.history.tuned.trend and (chooses or order in ("choose", "chance")):
         rising = (fit.history.trend(fit.posterior.rows, user, item) > RISING).tolist()
     for items, taste, rows, rises in zip(named, tastes, counts, rising, strict=True):
         parts = [f"{verb} {' and '.join(items)}"] * bool(items) + [f"favour {taste}"] * bool(taste)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.cells import key_of
+from bpfis.data.cells.values import key_of
 from bpfis.data.errors import DataError, check_count
 from bpfis.data.tables.frames import is_frame, prepared
 from bpfis.fitting.fit import Fit, listed

@@ -49,10 +49,14 @@ def _uncertain(
     given = fit.posterior.parameters(rows)
     given = {name: given[name] for name in fit.likelihood.points}
     if fit.posterior.design.sittings:
-        mood = fit.posterior.mood(rows.user, rows.time)
+        unseen = fit.posterior.sitting_variance(rows.user, rows.time)
         # A new sitting's bias is among the draws; a row with no time has only the usual one.
-        sd = sd if rows.time is not None else (sd.square() + mood).sqrt()
-        given |= {"mood": (mood[:, None], 0 * mood[:, None])} if fit.tensorizer.levels else {}
+        sd = sd if rows.time is not None else (sd.square() + unseen).sqrt()
+        given |= (
+            {"sitting_variance": (unseen[:, None], 0 * unseen[:, None])}
+            if fit.tensorizer.levels
+            else {}
+        )
     return mean, sd, given
 
 

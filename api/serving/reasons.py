@@ -76,7 +76,7 @@ def _with_choices(
     own = torch.tensor(terms.loc[joint, "contribution"].to_numpy(), device=fit.device)
     parts = [resembling(fit, rows.user, rows.item, own)]
     terms.loc[joint, "contribution"] = own.index_fill(0, parts[0][0], 0).cpu().numpy()
-    parts += [history.terms(rows, past)] if history and history.dials.strength else []
+    parts += [history.terms(rows, past)] if history and history.tuned.strength else []
     row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
     size = len(fit.encoding.items)
     keys, place = (row * size + item).unique(return_inverse=True)
@@ -84,7 +84,7 @@ def _with_choices(
     names = "chose " + fit.labels.titles[(keys % size).cpu().numpy()]
     named = _frame("history", names, keys // size, contribution=amount)
     frames = [terms, *_largest(named, "contribution", "other choices", most)]
-    if history and history.dials.trend:
+    if history and history.tuned.trend:
         trend = history.trend(past, rows.user, rows.item)
         frames.append(_frame("trend", "recent popularity", contribution=trend))
     return frames

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis.report import ReportData
+from bpfis.analysis.report.page import ReportData
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.summary import CHUNK

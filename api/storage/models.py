@@ -16,7 +16,7 @@ from bpfis.fitting.devices import choose_device
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.ease import Ease
-from bpfis.inference.addons.history import Dials, History
+from bpfis.inference.addons.history import History, HistorySettings
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
@@ -76,7 +76,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "members": len(states),
         "holds_scales": priors.holds_scales,
         "whole": fit.whole,
-        "history": asdict(history.dials) if history else None,
+        "history": asdict(history.tuned) if history else None,
         "curves": fit.curves.attrs,
     }
     path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
@@ -167,7 +167,7 @@ def _rebuilt(
     if meta["history"] is not None:
         items = tensors("ease")["items"]
         ease = Ease(items, matrix("ease", len(items)))
-        history = History(ease, Dials(**meta["history"]), **tensors("history"))
+        history = History(ease, HistorySettings(**meta["history"]), **tensors("history"))
     curves = pd.DataFrame(under("curves", arrays))
     curves.attrs = meta["curves"]
     parts = encoding, tensorizer, posterior, history, curves

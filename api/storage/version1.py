@@ -45,7 +45,7 @@ def upgraded(
         meta["asked"]["sweeps"] = None
     if (strength := meta["history_strength"]) is not None:
         arrays |= {f"history/{name}": np.zeros(1, np.float32) for name in ("share", "rise")}
-    dials = {"strength": strength, "penalty": 200.0, "penalty_per_user": 0.0}
+    tuned = {"strength": strength, "penalty": 200.0, "penalty_per_user": 0.0}
     encoding = {"time": None, "timed": False, "rules": {}, "shard": None} | meta["encoding"]
     encoding |= {name: {"item": [], "user": []} for name in ("merged", "pivots")}
     return meta | {
@@ -53,7 +53,7 @@ def upgraded(
         "own": {"interaction": module} if module else {},
         "units": {name: layout[name] for name in ("centre", "spread")},
         "gated_ids": layout["ids"],
-        "history": None if strength is None else dials,
+        "history": None if strength is None else tuned,
     }, arrays
 
 

@@ -8,8 +8,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, sample, sample_texts
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
+from bpfis.data.cells.values import (
+    NO_VALUE,
+    UNSETTLED,
+    Notation,
+    Parsed,
+    distinct,
+    sample,
+    sample_texts,
+)
 from bpfis.data.errors import refuse
 
 EARLIEST = 1e8  # seconds since 1970

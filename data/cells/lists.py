@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import LISTS, NO_VALUE, Notation, key_of, sample
+from bpfis.data.cells.values import LISTS, NO_VALUE, Notation, key_of, sample
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED = re.compile(rf"\[(?:[-\d.,\s]*|(?:{_QUOTED}|[, \n])*)\]")  # by Python, NumPy or JSON

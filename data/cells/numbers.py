@@ -8,7 +8,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, Parsed, distinct, key_of, sample_texts
+from bpfis.data.cells.values import (
+    NO_VALUE,
+    UNSETTLED,
+    Notation,
+    Parsed,
+    distinct,
+    key_of,
+    sample_texts,
+)
 from bpfis.data.errors import refuse
 
 FLAGS = {

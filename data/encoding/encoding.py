@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from bpfis.data.cells import Notation, key_of
 from bpfis.data.cells.dates import moments
+from bpfis.data.cells.values import Notation, key_of
 from bpfis.data.columns import NAMES, Reading, folded, match_column, no_column
 from bpfis.data.encoding.features import (
     check_kinds,

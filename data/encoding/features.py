@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import NO_VALUE
 from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import FLAGS
+from bpfis.data.cells.values import NO_VALUE
 from bpfis.data.columns import Reading, folded, match_column, no_column
 from bpfis.data.encoding.fields import Entries, Field, judge
 from bpfis.data.encoding.ids import IdColumn, Ids

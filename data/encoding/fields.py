@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of, sample
 from bpfis.data.cells.dates import apparent_kind, try_dates, try_times
 from bpfis.data.cells.lists import as_vector, list_style, members, vector_size
 from bpfis.data.cells.numbers import try_numbers
+from bpfis.data.cells.values import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of, sample
 from bpfis.data.columns import folded, name_and_type, words_of
 from bpfis.data.encoding.ids import natural_order
 from bpfis.data.errors import DataError, refuse, shown, source_of

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import FORMULA, NO_VALUE, distinct, key_of
+from bpfis.data.cells.values import FORMULA, NO_VALUE, distinct, key_of
 from bpfis.data.errors import refuse
 
 Id = int | str

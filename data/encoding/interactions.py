@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
 from bpfis.data.cells.dates import apparent_kind, looks_timed
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
+from bpfis.data.cells.values import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
 from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding import responses
 from bpfis.data.encoding.fields import CODE_WORDS

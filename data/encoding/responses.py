@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import NO_VALUE, distinct, key_of
+from bpfis.data.cells.values import NO_VALUE, distinct, key_of
 from bpfis.data.errors import DataError, refuse, source_of
 
 _DEGREES = {"strongly ": 2, "very ": 2, "": 1, "somewhat ": 0.5, "slightly ": 0.5}

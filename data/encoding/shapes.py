@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import distinct, key_of
 from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import try_numbers
+from bpfis.data.cells.values import distinct, key_of
 from bpfis.data.columns import NAMES, folded, match_column, no_column, words_of
 from bpfis.data.encoding.fields import is_row_number
 from bpfis.data.encoding.ids import IdColumn, read_ids

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells import distinct, key_of
 from bpfis.data.cells.numbers import numbers
+from bpfis.data.cells.values import distinct, key_of
 from bpfis.data.errors import DataError, refuse, warn
 
 Weight = str | Mapping[str, Mapping[Any, float]] | None

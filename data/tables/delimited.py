@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from bpfis.data.cells import FORMULA
+from bpfis.data.cells.values import FORMULA
 from bpfis.data.errors import DataError
 from bpfis.data.tables.layout import Layout, find_layout, one_character_apart
 

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bpfis.data.cells import LISTS
 from bpfis.data.cells.numbers import looks_numeric, numbers
+from bpfis.data.cells.values import LISTS
 from bpfis.data.columns import NAMES, NUMBER, match_column
 from bpfis.data.errors import DataError, warn
 from bpfis.data.tables.files import read_table

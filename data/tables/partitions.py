@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as compute
 
-from bpfis.data.cells import key_of
+from bpfis.data.cells.values import key_of
 from bpfis.data.columns import find_column
 from bpfis.data.errors import DataError
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.atomic import replacing
-from bpfis.data.cells import FORMULA, distinct
+from bpfis.data.cells.values import FORMULA, distinct
 
 _NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 

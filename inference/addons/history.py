@@ -30,7 +30,7 @@ CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
-class Dials:
+class HistorySettings:
     """The numbers that are chosen on held-out rows."""
 
     strength: float
@@ -47,31 +47,31 @@ class Dials:
 @dataclass(frozen=True, eq=False)
 class History:
     ease: Ease
-    dials: Dials
+    tuned: HistorySettings
     share: Tensor  # (fitted items + 1,) The last stands for any other item.
     rise: Tensor  # (fitted items + 1,)
 
     @classmethod
     def of(
-        cls, ease: Ease, dials: Dials, rows: Observations, items: int, team: Team = SOLO
+        cls, ease: Ease, tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO
     ) -> "History":
-        return cls(ease, dials, *popularity(dials, rows, items, team))
+        return cls(ease, tuned, *popularity(tuned, rows, items, team))
 
     def chosen(self, past: Observations, users: Tensor) -> Tensor:
         """(popular, users): what each of their choices weighs. `past` is sorted by user."""
         lengths, index = past.index_of(users)
-        user, dials = torch.repeat_interleave(lengths), self.dials
+        user, tuned = torch.repeat_interleave(lengths), self.tuned
         weight = torch.ones(len(index), device=index.device)
-        if dials.half_life and past.time is not None:
+        if tuned.half_life and past.time is not None:
             later = later_rows(user, past.time[index])
-            weight = OLDEST + (1 - OLDEST) * 0.5 ** (later / dials.half_life)
+            weight = OLDEST + (1 - OLDEST) * 0.5 ** (later / tuned.half_life)
         strengths = past.response if past.weight is None else past.weight
-        if dials.power and strengths is not None:
+        if tuned.power and strengths is not None:
             # A standardised rating stands for the log of a weight.
             strength = strengths[index] if past.weight is None else strengths[index].log().float()
             usual = weight.new_zeros(len(users)).index_add_(0, user, strength) / lengths
             relative = (strength - usual[user]).clamp(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
-            weight = weight * (dials.power * relative).exp()
+            weight = weight * (tuned.power * relative).exp()
         dense = weight.new_zeros(len(self.ease.items) + 1, len(users))
         # An item can recur in other contexts, and its weightiest row counts.
         place = (self.ease.places(past.item[index]) + 1) * len(users) + user
@@ -93,7 +93,7 @@ class History:
             weights = self.ease.into(rows.item[part])
             row = weights.rows
             held = self.chosen(past, users)[weights.columns, user[row]]
-            amount, kept = self.dials.strength * weights.weights * held, held > 0
+            amount, kept = self.tuned.strength * weights.weights * held, held > 0
             parts.append((part[row[kept]], self.ease.items[weights.columns[kept]], amount[kept]))
         row, item, amount = (torch.cat(columns) for columns in zip(*parts, strict=True))
         return row, item, amount
@@ -104,15 +104,15 @@ class History:
 
     def trend(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """`trend × presence × rise`; `users` and `items` broadcast. A newcomer is present."""
-        rise = self.dials.trend * self.of_items(self.rise, items)
-        if not self.dials.trend or past.time is None:
+        rise = self.tuned.trend * self.of_items(self.rise, items)
+        if not self.tuned.trend or past.time is None:
             return rise
         lengths, index = past.index_of(users)
         presence = (
             (lengths == 0)
             .float()
             .scatter_reduce_(
-                0, torch.repeat_interleave(lengths), _faded(past.time[index], self.dials), "amax"
+                0, torch.repeat_interleave(lengths), _faded(past.time[index], self.tuned), "amax"
             )
         )
         return rise * presence
@@ -124,14 +124,14 @@ class History:
 
     def grid_scores(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """(items, users): the same."""
-        pull = self.pull(past, users, items).mul_(self.dials.strength)
-        return pull.add_(self.trend(past, users, items[:, None])) if self.dials.trend else pull
+        pull = self.pull(past, users, items).mul_(self.tuned.strength)
+        return pull.add_(self.trend(past, users, items[:, None])) if self.tuned.trend else pull
 
     def appeal(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """(items, users): what `sharpness` multiplies."""
-        pull = self.pull(past, users, items).clamp_min_(0).mul_(self.dials.strength)
+        pull = self.pull(past, users, items).clamp_min_(0).mul_(self.tuned.strength)
         appeal = pull.add_(self.of_items(self.share, items)[:, None]).log_()
-        return appeal.add_(self.trend(past, users, items[:, None])) if self.dials.trend else appeal
+        return appeal.add_(self.trend(past, users, items[:, None])) if self.tuned.trend else appeal
 
     def log_choose(self, past: Observations, users: Tensor, items: Tensor, size: int) -> Tensor:
         """(items, users): the log of the chance of being rated next, among `size` items.
@@ -140,7 +140,7 @@ class History:
         """
         every, parts = torch.arange(-1, size, device=users.device).roll(-1), []
         for part in users.split(max(CHUNK // size, 1)):
-            logits = self.appeal(past, part, every).mul_(self.dials.sharpness)
+            logits = self.appeal(past, part, every).mul_(self.tuned.sharpness)
             wanted, (user, seen) = logits[items], past.seen(part)
             logits[seen, user] = logits[-1] = -torch.inf
             total = logits.logsumexp(0)
@@ -152,14 +152,14 @@ class History:
 
 
 def popularity(
-    dials: Dials, rows: Observations, items: int, team: Team = SOLO
+    tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO
 ) -> tuple[Tensor, Tensor]:
     """`share` and `rise`, over the rows of the whole team."""
     counts = team.sum(rows.item.bincount(minlength=items + 1)).float()
     rise = torch.zeros_like(counts)
-    if dials.trend and rows.time is not None:
+    if tuned.trend and rows.time is not None:
         recent = team.sum(
-            torch.zeros_like(counts).index_add_(0, rows.item, _faded(rows.time, dials))
+            torch.zeros_like(counts).index_add_(0, rows.item, _faded(rows.time, tuned))
         )
         rise = ((recent * (counts.sum() / recent.sum()) + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
     return (counts + 0.5) / (team.total(len(rows.user.unique())) + 1), rise
@@ -172,5 +172,5 @@ def later_rows(user: Tensor, time: Tensor) -> Tensor:
     return ends - torch.searchsorted(key.sort().values, key, right=True)
 
 
-def _faded(time: Tensor, dials: Dials) -> Tensor:
-    return (0.5 ** ((dials.now - time).clamp_min(0) / dials.trend_half_life)).float()
+def _faded(time: Tensor, tuned: HistorySettings) -> Tensor:
+    return (0.5 ** ((tuned.now - time).clamp_min(0) / tuned.trend_half_life)).float()

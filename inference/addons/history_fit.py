@@ -1,4 +1,4 @@
-"""Choosing the history's dials, one after another, by how high they rank held-out choices."""
+"""Choosing the history's settings, one after another, by how high they rank held-out choices."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.addons.ease import Cooccurrence
-from bpfis.inference.addons.history import Dials, History, later_rows, popularity
+from bpfis.inference.addons.history import History, HistorySettings, later_rows, popularity
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.inference.svi.team import SOLO, Team
@@ -23,12 +23,15 @@ from bpfis.model.sparse.matrix import spaced, sums_by
 SIZES = {False: (2000, 3000), True: (200, 500)}
 # A user gives up a row only if they have this many, and at most this share of all rows go.
 ROWS_OF_A_USER, SHARE_ASIDE = 3, 0.03
-# Fewer held-out rows decide nothing, and leave the dials cautious.
+# Fewer held-out rows decide nothing, and leave the settings cautious.
 FEWEST, CAUTIOUS = 50, {"penalty": 200.0, "half_life": 20.0}
-# The dials that shape the weights are chosen with only so many items, whose solve is quick.
+# The settings that shape the weights are chosen with only so many items, whose solve is quick.
 ROUGH_ITEMS = 1000
 # Where the search starts. Beside a model's own scores, the weights need less of a penalty.
-START = {"choices": Dials(8.0, 100.0), "ratings": Dials(32.0, 200.0, sharpness=1.25)}
+START = {
+    "choices": HistorySettings(8.0, 100.0),
+    "ratings": HistorySettings(32.0, 200.0, sharpness=1.25),
+}
 POWER = 0.25  # the least, so that weights always count
 HALF_LIVES = (20.0, 5.0, 2.0)
 POWERS = (0.5, 1.0)
@@ -62,35 +65,35 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
 def fit_history(
     posterior: Posterior, past: Observations, held: Observations, slow: bool, team: Team = SOLO
 ) -> History:
-    """The dials are judged on `held`, given `past`. The result has all the posterior's rows.
+    """The settings are judged on `held`, given `past`. The result has all the posterior's rows.
 
     An implicit model must not have been trained on `held`. A `slow` one scores row by row. Where a
     team holds the rows, its first worker's users are the sample that judges.
     """
     rows, items = posterior.rows, posterior.design.items
-    dials = START["choices" if rows.response is None else "ratings"]
-    dials = replace(dials, power=POWER * (rows.response is not None or rows.weight is not None))
+    tuned = START["choices" if rows.response is None else "ratings"]
+    tuned = replace(tuned, power=POWER * (rows.response is not None or rows.weight is not None))
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if team.gather(len(held))[0] < FEWEST:
-        return refreshed(replace(dials, **CAUTIOUS), rows, items, team)
+        return refreshed(replace(tuned, **CAUTIOUS), rows, items, team)
     most, among = SIZES[slow and rows.response is None]
     held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
     counts, whole = Cooccurrence.of(past, items, team), len(past) == len(rows)
     if team.rank == 0:
         search = _Search(posterior, past, held, among, counts)
-        dials = search.best(dials, None if whole else _trend(rows, items))
+        tuned = search.best(tuned, None if whole else _trend(rows, items))
         if whole and team.size == 1:
-            return search.history(dials)
-    return refreshed(team.gather(dials)[0], rows, items, team)
+            return search.history(tuned)
+    return refreshed(team.gather(tuned)[0], rows, items, team)
 
 
 @torch.no_grad()
-def refreshed(dials: Dials, rows: Observations, items: int, team: Team = SOLO) -> History:
-    """The history of these rows, as of the latest, under dials that are already chosen."""
-    if dials.trend and rows.time is not None:
-        dials = replace(dials, now=max(team.gather(float(rows.time.max()))))
-    ease = Cooccurrence.of(rows, items, team).solved(dials.penalty, dials.penalty_per_user)
-    return History.of(ease, dials, rows, items, team)
+def refreshed(tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO) -> History:
+    """The history of these rows, as of the latest, under settings that are already chosen."""
+    if tuned.trend and rows.time is not None:
+        tuned = replace(tuned, now=max(team.gather(float(rows.time.max()))))
+    ease = Cooccurrence.of(rows, items, team).solved(tuned.penalty, tuned.penalty_per_user)
+    return History.of(ease, tuned, rows, items, team)
 
 
 def _trend(rows: Observations, items: int) -> dict[str, float]:
@@ -108,15 +111,15 @@ def _trend(rows: Observations, items: int) -> dict[str, float]:
     owner, now = after.user.unique(return_inverse=True)[1], float(before.time.max())
 
     def trial(size: float, life: float) -> _Trial:
-        dials = Dials(0.0, 0.0, trend=size, trend_half_life=life, now=now)
-        share, rise = popularity(dials, before, items)
+        tuned = HistorySettings(0.0, 0.0, trend=size, trend_half_life=life, now=now)
+        share, rise = popularity(tuned, before, items)
         scores = share.log() + size * rise
         rank = len(scores) - torch.searchsorted(scores.sort().values, scores[after.item])
         counts = owner.bincount()
-        return _Trial(dials, sums_by(owner, 1 / torch.log2(rank + 1.0), len(counts)) / counts)
+        return _Trial(tuned, sums_by(owner, 1 / torch.log2(rank + 1.0), len(counts)) / counts)
 
     tried = (trial(size, life) for life in _lives(before.time) for size in TRENDS)
-    best = _winner(trial(0.0, 1.0), tried).dials
+    best = _winner(trial(0.0, 1.0), tried).tuned
     now = float(rows.time.max())
     return {"trend": best.trend, "trend_half_life": best.trend_half_life, "now": now}
 
@@ -129,7 +132,7 @@ def _lives(time: Tensor) -> list[float]:
 
 
 class _Trial(NamedTuple):
-    dials: Dials
+    tuned: HistorySettings
     gains: Tensor  # (users,)
 
 
@@ -168,20 +171,22 @@ class _Search:
         base[torch.searchsorted(self.items, seen[listed]), query[listed]] = -torch.inf
         return base.scatter_(0, self.own, own)
 
-    def history(self, dials: Dials) -> History:
-        ease = self.solved(dials.penalty, dials.penalty_per_user)
-        return History.of(ease, dials, self.past, self.posterior.design.items)
+    def history(self, tuned: HistorySettings) -> History:
+        ease = self.solved(tuned.penalty, tuned.penalty_per_user)
+        return History.of(ease, tuned, self.past, self.posterior.design.items)
 
-    def best(self, start: Dials, trend: dict[str, float] | None = None) -> Dials:
-        """`trend` holds its dials, where they are not to be chosen on these rows."""
+    def best(
+        self, start: HistorySettings, trend: dict[str, float] | None = None
+    ) -> HistorySettings:
+        """`trend` holds its settings, where they are not to be chosen on these rows."""
         rough, time = self, self.past.time
         if len(self.counts.items) > ROUGH_ITEMS:
             rough = self.narrowed(ROUGH_ITEMS)
         found = rough.shaped(start)
-        found = found if rough is self else self.climbed(found.dials)
+        found = found if rough is self else self.climbed(found.tuned)
         if time is not None and trend is None:
-            found = _winner(found, self.trends(found.dials, time))
-        return self.sharpened(replace(found.dials, **trend or {}))
+            found = _winner(found, self.trends(found.tuned, time))
+        return self.sharpened(replace(found.tuned, **trend or {}))
 
     def narrowed(self, count: int) -> "_Search":
         """The same search, with weights among fewer items and fewer to rank."""
@@ -189,7 +194,7 @@ class _Search:
         search.base = self.base[torch.searchsorted(self.items, search.items)]
         return search
 
-    def shaped(self, start: Dials) -> _Trial:
+    def shaped(self, start: HistorySettings) -> _Trial:
         found = self.climbed(start)
         if self.past.time is not None:
             found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
@@ -201,11 +206,11 @@ class _Search:
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:
         """Each change is tried at its own best strength."""
-        return _winner(found, (self.climbed(replace(found.dials, **one)) for one in changes))
+        return _winner(found, (self.climbed(replace(found.tuned, **one)) for one in changes))
 
-    def climbed(self, dials: Dials) -> _Trial:
+    def climbed(self, tuned: HistorySettings) -> _Trial:
         """Double or halve the strength for as long as that helps."""
-        history = self.history(dials)
+        history = self.history(tuned)
         pull = history.pull(self.past, self.held.user, self.items)
         pull = pull.clamp_min_(0) if self.rated else pull
         share = history.of_items(history.share, self.items)[:, None]
@@ -214,29 +219,29 @@ class _Search:
 
         def at(strength: float) -> _Trial:
             scores = torch.add(base, pull, alpha=strength, out=room)
-            return _Trial(replace(dials, strength=strength), self.gains(scores))
+            return _Trial(replace(tuned, strength=strength), self.gains(scores))
 
-        found = at(dials.strength)
+        found = at(tuned.strength)
         for factor in (2.0, 0.5):
-            while 0.1 < found.dials.strength * factor < 1000:
-                trial = at(found.dials.strength * factor)
+            while 0.1 < found.tuned.strength * factor < 1000:
+                trial = at(found.tuned.strength * factor)
                 if trial.gains.sum() <= (1 + GAIN) * found.gains.sum():
                     break
                 found = trial
-            if found.dials != dials:
+            if found.tuned != tuned:
                 break
         return found
 
-    def trends(self, dials: Dials, time: Tensor) -> Iterable[_Trial]:
-        scores = self.scores(dials)
+    def trends(self, tuned: HistorySettings, time: Tensor) -> Iterable[_Trial]:
+        scores = self.scores(tuned)
         for life in _lives(time):
-            unit = replace(dials, trend=1.0, trend_half_life=life, now=float(time.max()))
+            unit = replace(tuned, trend=1.0, trend_half_life=life, now=float(time.max()))
             trend = self.history(unit).trend(self.past, self.held.user, self.items[:, None])
             for size in TRENDS:
                 yield _Trial(replace(unit, trend=size), self.gains(scores.add(trend, alpha=size)))
 
-    def scores(self, dials: Dials) -> Tensor:
-        history = self.history(dials)
+    def scores(self, tuned: HistorySettings) -> Tensor:
+        history = self.history(tuned)
         score = history.appeal if self.rated else history.grid_scores
         return score(self.past, self.held.user, self.items).add_(self.base)
 
@@ -248,11 +253,11 @@ class _Search:
         rank = scores.ge_(scores.gather(0, self.own)).sum(0)
         return sums_by(self.owner, self.worth / torch.log2(rank + 1), self.owners)
 
-    def sharpened(self, dials: Dials) -> Dials:
+    def sharpened(self, tuned: HistorySettings) -> HistorySettings:
         """The sharpness under which the held-out rows are likeliest; for ratings, among all."""
         if not self.rated:
-            return replace(dials, sharpness=_likeliest(self.scores(dials), self.own, self.worth))
-        history, size = self.history(dials), self.posterior.design.items
+            return replace(tuned, sharpness=_likeliest(self.scores(tuned), self.own, self.worth))
+        history, size = self.history(tuned), self.posterior.design.items
         every, device = torch.arange(size, device=self.items.device), self.items.device
         some = spaced(torch.arange(len(self.held), device=device), max(4_000_000 // size, FEWEST))
         held, worth = self.held.take(some), self.worth[some]
@@ -260,7 +265,7 @@ class _Search:
         own, (query, seen) = logits.gather(0, held.item[None]), self.past.seen(held.user)
         logits[seen, query] = -torch.inf
         logits.scatter_(0, held.item[None], own)
-        return replace(dials, sharpness=_likeliest(logits, held.item[None], worth))
+        return replace(tuned, sharpness=_likeliest(logits, held.item[None], worth))
 
 
 def _likeliest(logits: Tensor, own: Tensor, worth: Tensor) -> float:

@@ -150,16 +150,23 @@ class FullChains:
         }
         return self.verdict["converged"] or self.done == self.checks[-1]
 
+    def kept_sweeps(self) -> list[int]:
+        """The sweeps whose draws the posterior holds."""
+        return spaced(torch.tensor(list(self.chains[0].kept)), self.share).tolist()
+
+    def _draws(self, states: list[Values]) -> Draws:
+        start, target, count = self.start, self.chains[0].target, len(self.chains)
+        return Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, count)
+
+    def snapshots(self) -> Iterator[Draws]:
+        """Where the chains were after each of `kept_sweeps`."""
+        for done in self.kept_sweeps():
+            yield moved(self._draws([x.kept[done] for x in self.chains]), self.device)
+
     def posterior(self) -> Draws:
-        start, target = self.start, self.chains[0].target
-        kept = [list(chain.kept.values()) for chain in self.chains]
-        places = spaced(torch.arange(len(kept[0])), self.share).tolist()
-        states = [
-            state
-            for chain, draws in zip(self.chains, kept, strict=True)
-            for state in _recentred([draws[place] for place in places], chain.weights.means())
-        ]
-        draws = Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, len(kept))
+        target, chosen = self.chains[0].target, self.kept_sweeps()
+        kept = (_recentred([x.kept[n] for n in chosen], x.weights.means()) for x in self.chains)
+        draws = self._draws([state for states in kept for state in states])
         if not self._selects:
             return moved(draws, self.device)
         each = [chain.selections.means() for chain in self.chains]

@@ -11,7 +11,7 @@ from torch.linalg import eigh
 from torch.nn.functional import logsigmoid
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
-from bpfis.inference.mcmc.slopes import heeded
+from bpfis.inference.mcmc.slopes import coin_decides
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import (
     DENSITY_MEAN,
@@ -238,7 +238,7 @@ class CoinRates:
 
     def __call__(self, state: State, step: Step) -> tuple[State, None]:
         target, name = self.target, SELECTIONS[self.order]
-        coins, counted = state.values[name], heeded(target.scope(state), self.order)
+        coins, counted = state.values[name], coin_decides(target.scope(state), self.order)
         slots = target.priors.slots(name)
         slot = Sparse.pick(target.batch.keys[CELLS[self.order]] % slots, slots)
         counts = target.priors.rate_posterior(name, slot.T @ (coins * counted), slot.T @ counted)

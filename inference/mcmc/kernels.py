@@ -17,7 +17,7 @@ from bpfis.inference.mcmc.ordinal import Latent, Widths
 from bpfis.inference.mcmc.personal import SpikeAndSlab
 from bpfis.inference.mcmc.population import Population
 from bpfis.inference.mcmc.sampler import Kernels, Occasional, Target
-from bpfis.inference.mcmc.selections import Groups, Selections
+from bpfis.inference.mcmc.selections import Groups, SelectionGibbs
 from bpfis.inference.mcmc.sittings import SittingShift
 from bpfis.inference.mcmc.slopes import entries_of
 from bpfis.inference.mcmc.stretch import Stretch
@@ -66,7 +66,7 @@ def of_users(target: Target, learns: bool = False) -> Kernels:
         if site := own.get(CELLS[order]):
             kernels[site.name] = _spike_and_slab(target, site, learns)
         elif SELECTIONS[order] in system.selections:
-            kernels[SELECTIONS[order]] = Selections(target, order)
+            kernels[SELECTIONS[order]] = SelectionGibbs(target, order)
     return kernels
 
 

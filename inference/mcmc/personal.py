@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.inference.mcmc.schedule import Colour
-from bpfis.inference.mcmc.slopes import heeded, selection_slope
+from bpfis.inference.mcmc.slopes import coin_decides, selection_slope
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import logit
@@ -101,12 +101,14 @@ class SpikeAndSlab:
 
     def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
         target, site, rng = self.target, self.site, step.rng
-        schedule, tossed = target.schedule(site.space), self.tossed
+        schedule, has_switch = target.schedule(site.space), self.has_switch
         corrects = not target.likelihood.conjugate and f"{site.name}/on" in state.notes
         cells = (take(part, schedule.order) for part in self.cells(state))
-        weight, loc, scale, active, heeds, odds = cells
+        weight, loc, scale, active, optional, odds = cells
         without = state.moved({site.name: torch.zeros_like(state.values[site.name])})
-        slope = selection_slope(target, without, 1) if tossed and site.space == "cells" else None
+        slope = (
+            selection_slope(target, without, 1) if has_switch and site.space == "cells" else None
+        )
         likelihood, response = target.likelihood, target.response(state)
         if likelihood.conjugate:
             response, precision = target.working(state, step)
@@ -116,7 +118,7 @@ class SpikeAndSlab:
         response = take(response, schedule.row)
         given = {part: take(x, schedule.row) for part, x in given.items()}
 
-        forced, on, score = active * (1 - heeds), active.clone(), state.score.clone()
+        forced, on, score = active * (1 - optional), active.clone(), state.score.clone()
         standard, needed = normal(weight, rng), logistic(weight, rng)
         evidence, accepted = torch.zeros_like(on), torch.ones_like(on)
         centre = torch.zeros_like(on)
@@ -138,9 +140,9 @@ class SpikeAndSlab:
                 moves = (active[keys] == 0) | (uniform(new, rng).log() < new_error - old_error)
                 new, accepted[keys] = torch.where(moves, new, weight[keys]), moves
                 gain += torch.where(moves, new_error, old_error)
-            weight[keys], evidence[keys] = new, gain.mul_(heeds[keys])
+            weight[keys], evidence[keys] = new, gain.mul_(optional[keys])
             torch.gt(gain.add_(odds[keys]), needed[keys], out=on[keys])
-            now = torch.addcmul(forced[keys], heeds[keys], on[keys], out=active[keys])
+            now = torch.addcmul(forced[keys], optional[keys], on[keys], out=active[keys])
             score = colour.into_rows(score, off.addcmul_(rows.of_cells(now), rows.change(new)))
 
         kept = torch.where(active > 0, weight, loc + scale * normal(loc, rng))
@@ -149,7 +151,7 @@ class SpikeAndSlab:
             f"{site.name}/{part}": take(x, schedule.rank)[..., None]
             for part, x in (("on", weight), ("centre", centre))
         }
-        if tossed:
+        if has_switch:
             switches, noted = self.switches(
                 state, take(on, schedule.rank), take(evidence, schedule.rank), rng
             )
@@ -158,7 +160,7 @@ class SpikeAndSlab:
         return state.moved(drawn, score, **notes), rate
 
     @property
-    def tossed(self) -> bool:
+    def has_switch(self) -> bool:
         """Whether the cells have a selection of their own."""
         return any(x.space == self.site.space for x in self.target.system.selections.values())
 
@@ -170,15 +172,15 @@ class SpikeAndSlab:
     def allowed(self, state: State) -> Tensor:
         """(cells, chains): the probability that the heredity allows a set, given its gates."""
         target, order = self.target, ORDER[self.site.space]
-        forced, heeded = target.scope(state).allowed(order)
+        forced, optional = target.scope(state).allowed(order)
         if order not in target.system.coin_orders:
             return forced
-        return forced.addcmul(heeded, target.rates(state, SELECTIONS[order]))
+        return forced.addcmul(optional, target.rates(state, SELECTIONS[order]))
 
     def switches(
         self, state: State, on: Tensor, evidence: Tensor, rng: torch.Generator
     ) -> tuple[Values, Values]:
-        """The selections' new values and their notes, from the outcome of each cell's toss."""
+        """The selections' new values and their notes, from the outcome of each cell's draw."""
         target, order = self.target, ORDER[self.site.space]
         coin = SELECTIONS[order]
         if not self.sparse:
@@ -199,7 +201,7 @@ class SpikeAndSlab:
     def cells(self, state: State) -> tuple[Tensor, ...]:
         """Each cell's weight, with its prior's mean and scale, and the state of its selection.
 
-        That is whether it is on, whether its own toss decides so, and the toss's prior log-odds.
+        That is whether it is on, whether its own switch decides, and that one's prior log-odds.
         """
         target, site, order = self.target, self.site, ORDER[self.site.space]
         prior = target.prior(state, site)
@@ -207,14 +209,14 @@ class SpikeAndSlab:
         ones, zeros = (weight.new_full(weight.shape[1:], x).expand_as(weight) for x in (1, 0))
         scope = target.scope(state)
         active = scope.selection(order) if target.system.selects else ones
-        if not self.tossed:
+        if not self.has_switch:
             return weight, loc, scale, active, zeros, zeros
         if self.sparse:
             allowed = self.allowed(state)
             odds = logit(target.rates(state, USED[order]) * allowed)
             return weight, loc, scale, active, allowed.sign(), odds
         odds = logit(target.rates(state, SELECTIONS[order])).expand_as(weight)
-        return weight, loc, scale, active, ones if order == 1 else heeded(scope, order), odds
+        return weight, loc, scale, active, ones if order == 1 else coin_decides(scope, order), odds
 
 
 def when_on(state: State) -> State:

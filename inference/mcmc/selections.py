@@ -17,7 +17,7 @@ from bpfis.model.terms.scoring import SELECTIONS
 
 
 @dataclass(frozen=True, eq=False)
-class Selections:
+class SelectionGibbs:
     """An exact draw of the gates, or of the coins of one order, under any likelihood.
 
     Each is on with log-odds `logit(rate) + evidence`, where the evidence is what its rows'

@@ -82,7 +82,7 @@ def _through(target: Target, scope: Scope, lookup: Lookup, partners: Sum) -> Slo
     return direct
 
 
-def heeded(scope: Scope, order: int) -> Tensor:
+def coin_decides(scope: Scope, order: int) -> Tensor:
     """(cells, chains): 1 where a set follows its coin, and 0 where the coin has no say."""
     return scope.if_used(scope.allowed(order)[1], order)
 
@@ -100,7 +100,7 @@ def selection_slope(target: Target, state: State, order: int) -> Slope:
     scope, system, schedule = target.scope(state), target.system, target.schedule(CELLS[order])
     of_cells, of_entries = effects(system.terms, scope, order)
     direct = take(
-        of_cells if order == 1 or not system.selects else of_cells * heeded(scope, order),
+        of_cells if order == 1 or not system.selects else of_cells * coin_decides(scope, order),
         schedule.key,
     )
     if of_entries is not None:

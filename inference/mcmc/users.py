@@ -44,7 +44,7 @@ def evidence_rows(posterior: Posterior, users: Tensor) -> Observations:
     return with_alternatives(posterior, rows)
 
 
-def dealt(posterior: Posterior, chains: int, most: int) -> list[int]:
+def draws_for_chains(posterior: Posterior, chains: int, most: int) -> list[int]:
     """Numbered draws of the posterior: as many, up to `most`, for each of some chains in turn.
 
     Kept draws stay in their order, so each chain gets a stretch of its own.

@@ -175,11 +175,11 @@ class Trainer:
             # Gradients travel while the next ones are computed, so that no worker waits for a
             # slower one. What workers share is then one step behind.
             self._catch_up()
-            self._travelling = self._courier.submit(self.shared, gradients), rate
+            self._travelling = self._exchanger.submit(self.shared, gradients), rate
         return value
 
     @cached_property
-    def _courier(self) -> ThreadPoolExecutor:
+    def _exchanger(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1)
 
     def _catch_up(self) -> None:

@@ -86,8 +86,8 @@ class Normal(Likelihood):
         return (self.tails.widening * sd.square() + _mean_square(parameters)).sqrt()
 
     def _scale(self, parameters: Values, factor: float = 1.0) -> Tensor:
-        """Of `factor` times the noise, with `mood`: the variance of sittings that were not seen."""
-        unseen = self.tails.widening * parameters.get("mood", 0)
+        """Of `factor` times the noise, with the variance of the sittings that were not seen."""
+        unseen = self.tails.widening * parameters.get("sitting_variance", 0)
         return ((factor * parameters["log_noise"].exp()).square() + unseen).sqrt()
 
 

@@ -37,5 +37,5 @@ def user_item(k: int) -> Term:
 
 
 def sitting_bias() -> Term:
-    """A user's mood in the day, and in each shorter window, that holds the row."""
+    """A user's bias in the day, and in each shorter window, that holds the row."""
     return Term("sitting", (Lookup("sittings", Site("sitting", "sittings", scales=(0.15, 0))),))

@@ -78,8 +78,8 @@ class Scope:
         def compute() -> Tensor:
             if order == 1:
                 return self.batch.own(self.values["gate"], 1)
-            forced, heeded = self.allowed(order)
-            return self.if_used(forced.addcmul(heeded, self.coin(order)), order)
+            forced, optional = self.allowed(order)
+            return self.if_used(forced.addcmul(optional, self.coin(order)), order)
 
         reads = ("gate", SELECTIONS[order], USED.get(order, "gate"))
         return self.cached(("selection", order), reads, compute)

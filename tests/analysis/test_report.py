@@ -10,7 +10,7 @@ import pytest
 from worlds import world
 
 from bpfis.analysis import report
-from bpfis.analysis.report import ReportData, feature_reach, write_report
+from bpfis.analysis.report.page import ReportData, feature_reach, write_report
 from bpfis.data.errors import DataError
 from bpfis.fitting.tables import fit_tables
 from bpfis.serving.reporting import report_data

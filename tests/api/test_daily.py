@@ -140,7 +140,7 @@ def test_an_audience_is_ranked_by_each_user_s_softmax():
     assert (everyone["user"][:10] % 4 == 0).all() and everyone["choose"].is_monotonic_decreasing
     user = everyone["user"][5]
     unseen = radio().recommend(user, 1000).set_index("item")["score"]
-    unseen = np.exp(radio()._fit.history.dials.sharpness * unseen)
+    unseen = np.exp(radio()._fit.history.tuned.sharpness * unseen)
     assert everyone["choose"][5] == pytest.approx(unseen[40] / unseen.sum(), rel=1e-4)
     rated = shared_fit("ratings").audience(0, 3)
     lists = shared_fit("ratings").recommend(rated["user"], candidates=[0])

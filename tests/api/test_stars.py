@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 from pyro import poutine
 from scipy import stats
-from worlds import shared_fit
+from worlds import QUICK as BRIEF
+from worlds import shared_fit, world
 
 import bpfis
+from bpfis.analysis.plots import training_curves
 from bpfis.data.errors import DataError
 
 QUICK = {"k": 4, "sweeps": 40, "progress": False, "device": "cpu"}
@@ -118,3 +120,13 @@ def test_arviz_and_pyro_see_stars():
     total = sum(site["fn"].log_prob(site["value"] * 0 + star).exp() for star in range(1, 6))
     assert total.numpy() == pytest.approx(1, abs=1e-4)
     assert programs.index["sitting"][0] == (0, 1_600_041_600, 86_400)
+
+
+def test_the_curves_follow_the_chains_to_the_fit_s_own_error():
+    told = world()
+    model = bpfis.Recommender(**BRIEF | {"sweeps": 60})
+    curve = model.fit(told.train, told.items, validation=told.test).curves.attrs["chains"]
+    error = ((model.predict(told.test)["mean"] - told.test["rating"]) ** 2).mean() ** 0.5
+    assert curve["validation"][-1] == pytest.approx(error, rel=0.02)
+    assert curve["validation"][0] > curve["validation"][-1] and 50 < curve["sweep"][-1] <= 60
+    assert len(training_curves(model.curves).axes[-1].lines[0].get_xdata()) == len(curve["sweep"])

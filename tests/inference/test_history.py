@@ -1,4 +1,4 @@
-"""The history's weights and dials, against plain loops and planted habits."""
+"""The history's weights and settings, against plain loops and planted habits."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bpfis.inference.addons.ease import Cooccurrence
-from bpfis.inference.addons.history import OLDEST, Dials, History, later_rows
+from bpfis.inference.addons.history import OLDEST, History, HistorySettings, later_rows
 from bpfis.inference.addons.history_fit import set_aside
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
@@ -26,7 +26,9 @@ def rows_of(chosen):
 
 ROWS = rows_of(CHOSEN)
 EASE = Cooccurrence.of(ROWS, int(ROWS.item.max()) + 1).solved(5.0, 0.2)
-DIALS = Dials(3.0, 5.0, 0.2, half_life=2.0, power=0.5, trend=0.7, trend_half_life=2.0, now=5.0)
+TUNED = HistorySettings(
+    3.0, 5.0, 0.2, half_life=2.0, power=0.5, trend=0.7, trend_half_life=2.0, now=5.0
+)
 
 
 def test_weights_are_each_item_s_ridge_regression_on_the_others():
@@ -50,7 +52,7 @@ def test_scores_equal_the_formula():
     user, item, time, weight = (x.numpy() for x in (ROWS.user, ROWS.item, ROWS.time, ROWS.weight))
     kept = 0.5 ** ((5 - time) / 2)
     rise = np.log((np.bincount(item, kept) / kept.mean() + 3) / (np.bincount(item) + 3))
-    history, users = History.of(EASE, DIALS, ROWS, 9), torch.tensor([0, 7, -1])
+    history, users = History.of(EASE, TUNED, ROWS, 9), torch.tensor([0, 7, -1])
     found = history.grid_scores(ROWS, users, torch.arange(9))
     for column, who in enumerate([0, 7]):
         mine = user == who
@@ -66,7 +68,7 @@ def test_scores_equal_the_formula():
 
 
 def test_the_chances_of_a_user_s_unseen_items_add_up_to_one():
-    history = History.of(EASE, replace(DIALS, sharpness=1.3), ROWS, 9)
+    history = History.of(EASE, replace(TUNED, sharpness=1.3), ROWS, 9)
     # Two items have come since the fit.
     chances = history.log_choose(ROWS, torch.arange(40), torch.arange(11), 11).exp().T.numpy()
     unseen = np.pad(~CHOSEN, ((0, 0), (0, 2)), constant_values=True)

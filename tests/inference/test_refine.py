@@ -16,7 +16,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from bpfis.inference.mcmc import hyper, weights
-from bpfis.inference.mcmc.compiled import feature_noise
+from bpfis.inference.mcmc.compiled.arrays import feature_noise
 from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
@@ -32,7 +32,7 @@ from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import ids
 
 # Lighter tails than the product's, so that every statistic has a variance.
-SHAPE, RATE, FAINT_RATE, QUIET_RATE = 4.0, 1.5, 0.7, 0.4
+SHAPE, RATE, SHRUNK_RATE, QUIET_RATE = 4.0, 1.5, 0.7, 0.4
 PI1, PI2 = 0.6, 0.35
 # So few users would use no pair under the product's prior. Its first count is below 1, like this.
 GATE_PRIOR, USED_PRIOR, DENSITY_MEAN = (1.0, 1.5), (0.5, 1.3), 0.25
@@ -45,7 +45,7 @@ REPEATS, SWEEPS, LIMIT = 2000, 3, 4.0
 def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "SHAPE", SHAPE)
     monkeypatch.setattr(priors, "RATE", RATE)
-    monkeypatch.setattr(priors, "FAINT_RATE", FAINT_RATE)
+    monkeypatch.setattr(priors, "SHRUNK_RATE", SHRUNK_RATE)
     monkeypatch.setattr(priors, "QUIET_RATE", QUIET_RATE)
     monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
     monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
@@ -128,8 +128,8 @@ class Joint:
                 values[name] = (tensor(random.random((len(keys[site.space]), n))) < rate).float()
                 continue
             fields = len(priors.start(self.system)[f"{name}/loc"])
-            faint = FAINT_RATE if name == "feature" else QUIET_RATE
-            rate = faint if name in self.system.slab.faint else RATE
+            faint = SHRUNK_RATE if name == "feature" else QUIET_RATE
+            rate = faint if name in self.system.slab.shrunk else RATE
             precision = random.gamma(SHAPE, 1 / rate, (fields, n, site.width))
             if site.floor:
                 floor, centre, strength = ScalePrior.of(self.system, site)
@@ -143,7 +143,7 @@ class Joint:
             )
             values[f"{name}/loc"] *= name not in self.system.slab.centred
             if name in self.design.profiles:
-                spread = tensor(random.gamma(SHAPE, 1 / FAINT_RATE, scale.shape)).rsqrt()
+                spread = tensor(random.gamma(SHAPE, 1 / SHRUNK_RATE, scale.shape)).rsqrt()
                 slope = spread * tensor(random.normal(size=(2, n, site.width)))
                 values |= {f"{name}/slope_scale": spread, f"{name}/slope": slope}
             loc, scale = priors.of_weights(site, keys[site.space], values)

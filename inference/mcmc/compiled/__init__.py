@@ -1,56 +1,5 @@
-"""Twins of the costliest kernels, as loops that numba compiles for the CPU.
+"""The costliest kernels, as loops that numba compiles for the CPU.
 
 The tensor kernels visit keys a colour at a time, which suits a GPU. These visit one key after
 another while its rows are in the cache. The same tests judge both.
-
-Numba's cache watches only a loop's own file, so after changing a loop that others call, delete
-this folder's `__pycache__`.
 """
-
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from bpfis.model.sparse.matrix import Sparse
-
-ONE = np.ones(1, np.float32)
-
-
-class Runs(NamedTuple):
-    """A sparse matrix, as the loops read it. Unsigned indices spare them a check for wrapping."""
-
-    starts: np.ndarray
-    place: np.ndarray
-    x: np.ndarray  # entry e has x[e & mask]
-    mask: np.uint32
-
-
-def runs_of(matrix: Sparse) -> Runs:
-    starts, place = indices(matrix.starts), indices(matrix.columns)
-    if matrix.values is None:
-        return Runs(starts, place, ONE, np.uint32(0))
-    return Runs(starts, place, matrix.values.contiguous().numpy(), np.uint32(2**32 - 1))
-
-
-def indices(codes: Tensor) -> np.ndarray:
-    return codes.int().contiguous().numpy().view(np.uint32)
-
-
-def by_chain(table: Tensor) -> np.ndarray:
-    """(keys, chains, ...) -> (chains, keys, ...), for reading only."""
-    return np.ascontiguousarray(table.numpy().swapaxes(0, 1), np.float32)
-
-
-def one_or_each(table: Tensor) -> np.ndarray:
-    """`by_chain`, with one key standing for all where they are known to be alike."""
-    return by_chain(table[:1] if table.stride(0) == 0 else table)
-
-
-def copy_by_chain(table: Tensor) -> np.ndarray:
-    return np.array(table.numpy().swapaxes(0, 1), np.float32, order="C")
-
-
-def by_key(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array.swapaxes(0, 1)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bpfis.inference.mcmc.compiled import (
+from bpfis.inference.mcmc.compiled.arrays import (
     Runs,
     by_chain,
     by_key,
@@ -26,49 +26,51 @@ from bpfis.model.terms.parts import effects
 from bpfis.model.terms.scoring import Values
 
 
-class Cells(NamedTuple):
+class CellArrays(NamedTuple):
     """Each is (chains, cells), but the last four may have one cell for all."""
 
     weight: np.ndarray
     active: np.ndarray
     when_on: np.ndarray  # Normal draws, which are replaced by the weights were they on
-    tossed: np.ndarray  # logistic draws, which are replaced by the gates or coins
+    switch: np.ndarray  # logistic draws, which are replaced by the gates or coins
     evidence: np.ndarray
     centre: np.ndarray
-    heeds: np.ndarray
+    optional: np.ndarray
     loc: np.ndarray
     scale: np.ndarray
     odds: np.ndarray
 
 
-class Links(NamedTuple):
+class CellLinks(NamedTuple):
     """What else gates switch: a part of their own, and the cells of pairs and triples."""
 
-    direct: np.ndarray  # (chains, gates), or with no gates if these are not tossed
+    direct: np.ndarray  # (chains, gates), or with no gates if there are none to draw
     jumps: np.ndarray  # (chains, sets, 2): a set's gain when its other features are off, and on
     starts: np.ndarray  # (gates + 1,)
     links: np.ndarray  # (links, 3): a set, and its other features' gates; a pair repeats one
     rows: Runs  # (links, rows)
 
 
-def laid_out(kernel: SpikeAndSlab, state: State, rng: torch.Generator) -> tuple[Cells, Links]:
+def laid_out(
+    kernel: SpikeAndSlab, state: State, rng: torch.Generator
+) -> tuple[CellArrays, CellLinks]:
     target, site, order = kernel.target, kernel.site, ORDER[kernel.site.space]
-    weight, loc, scale, active, heeds, odds = kernel.cells(state)
+    weight, loc, scale, active, optional, odds = kernel.cells(state)
     across, chains = weight.T, weight.shape[1]
-    cells = Cells(
+    cells = CellArrays(
         *map(copy_by_chain, (weight, active)),
         *(draw(across, rng).numpy() for draw in (normal, logistic)),
         *np.empty((2, *across.shape), np.float32),
-        *map(one_or_each, (heeds, loc, scale, odds)),
+        *map(one_or_each, (optional, loc, scale, odds)),
     )
     direct, of_sets, orders = weight[:0], [weight.new_zeros(0, chains, 2)], range(0)
-    if kernel.tossed and order == 1:
+    if kernel.has_switch and order == 1:
         without = target.scope(state.moved({site.name: torch.zeros_like(weight)[..., None]}))
         direct, orders = effects(target.system.terms, without, 1)[0], target.system.orders
         of_sets = [torch.stack(jumps(target.system, without, n), -1) for n in orders] or of_sets
     links = target.once(("links of", site.space), lambda: _links(kernel, orders))
     of_all = of_sets[0] if len(of_sets) == 1 else torch.cat(of_sets)
-    return cells, Links(by_chain(direct), by_chain(of_all), *links)
+    return cells, CellLinks(by_chain(direct), by_chain(of_all), *links)
 
 
 def _links(kernel: SpikeAndSlab, orders: range) -> tuple[np.ndarray, np.ndarray, Runs]:
@@ -92,16 +94,16 @@ def _links(kernel: SpikeAndSlab, orders: range) -> tuple[np.ndarray, np.ndarray,
 
 
 def drawn(
-    kernel: SpikeAndSlab, state: State, cells: Cells, rng: torch.Generator
+    kernel: SpikeAndSlab, state: State, cells: CellArrays, rng: torch.Generator
 ) -> tuple[Values, Values]:
     """The new values, and the notes."""
     site = kernel.site.name
     parts = (cells.weight, cells.when_on, cells.centre)
     weight, when_on, centre = (by_key(part)[..., None] for part in parts)
     values, notes = {site: weight}, {f"{site}/on": when_on, f"{site}/centre": centre}
-    if not kernel.tossed:
+    if not kernel.has_switch:
         return values, notes
-    switches, noted = kernel.switches(state, by_key(cells.tossed), by_key(cells.evidence), rng)
+    switches, noted = kernel.switches(state, by_key(cells.switch), by_key(cells.evidence), rng)
     return values | switches, notes | noted
 
 
@@ -112,7 +114,7 @@ def of_cell(table: np.ndarray, c: int, cell: int) -> np.float32:
 
 @compiled
 def put_others(
-    links: Links, rows: Runs, active: np.ndarray, c: int, cell: int, others: np.ndarray
+    links: CellLinks, rows: Runs, active: np.ndarray, c: int, cell: int, others: np.ndarray
 ) -> None:
     """Write, for each of a gate's rows, what its being on adds beside its own weight."""
     direct, sets, one = links.direct[c, cell], links.rows, np.float32(1)
@@ -134,14 +136,14 @@ def put_others(
 
 @compiled
 def settle(
-    cells: Cells, c: int, cell: int, new: float, gain: float, odds: float, unused: float
+    cells: CellArrays, c: int, cell: int, new: float, gain: float, odds: float, unused: float
 ) -> np.float32:
-    """Toss a cell's gate or coin, given the gain of its being on. Returns whether it now is."""
-    heeds = of_cell(cells.heeds, c, cell)
-    evidence = np.float32(gain) * heeds
-    on = np.float32(evidence + odds > cells.tossed[c, cell])
-    active = cells.active[c, cell] + heeds * (on - cells.active[c, cell])
-    cells.evidence[c, cell], cells.tossed[c, cell], cells.active[c, cell] = evidence, on, active
+    """Draw a cell's gate or coin, given the gain of its being on. Returns whether it now is."""
+    optional = of_cell(cells.optional, c, cell)
+    evidence = np.float32(gain) * optional
+    on = np.float32(evidence + odds > cells.switch[c, cell])
+    active = cells.active[c, cell] + optional * (on - cells.active[c, cell])
+    cells.evidence[c, cell], cells.switch[c, cell], cells.active[c, cell] = evidence, on, active
     cells.when_on[c, cell] = new
     cells.weight[c, cell] = active * new + (np.float32(1) - active) * unused
     return active

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
+from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.compiled.cells import (
-    Cells,
-    Links,
+    CellArrays,
+    CellLinks,
     drawn,
     laid_out,
     of_cell,
@@ -28,7 +28,7 @@ from bpfis.model.compiled import compiled
 from bpfis.model.rng import uniform
 
 
-class Choices(NamedTuple):
+class ChoiceArrays(NamedTuple):
     starts: np.ndarray  # (users + 1,) of their rows
     query: np.ndarray  # (rows,) the choice set
     chosen: np.ndarray  # (rows,) how many times
@@ -64,7 +64,7 @@ class CompiledLangevin(Langevin):
         partners, scratch = partners_of(target, state, site, "users"), scratch_for(site, runs)
         given = (_counts(target), batch.exposure.numpy(), copy_by_chain(state.score))
         choices, each = (
-            Choices(runs.starts, partners.query, *given),
+            ChoiceArrays(runs.starts, partners.query, *given),
             torch.empty(table.value.shape[:2]),
         )
         renews = step.warm_up or "curvature" not in state.notes
@@ -87,7 +87,7 @@ class CompiledLangevin(Langevin):
 
 @compiled
 def _langevin(
-    choices: Choices,
+    choices: ChoiceArrays,
     partners: Partners,
     table: Table,
     tuning: Tuning,
@@ -165,7 +165,7 @@ def _langevin(
 
 @compiled
 def _gradient(
-    choices: Choices,
+    choices: ChoiceArrays,
     first: int,
     score: np.ndarray,
     slopes: np.ndarray,
@@ -246,8 +246,8 @@ def _mean(
 @compiled
 def _poisson(
     rows: Runs,
-    cells: Cells,
-    links: Links,
+    cells: CellArrays,
+    links: CellLinks,
     counts: np.ndarray,
     of_chains: np.ndarray,
     scores: np.ndarray,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, copy_by_chain, runs_of
+from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.hyper import LEAST_NOISE, LOGISTIC_WIDTH
 from bpfis.inference.mcmc.sampler import State, Step, Target
 from bpfis.model.compiled import compiled

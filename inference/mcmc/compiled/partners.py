@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, copy_by_chain, indices, runs_of
+from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, copy_by_chain, indices, runs_of
 from bpfis.inference.mcmc.compiled.lanes import LANES, load, padded, plus, prefetch, store, zeros
 from bpfis.inference.mcmc.sampler import State, Target
 from bpfis.inference.mcmc.slopes import uses

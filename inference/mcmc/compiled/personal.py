@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, copy_by_chain, runs_of
+from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.compiled.cells import (
-    Cells,
-    Links,
+    CellArrays,
+    CellLinks,
     drawn,
     laid_out,
     of_cell,
@@ -137,8 +137,8 @@ class CompiledSpikeAndSlab(SpikeAndSlab):
 @compiled
 def _sweep(
     rows: Runs,
-    cells: Cells,
-    links: Links,
+    cells: CellArrays,
+    links: CellLinks,
     sets: Sets,
     precisions: np.ndarray,
     residuals: np.ndarray,

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bpfis.inference.mcmc.compiled import Runs, by_chain, by_key, runs_of
 from bpfis.inference.mcmc.compiled.algebra import dot
+from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, by_key, runs_of
 from bpfis.inference.mcmc.compiled.lanes import AHEAD, LANES, padded, prefetch
 from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State, Target

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled import (
+from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
+from bpfis.inference.mcmc.compiled.arrays import (
     Runs,
     by_chain,
     by_key,
@@ -16,7 +17,6 @@ from bpfis.inference.mcmc.compiled import (
     one_or_each,
     runs_of,
 )
-from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
 from bpfis.inference.mcmc.compiled.lanes import AHEAD, padded, prefetch
 from bpfis.inference.mcmc.compiled.partners import Partners, expect, partners_of, put_partner
 from bpfis.inference.mcmc.sampler import State, Step, Target
@@ -39,7 +39,7 @@ class Table(NamedTuple):
     drawn: np.ndarray  # Normal draws, which are replaced by the conditional means
 
 
-class Rows(NamedTuple):
+class RowArrays(NamedTuple):
     """An entry's strength is its value times its cell's selection."""
 
     runs: Runs  # (keys, rows)
@@ -105,7 +105,7 @@ class CompiledRegression:
             on = by_chain(scope.selection(first.order))
         table = table_of(target, state, site, step.rng)
         response, precision = target.working(state, step)
-        rows = Rows(runs, cell, on, by_chain(precision), by_chain(response - state.score))
+        rows = RowArrays(runs, cell, on, by_chain(precision), by_chain(response - state.score))
         # Users' and items' side features are one table, drawn a side at a time.
         every_key = site.space != "sides"
         if site.k:
@@ -126,13 +126,13 @@ class CompiledRegression:
 
 
 @compiled
-def _strength(rows: Rows, c: int, e: int) -> np.float32:
+def _strength(rows: RowArrays, c: int, e: int) -> np.float32:
     x = rows.runs.x[e & rows.runs.mask]
     return x * rows.on[c, rows.cell[e]] if len(rows.cell) else x
 
 
 @compiled
-def _scalars(rows: Rows, table: Table, every_key: bool) -> None:
+def _scalars(rows: RowArrays, table: Table, every_key: bool) -> None:
     runs = rows.runs
     for c in range(len(table.value)):
         precision, residual = rows.precision[c], rows.residual[c]
@@ -156,7 +156,7 @@ def _scalars(rows: Rows, table: Table, every_key: bool) -> None:
 
 @compiled
 def _vectors(
-    rows: Rows,
+    rows: RowArrays,
     partners: Partners,
     table: Table,
     scratch: Scratch,
