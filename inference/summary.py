@@ -41,6 +41,8 @@ SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
 SWEEPS_OF_DRAWS = 2
 # The entries of rows that are sampled at once: in bulk, and where one user waits for an answer.
 CHUNK, SMALL_CHUNK = 150_000, 4_000
+# Chains agree on a set this unlikely, whatever they say of its features.
+SURELY_OFF = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +120,8 @@ def _add_convergence(
     for order, table in tables.items():
         owner = torch.searchsorted(tables[1]["key"], table["key"] // features**order * features)
         table["converged"] = passed[owner + set_members(table["key"], features, order)].all(0)
+        if order > 1:
+            table["converged"] |= table["probability"] < SURELY_OFF
 
 
 def by_tallies(posterior: Draws, users: Tensor) -> Summary:
