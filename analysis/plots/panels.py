@@ -83,9 +83,9 @@ def _draw(lines: list[Line], features: list[Any], table: "_ItemTable | None" = N
         for column, (user, one) in enumerate(zip(users, cells[number], strict=True)):
             corner, down = (shift + left + column * (side + GAP), top), () if column else labels
             _title(_panel(sheet, corner, one, down, labels, limit), user, side)
-        sheet.text(
-            width / 2, top + step - TITLE - LINE / 2, _of_pairs(pairs, users, features), ha="center"
-        )
+        said = _of_pairs(pairs, users, features)
+        said = f"Under {shorten(name)}: {said}" if name and said else said
+        sheet.text(width / 2, top + step - TITLE - LINE / 2, said, ha="center")
         large = side > 1.7
         sheet.colour_bar(
             shift + right, top, side, "Probability of being selected" if large else "P(selected)"

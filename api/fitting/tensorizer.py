@@ -26,6 +26,7 @@ from bpfis.settings import Settings
 
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
+MOST_SHARE = 0.9  # of the rows, that a category with a gate can be in
 SECONDS = {"date": 86_400, "time": 3_600}  # effects are for a day, or an hour
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
@@ -99,6 +100,7 @@ class Tensorizer:
         constant = eligible & twins.constant(sums, over_rows(*(x * x for x in values)), total)
         informed = np.where(numeric, support, np.minimum(support, total - support))
         eligible &= ~constant & (informed >= max(settings.min_support, 1))
+        eligible &= numeric | (support <= MOST_SHARE * total)
         ranked = np.argsort(-support, kind="stable")
         assert settings.max_gated is not None
         ranked = ranked[eligible[ranked]][: 2 * settings.max_gated]  # twins make room for more

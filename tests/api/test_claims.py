@@ -177,3 +177,18 @@ def test_a_given_rate_of_pairs_is_honoured():
     model.fold_in(pd.DataFrame({"user": [99], "item": [999], "rating": [0.0]}))
     unseen = model.pair_inclusion(99, features=["f0", "f1", "f2"])
     np.testing.assert_allclose(unseen["probability"], 0.15, atol=1e-5)
+
+
+def test_a_feature_that_nearly_every_row_has_gets_no_gate():
+    rows = pd.merge(
+        pd.Series(range(60), name="user"), pd.Series(range(100), name="item"), how="cross"
+    )
+    rows["rating"] = np.random.default_rng(0).normal(size=len(rows))
+    items = (
+        pd.DataFrame({"item": range(100)}).eval("english = item >= 5").eval("long = item % 5 > 0")
+    )
+    model = bpfis.Recommender(epochs=1, refine=None, progress=False).fit(rows, items)
+    assert model.features.set_index("feature")["gated"].to_dict() == {
+        "english": False,
+        "long": True,
+    }
