@@ -67,8 +67,9 @@ def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     ROWS.to_csv("plain.csv", index=False)
     ITEMS.to_csv("items.csv", index=False)
     assert "left out its first row, a header" in run("fit plain.csv --columns member,film")[1]
-    ranked = run(f"evaluate r.txt {flags} {items} --seeds 0")[0]
-    assert ranked[:1].equals(run("evaluate plain.csv --items items.csv --seeds 0")[0][:1])
+    lines = (f"r.txt {flags} {items} --implicit", "plain.csv --items items.csv")
+    found = (run(f"evaluate {line} --seeds 0")[0].query("system == 'popularity'") for line in lines)
+    pd.testing.assert_series_equal(*(table["mean"] for table in found))
     assert "j.txt is not one of this command's tables" in run("fit r.txt --columns j.txt=a", 1)[1]
 
 

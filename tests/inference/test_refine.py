@@ -16,7 +16,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from bpfis.inference.mcmc import hyper, weights
-from bpfis.inference.mcmc.compiled.arrays import feature_noise
+from bpfis.inference.mcmc.compiled import feature_noise
 from bpfis.inference.mcmc.kernels import of_everything
 from bpfis.inference.mcmc.sampler import Step, Target, sweep
 from bpfis.model import priors, systems
