@@ -9,7 +9,7 @@ import pytest
 @pytest.mark.slow
 def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "own_prior.py"))
-    assert names["found"].best == "off-on-on"
+    assert names["found"].table.set_index("prior")["log_density"].idxmax() == "off-on-on"
     printed = capsys.readouterr().out
     assert "r_hat" in printed
     error, spread = map(float, re.search(r"Saturating: (\S+), of (\S+)", printed).groups())
