@@ -241,8 +241,8 @@ def test_optional_parts_fit_a_narrow_window(show):
 
 
 def test_what_is_left_out_is_said_and_sums_still_add_up(show, monkeypatch):
-    monkeypatch.setattr(report, "MAX_PAIRS", 2)
-    monkeypatch.setattr(report, "MAX_TERMS", 2)
+    monkeypatch.setattr(report.page, "MAX_PAIRS", 2)
+    monkeypatch.setattr(report.page, "MAX_TERMS", 2)
     base = small()
     page = show(small(explanations=pd.concat([base.explanations, base.explanations[-1:]])))
     enter(page, "find", USER)

@@ -194,7 +194,7 @@ def test_flags_cover_the_settings_the_data_sets_and_the_protocols():
 
 def test_help_imports_nothing_heavy():
     code = (
-        "import sys, json; from bpfis.cli import parser; parser().format_help(); "
+        "import sys, json; from bpfis.cli.entry import parser; parser().format_help(); "
         "print(json.dumps(sorted({'torch', 'pandas', 'numpy'} & set(sys.modules))))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == []
