@@ -25,7 +25,7 @@ def _memory_advice() -> Iterator[None]:
         on_gpu = isinstance(error, torch.OutOfMemoryError)
         raise FitError(
             f"{'the GPU' if on_gpu else 'the machine'} ran out of memory: lower `batch_size=`, "
-            "`k=` or `max_gated=`, or choose `pairs='pooled'` or `heredity='strong'`"
+            "`k=` or `max_gated=`, or leave out the chains with `refine='none'`"
             + (", or use `device='cpu'`" if on_gpu else "")
         ) from error
 

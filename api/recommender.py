@@ -16,7 +16,7 @@ from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
 from bpfis.data.tables.frames import Table, prepared
-from bpfis.fitting import assembly, folding, forgetting, updating
+from bpfis.fitting import folding, forgetting, planning, updating
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
@@ -408,7 +408,7 @@ def _settings(given: dict[str, Any], interaction: Interaction | None) -> Setting
     for name in given.keys() - {part.name for part in fields(Settings)}:
         raise TypeError(f"Recommender has no setting {name!r}")
     asked = Settings(**given)
-    assembly.check(asked, interaction)
+    planning.check(asked, interaction)
     return asked
 
 

@@ -5,7 +5,7 @@ It imports nothing heavy until a value is checked, so that `--help` is quick.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cache
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -81,17 +81,6 @@ def setting(default: Any, group: str, help: str, *needs: Needs) -> Any:
     return field(default=default, metadata={"group": group, "help": help, "needs": needs})
 
 
-# Chosen on validation data, and the same for every data set.
-_RATED = {"k": 16, "learning_rate": 0.25, "kl_weight": 0.8, "max_gated": 1000}
-_CHOSEN = {"k": 64, "learning_rate": 0.25, "kl_weight": 0.5, "max_gated": 48}
-EPOCHS = {"ratings": 60, "clicks": 60, "choices": 20}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "ratings": _RATED | {"likelihood": "normal"},
-    "clicks": _RATED | {"likelihood": "bernoulli"},
-    "choices": _CHOSEN | {"likelihood": "softmax"},
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """None means the default for the kind of feedback. docs/reference.md describes each setting."""
@@ -134,7 +123,10 @@ class Settings:
         None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
     )
     pairs: Literal["auto", "exact", "pooled"] = setting(
-        "auto", SELECTION, "keep each pair's coin, or pool them (an approximation)", COINS
+        "auto",
+        SELECTION,
+        "keep every pair and its coin, or pool the coins (an approximation)",
+        PAIRS,
     )
     min_support: Natural = setting(100, SELECTION, "rows that a gate needs", NO_PRESET)
     max_gated: Natural | None = setting(None, SELECTION, "the most features to gate", NO_PRESET)
@@ -197,37 +189,6 @@ class Settings:
             unmet = [need.text for need in needs[name] if not need.met(resolved, system)]
             if unmet:
                 yield f"The setting `{name}=` has no effect here: it needs {unmet[0]}."
-
-    def resolved(self, feedback: str, own_network: bool = False) -> "Settings":
-        """These settings, with the defaults for ratings, clicks or choices filled in.
-
-        What depends on `refine="auto"` waits for `refined`.
-        """
-        listed = feedback == "choices" or self.likelihood in ("auto", *RATED)
-        listed &= feedback != "clicks" and not self.preset
-        if self.history and not listed:
-            raise ValueError(
-                "`history=True` is for implicit feedback, or for ratings under the normal or the "
-                "ordinal likelihood, without a preset"
-            )
-        defaults = DEFAULTS[feedback] | {"history": listed}
-        defaults |= {"kl_weight": 0.0, "learning_rate": 0.1} if self.preset else {}
-        plain = self.model == "bp-fm" and not (own_network or self.preset or self.share_selections)
-        settings = self._filled(defaults | {"slab": "personal" if plain else "embedding"})
-        return settings if self.refine == "auto" else settings.refined(feedback, bool(self.refine))
-
-    def refined(self, feedback: str, gibbs: bool) -> "Settings":
-        """Resolved settings, once it is known whether full Gibbs chains will run."""
-        # Before chains, SVI only has to find them a start, which with groups takes longer.
-        start = 20 if self.groups or self.segments else 5
-        defaults: dict[str, Any] = {"epochs": start if gibbs else EPOCHS[feedback]}
-        if self.slab != "personal":  # which learns it unless it is given
-            defaults["pi1"] = PI1
-        return replace(self._filled(defaults), refine="gibbs" if gibbs else None)
-
-    def _filled(self, defaults: dict[str, Any]) -> "Settings":
-        unset = {n: value for n, value in defaults.items() if getattr(self, n) in (None, "auto")}
-        return replace(self, **unset)
 
     def as_json(self) -> dict[str, Any]:
         """A likelihood or a slab of the user's own is given as it prints."""

@@ -26,7 +26,7 @@ from torch.distributions import Independent, Normal, kl_divergence
 import bpfis
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.metrics import rmse
-from bpfis.fitting import reading, training
+from bpfis.fitting import planning, reading, training
 from bpfis.inference.svi import trainer as svi
 from bpfis.inference.svi.elbo import Weights, elbo
 from bpfis.model.priors import logit
@@ -100,7 +100,7 @@ def trainer_for(
     ratings: pd.DataFrame, items: pd.DataFrame, device: str, **settings: Any
 ) -> svi.Trainer:
     data = reading.read(Settings(), ratings, items, None, context=[])
-    resolved = Settings(refine=None, **settings).resolved(data.encoding.feedback)
+    resolved = planning.resolved(Settings(refine=None, **settings), data.encoding.feedback)
     trainer = training.prepare(resolved, training.Job(data, torch.device(device)))[-1]
     trainer.records = [[0.0] * 3] * (trainer.plan.epochs // 2)  # a step from the middle of a fit
     return trainer

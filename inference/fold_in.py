@@ -1,24 +1,45 @@
 """A posterior for new rows, with everything that users share held as it is."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.personal import when_on
-from bpfis.inference.mcmc.selections import probability
-from bpfis.inference.mcmc.users import UserChains
+from bpfis.inference.devices import moved
+from bpfis.inference.mcmc.averages import Average
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.kernels.sittings import SittingShift
+from bpfis.inference.mcmc.users import users_chain
 from bpfis.inference.posterior import Marginals, Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import find, like
+from bpfis.model.sparse.matrix import find, like, run_means
 
 # Chains, warm-up sweeps and kept sweeps. A conjugate likelihood draws the user's vector exactly,
 # and under the softmax Newton's method starts it almost as well, so those need few.
-EXACT, CHOSEN, OTHER = (16, 3, 3), (4, 1, 3), (16, 8, 12)
+EXACT, CHOSEN, OTHER = (16, 3, 6), (4, 1, 3), (16, 8, 12)
+
+
+class OwnMoments:
+    """The collector of users' own variables: their conditional means, draws and squares."""
+
+    def __init__(self, chain: Chain) -> None:
+        sites = (site for site in chain.target.system.sites.values() if site.personal)
+        self.sites = {site: (Average(), Average(), Average()) for site in sites}
+        self.membership = Average()
+
+    def __call__(self, chain: Chain) -> None:
+        state = chain.state.switched_on()
+        for site, averages in self.sites.items():
+            value = state.values[site.name]
+            for average, x in zip(
+                averages, (state.means.get(site, value), value, value**2), strict=True
+            ):
+                average.add(x)
+        if state.grouping is not None:
+            self.membership.add(state.grouping.membership)
 
 
 def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = None) -> Posterior:
@@ -26,45 +47,41 @@ def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = 
 
     With `latest`, their other rows are not read again: the posterior so far stands for them.
     """
-    members, priors, system = posterior.members, posterior.model.priors, posterior.system
-    likelihood = system.likelihood
+    members, priors, likelihood = (
+        posterior.members,
+        posterior.model.priors,
+        posterior.system.likelihood,
+    )
     count, warm_up, kept = (
         EXACT if likelihood.conjugate else CHOSEN if likelihood.chooses else OTHER
     )
     draws = posterior.numbers if members > 1 else [*range(count)]
-    chains = UserChains(posterior, users, draws, False, latest)
-    keys, own = chains.batch.keys, {n: site for n, site in system.sites.items() if site.personal}
-    if latest is not None:
-        chains.kernels.pop("sitting shift", None)
-    chains.settle()
-    chains.warm_up(warm_up * (3 if priors.groups > 1 else 1))
+    chain = users_chain(posterior, users, draws, False, latest)
     # What is kept are marginals, which would lose that this move's two parts cancel.
-    chains.kernels.pop("sitting shift", None)
-    seen = defaultdict(list)
-    for _ in range(kept):
-        state = when_on(chains.sweep())
-        for name, site in own.items():
-            value = state.values[name] if site.width else probability(chains.target, state, name)
-            seen[name].append(value)
-            # A conditional mean has less noise than a draw.
-            seen[f"{name}/centre"].append(state.notes.get(f"{name}/centre", value))
-        if priors.groups > 1:
-            seen["membership"].append(state.notes["membership"])
-    found = {
-        name: torch.stack(values, 2).unflatten(1, (members, len(draws) // members)).flatten(2, 3)
-        for name, values in seen.items()
-    }
+    unshifted = [kernel for kernel in chain.kernels if not isinstance(kernel, SittingShift)]
+    chain.kernels = chain.kernels if latest is None else unshifted
+    chain.approach()
+    chain.warm_up(warm_up * (3 if priors.groups > 1 else 1), tempered=True)
+    chain.kernels = unshifted
+    chain.run(kept, found := OwnMoments(chain))
+
+    def of_members(average: Average) -> Tensor:
+        return moved(run_means(average.stretches(), members), users.device)
+
+    keys, samples = moved(chain.target.batch.keys, users.device), kept * len(draws) // members
     hyper, marginals = posterior.stacked_hyper, Marginals()
     if priors.groups > 1:
         everyone = priors.membership(torch.arange(priors.design.users, device=users.device), hyper)
-        theirs = keys["users"], found["membership"].mean(2)
+        theirs = keys["users"], of_members(found.membership)
         hyper = hyper | {"membership": everyone.index_copy(0, *theirs)}
-    for name, site in own.items():
-        sd = found[name].std(2) if site.width and found[name].numel() else found[name][:, :, 0]
+    for site, averages in found.sites.items():
+        mean, first, second = map(of_members, averages)
+        sd = ((second - first**2).clamp_min(0) * samples / (samples - 1)).sqrt()
         if site.width and latest is not None:  # estimating it afresh each time would let it drift
             known = find(posterior.keys[site.space], keys[site.space])[1]
-            sd = torch.where(like(known, sd), chains.target.instead[name][1][:, :members], sd)
-        marginals[name] = found[f"{name}/centre"].mean(2), sd if site.width else None
+            held = moved(chain.target.instead[site.name][1][:, :members], users.device)
+            sd = torch.where(like(known, sd), held, sd)
+        marginals[site.name] = mean, sd if site.width else None
     return posterior.with_users(keys, hyper, marginals)
 
 

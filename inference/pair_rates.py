@@ -5,9 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.users import UserChains, draws_for_chains, user_chunks
+from bpfis.inference.mcmc.tally import rows_of
+from bpfis.inference.mcmc.users import arrive, draws_for_chains, user_chunks, users_chain
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import CHUNK
+from bpfis.model.priors import logit
 from bpfis.model.sparse.matrix import spaced
 
 RATE_GRID = (torch.arange(200) + 0.5) / 200
@@ -23,15 +25,18 @@ def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
     looks far too certain. So we sum each coin out, given the rest, and multiply those terms as if
     they were independent: a pseudo-likelihood, under a uniform prior.
     """
-    chains = UserChains(posterior, users, list(range(4)), every_cell=False)
-    grid = RATE_GRID.to(users.device)
-    edges = torch.linspace(-8, 8, 1601, device=users.device)
-    per_bin = torch.log1p(grid[:, None].double() * torch.expm1(edges.double()))
-    density: list[Tensor] = []
-    for _ in range(sweeps):
-        state = chains.sweep(warm=len(density) < sweeps // 2)
+    chain, grid = users_chain(posterior, users, list(range(4)), every_cell=False), RATE_GRID
+    per_bin = torch.log1p(
+        grid[:, None].double() * torch.expm1(torch.linspace(-8, 8, 1601).double())
+    )
+    coins, density = chain.target.system.selections["coin2"], list[Tensor]()
+    for done in range(sweeps):
+        (chain.warm_up if done < sweeps // 2 else chain.run)(1)
+        state = chain.state
+        evidence = (
+            logit(state.means[coins]) - logit(chain.target.rates(state, coins.name))
+        ).T.double()
         # Weak evidence is most of it, so its two leading terms are kept exact, not binned.
-        evidence = state.notes["coin2/evidence"].T.double()
         strong, excess = evidence.abs() > 0.05, torch.expm1(evidence.clamp(-1, 1))
         bins = ((evidence.clamp(-8, 8) + 8) * 100).round().long()
         counts = torch.stack(
@@ -40,7 +45,7 @@ def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
         first, second = ((excess * ~strong) ** power for power in (1, 2))
         weak = first.sum(1, keepdim=True) * grid - second.sum(1, keepdim=True) * grid**2 / 2
         density.append((counts.double() @ per_bin.T + weak).softmax(1).float())
-        chains.state = state.moved({"coin2/rate": (density[-1] @ grid)[None]})
+        chain.state = state.moved({"coin2/rate": (density[-1] @ grid)[None]})
     return torch.stack(density[sweeps // 2 :]).mean((0, 1))
 
 
@@ -51,22 +56,15 @@ def on_by_parents(posterior: Posterior) -> Tensor:
     """
     edges = user_chunks(posterior, CHUNK)
     runs = edges.new_tensor(list(pairwise(edges.tolist())))
-    draws, on, count = (
-        draws_for_chains(posterior, 1, DRAWS),
-        edges.new_zeros(()),
-        edges.new_zeros(()),
-    )
+    draws, on, count = draws_for_chains(posterior, 1, DRAWS), torch.zeros(()), torch.zeros(())
     for first, last in spaced(runs, CHUNKS).tolist():
-        users = torch.arange(first, last, device=edges.device)
-        chains = UserChains(posterior, users, draws, every_cell=False)
-        chains.arrive(WARM_UP)
-        scope, batch = chains.target.scope(chains.state), chains.batch
-        entries = batch.entries("pair_cells").T.pattern
-        rows = entries.lengths
-        if batch.exposure is not None and batch.response is not None:  # alternatives are no rows
-            rows = entries @ batch.response
-        parents = torch.stack(scope.parents(2)).sum(0)[rows >= ENOUGH_ROWS]
+        chain = users_chain(posterior, torch.arange(first, last, device=edges.device), draws, False)
+        arrive(chain, posterior, WARM_UP)
+        scope, enough = (
+            chain.target.scope(chain.state),
+            rows_of(chain.target.batch, 2) >= ENOUGH_ROWS,
+        )
+        parents = torch.stack(scope.parents(2)).sum(0)[enough]
         cases = torch.stack([parents == n for n in range(3)])
-        on = on + (cases * scope.selection(2)[rows >= ENOUGH_ROWS]).sum(1)
-        count = count + cases.sum(1)
+        on, count = on + (cases * scope.selection(2)[enough]).sum(1), count + cases.sum(1)
     return on / count

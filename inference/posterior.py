@@ -15,7 +15,7 @@ from bpfis.model.priors import logit
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.sparse.matrix import Sparse, find, like, take
+from bpfis.model.sparse.matrix import Sparse, find, like, run_means, take
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
 
@@ -88,10 +88,15 @@ class Posterior(ABC):
         """For each member, a draw that comes from it."""
         return sorted(range(self.members), key=self.member)
 
-    def stacked_means(self, keys: Keys, members: Tensor | None = None) -> Values:
-        """The hyperparameters, and the mean of each site, with members along dimension 1."""
-        means = {name: mean for name, (mean, _) in self.marginals(keys, members).items()}
-        return _chosen(self.stacked_hyper, members) | means
+    @property
+    def averaged(self) -> "Posterior":
+        """The mixture whose members' means give this one's mean score."""
+        return self
+
+    def stacked_means(self, keys: Keys) -> Values:
+        """The hyperparameters, and each site's mean, with `averaged`'s members in dimension 1."""
+        means = {name: mean for name, (mean, _) in self.averaged.marginals(keys).items()}
+        return self.averaged.stacked_hyper | means
 
     def means(self, keys: Keys) -> list[Values]:
         return _unstacked(self.stacked_means(keys))
@@ -222,7 +227,10 @@ class Draws(Posterior):
     hyper: Values
     tables: Values  # in half or in single precision
     chains: int
-    # What every sweep said of selections, as `tally.py` lays it out. It holds for its "users".
+    # The tables and the offset, averaged over every sweep of a few stretches of the chains. A file
+    # of format version 1 or 2 has none.
+    averages: Values = field(default_factory=dict)
+    # What every sweep said of selections, as columns under `ORDER/`. It holds for its "users".
     tallies: Values = field(default_factory=dict)
 
     @classmethod
@@ -235,10 +243,13 @@ class Draws(Posterior):
         states: list[Values],
         chains: int,
     ) -> Self:
-        """From states that each hold the hyperparameters and the sites."""
+        """From states that each hold the hyperparameters and the sites. It empties them."""
         spreads = {name for state in states for name in state if name.endswith("/spread")}
         zeros = {n: torch.zeros_like(states[0][n.removesuffix("/spread")]) for n in sorted(spreads)}
-        hyper = _stacked([zeros | state for state in states])
+        names = [*(zeros | states[0])]
+        hyper = {
+            n: torch.stack([x.pop(n) if n in x else zeros[n] for x in states], 1) for n in names
+        }
         tables = {name: hyper.pop(name) for name in (*model.system.sites, *zeros)}
         keys = {space: keys[space] for space in model.system.spaces}
         return cls(model, keys, rows, seed, hyper, tables, chains)
@@ -246,6 +257,14 @@ class Draws(Posterior):
     @property
     def stacked_hyper(self) -> Values:
         return self.hyper
+
+    @cached_property
+    def averaged(self) -> Posterior:
+        if not (tables := dict(self.averages)):
+            return self
+        offset = tables.pop("offset").float()
+        hyper = {name: run_means(x, offset.shape[1]) for name, x in self.hyper.items()}
+        return replace(self, hyper=hyper | {"offset": offset}, tables=tables, averages={})
 
     def marginals(
         self, keys: Keys, members: Tensor | None = None, places: Places | None = None
@@ -280,7 +299,21 @@ class Draws(Posterior):
             unmoved = ~torch.isin(tallies["users"], keys["users"])
             tallies = tallies | {"users": tallies["users"][unmoved]}
         merged, tables = self._merged(keys, old, rows)
-        return replace(self, keys=merged, hyper=hyper, tables=tables, tallies=tallies)
+        if averages := self.averages:
+            means = {
+                n: run_means(x, averages["offset"].shape[1]) for n, (x, _) in marginals.items()
+            }
+            averages = self._merged(keys, averages, means)[1]
+        changed = {"hyper": hyper, "tables": tables, "averages": averages, "tallies": tallies}
+        return replace(self, keys=merged, **changed)
+
+    def at(self, position: int) -> Self:
+        """One draw of each chain."""
+        members = torch.arange(
+            position, self.members, self.members // self.chains, device=self.design.device
+        )
+        hyper, tables = _chosen(self.hyper, members), _chosen(self.tables, members)
+        return replace(self, hyper=hyper, tables=tables, averages={}, tallies={})
 
     def untallied(self) -> Self:
         return replace(self, tallies={})

@@ -39,7 +39,7 @@ def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values])
 def row_scores(posterior: Posterior, rows: Observations, history: History | None = None) -> Tensor:
     """(rows,): the score at each member's mean, averaged over members."""
     parts = [torch.zeros(0, device=rows.user.device)]
-    for batch in _batches(posterior, rows, posterior.members):
+    for batch in _batches(posterior, rows, posterior.averaged.members):
         parts.append(posterior.system.score(batch, posterior.stacked_means(batch.keys)).mean(1))
     total = torch.cat(parts)
     return total + history.row_scores(rows, posterior.rows) if history and len(rows) else total
@@ -100,7 +100,7 @@ class Catalogue:
         height = len(self.items) + design.features
         if not by_rows:
             cells = sum(sets.width for sets in self._items.sets.values())
-            height += cells * posterior.members
+            height += cells * posterior.averaged.members
         if by_rows or posterior.system.network is not None:
             height *= 4 + posterior.system.k // 2
         size = max(CHUNK // max(height, 1), 1)

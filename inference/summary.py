@@ -5,44 +5,40 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softshrink
 
-from bpfis.inference.mcmc.convergence import converged
-from bpfis.inference.mcmc.sampler import State, Target
-from bpfis.inference.mcmc.users import UserChains, draws_for_chains, evidence_rows
-from bpfis.inference.nesting import under
-from bpfis.inference.posterior import Draws, Posterior
-from bpfis.inference.tally import (
+from bpfis.inference.devices import moved
+from bpfis.inference.mcmc.averages import Average, error, mean
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.tally import (
+    JUDGED_ROWS,
     NEGLIGIBLE,
     Columns,
+    Moments,
     Tally,
     add_counts,
     cell_columns,
     moments,
-    observe,
+    rows_of,
     tables_of,
 )
+from bpfis.inference.mcmc.users import arrive, evidence_rows, users_chain
+from bpfis.inference.nesting import under
+from bpfis.inference.posterior import Draws, Posterior
 from bpfis.model.likelihoods.softmax import Softmax
 from bpfis.model.sparse.batch import CELLS, Keys, make_batch
-from bpfis.model.sparse.design import Design, set_members
+from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import spans, take
 from bpfis.model.system import System
 from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Scope
 
-# After SVI: two chains for each of eight draws of the shared weights.
-DRAWS = [draw for draw in range(8) for _ in range(2)]
-# Choices bring their alternatives and cost more, so by default they get fewer chains and warm-ups.
-CHOICE_CHAINS, CHOICE_WARM_UP = 12, 5
-# A run is precise enough when its probabilities' mean Monte Carlo error is within this. One is
-# followed by a longer, unless for all users that would visit more than so many entries of rows.
+# After SVI: so many chains, each on its own draw of the shared weights.
+CHAINS = 16
+# A run is followed by a longer while that would lower its probabilities' mean Monte Carlo error to
+# this, unless for all users it would visit more than so many entries of rows.
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
-# After full chains: so many sweeps from each of their kept draws.
-SWEEPS_OF_DRAWS = 2
 # The entries of rows that are sampled at once: in bulk, and where one user waits for an answer.
 CHUNK, SMALL_CHUNK = 150_000, 4_000
-# Chains agree on a set this unlikely, whatever they say of its features.
-SURELY_OFF = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +47,7 @@ class Summary:
 
     Order 1 has a row for every (user, gated feature). Orders 2 and 3 have one for each set that
     occurs in the user's rows, and a column coin. Implicit feedback adds a column expected, and the
-    sampler a column converged.
+    sampler the columns error and converged.
     """
 
     users: Tensor
@@ -60,75 +56,42 @@ class Summary:
 
     @cached_property
     def failures(self) -> tuple[int, int]:
-        """How many cells of features have not converged, and how many have evidence."""
+        """How many cells of features with enough rows have not converged, and of how many."""
         table = self.tables[1]
-        cells = table["rows"] + table.get("expected", 0) > 0
-        return int((~table["converged"]).sum()), int(cells.sum())
-
-
-def _beyond(gate: Tensor, effect: Tensor, epsilon: float) -> Tensor:
-    """(chains, 2, cells). To differ only on how negligible an effect is, is not to disagree."""
-    return torch.stack([gate.T, softshrink(gate * effect, epsilon).T], 1)
-
-
-def _run(chains: UserChains, sweeps: int, epsilon: float) -> tuple[Tally, Tensor]:
-    """What the sweeps observe; and gates, then effects: (chains, sweeps, 2, cells)."""
-    tally, traces = Tally(), []
-    for _ in range(sweeps):
-        tally.add(seen := observe(chains.target, chains.sweep(), epsilon))
-        gate = chains.state.values.get("gate", seen["1/on"])
-        traces.append(_beyond(gate, seen["1/first"] / seen["1/on"], epsilon))
-    return tally, torch.stack(traces, 1)
+        cells = table["rows"] + table.get("expected", 0) >= JUDGED_ROWS
+        return int((cells & ~table["converged"]).sum()), int(cells.sum())
 
 
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
-    """An effect matters when its size exceeds `epsilon`.
-
-    After SVI and with no `sweeps`, the chains of a small fit run for each of `SWEEPS` in turn until
-    they are precise enough.
-    """
-    quick = posterior.system.likelihood.chooses and not sweeps
-    draws, apart, lengths = DRAWS[:CHOICE_CHAINS] if quick else DRAWS, 2, list(SWEEPS)
-    if isinstance(posterior, Draws) and posterior.members > 1:
-        apart, lengths = max(posterior.chains, 2), [SWEEPS_OF_DRAWS]
-        draws = draws_for_chains(posterior, apart, posterior.members)
-    chains, lengths = UserChains(posterior, users, draws), [sweeps] if sweeps else lengths
-    batch, touched = chains.batch, chains.batch.entries("cells").T.lengths > 0
+    """An effect matters when its size exceeds `epsilon`."""
+    draws = posterior.numbers if posterior.members > 1 else list(range(CHAINS))
+    chain, lengths, before = (
+        users_chain(posterior, users, draws),
+        [sweeps] if sweeps else SWEEPS,
+        1.0,
+    )
+    system, batch = chain.target.system, chain.target.batch
     entries = len(batch) + sum(cells.entries.entries for cells in batch.cells.values())
     entries = entries * len(posterior.rows) // max(int(posterior.rows.index_of(users)[0].sum()), 1)
-    chains.arrive(CHOICE_WARM_UP if quick else max(lengths[0] * 3 // 4, 4))
+    arrive(chain, posterior, max(lengths[0] * 3 // 4, 4))
     for length in lengths:
-        tally, traces = _run(chains, length, epsilon)
-        if length == lengths[-1] or 3 * length * entries > AFFORDABLE:
+        chain.run(length, tally := Tally(system, epsilon))
+        now = float(error(tally.moments[1].on)[rows_of(batch, 1) > 0].mean())
+        # What stops falling is the part that comes from having few draws of the shared weights.
+        if not TOLERATED_ERROR < now < 0.8 * before or 3 * length * entries > AFFORDABLE:
             break
-        gaps = (tally.sums["1/on"][:, ::2] - tally.sums["1/on"][:, 1::2])[touched] / length
-        if not (gaps.square().mean(1) / (2 * len(draws))).sqrt().mean() > TOLERATED_ERROR:
-            break
-    tables = tables_of(chains.target.system, batch, mean := tally.means())
-    add_counts(tables, batch, _population_choices(chains.target, chains.state))
-    _add_convergence(tables, traces, apart, touched, batch.features)
-    return Summary(users, tables, mean.get("membership"))
-
-
-def _add_convergence(
-    tables: dict[int, Columns], traces: Tensor, chains: int, touched: Tensor, features: int
-) -> None:
-    """The stretches of `traces` share no draw of the shared weights. A set follows its features."""
-    traces = traces[..., touched].unflatten(0, (chains, -1)).flatten(1, 2).flatten(2)
-    passed = torch.from_numpy(converged(traces.cpu().numpy())).to(touched.device)
-    passed = (~touched).masked_scatter(touched, passed.view(2, len(passed) // 2).all(0))
-    for order, table in tables.items():
-        owner = torch.searchsorted(tables[1]["key"], table["key"] // features**order * features)
-        table["converged"] = passed[owner + set_members(table["key"], features, order)].all(0)
-        if order > 1:
-            table["converged"] |= table["probability"] < SURELY_OFF
+        before = now
+    tables = tables_of([tally], chain.target.scope(chain.state))
+    add_counts(tables, batch, _population_choices(chain))
+    membership = mean(tally.membership) if chain.state.grouping else None
+    return moved(Summary(users, tables, membership), users.device)
 
 
 def by_tallies(posterior: Draws, users: Tensor) -> Summary:
-    """What full chains found as they ran. Kept draws judge them, and fill in untouched cells."""
-    system, chains, size = posterior.system, max(posterior.chains, 2), posterior.design.features
+    """What full chains found as they ran. Kept draws fill in the cells that have no rows."""
+    system, size = posterior.system, posterior.design.features
     batch = make_batch(posterior.design, posterior.rows.between(0, 0), range(0), users)
-    values = posterior.draws(batch.keys, draws_for_chains(posterior, chains, posterior.members))
+    values = posterior.draws(batch.keys, posterior.numbers)
     scope, tables = system.scope(batch, values), {}
     for order in (1, *system.orders):
         every = under(str(order), posterior.tallies)
@@ -139,17 +102,17 @@ def by_tallies(posterior: Draws, users: Tensor) -> Summary:
         table = tables[order] = {name: take(column, index) for name, column in every.items()}
         table |= {name: x.float() for name, x in table.items() if x.is_floating_point()}
         table["total"] = table["population"] + table["probability"] * table["effect"]
-    keys, effect = batch.keys["cells"], mean_effects(system.terms, scope, 1)
-    gate = values["gate"]
-    rate = posterior.model.priors.rate("gate", keys, values).mean(1).expand(len(keys))
+    keys = batch.keys["cells"]
+    rates = posterior.model.priors.rate("gate", keys, values).expand(len(keys), -1)
+    rate, errors = rates.mean(1), error(Average(rates, 1))
     prior = drawn_columns(system, scope, 1, rate, None, NEGLIGIBLE)
-    prior |= {"key": keys, "rows": torch.zeros_like(keys)}
-    prior["population"] = prior["population"].half().float()  # as in the cells that have rows
+    prior |= {"key": keys, "rows": torch.zeros_like(keys), "error": errors, "converged": keys >= 0}
+    population = posterior.stacked_means({"features": batch.keys["features"]}).get("population")
+    if population is not None:  # as in the cells that have rows
+        prior["population"] = take(population.mean((1, 2)), keys % size).half().float()
     prior["total"] = prior["population"] + rate * prior["effect"]
     place = torch.searchsorted(keys, tables[1]["key"])
     tables[1] = {name: prior[name].index_copy(0, place, x) for name, x in tables[1].items()}
-    traces = _beyond(gate, effect, NEGLIGIBLE)[:, None]
-    _add_convergence(tables, traces, chains, tables[1]["rows"] > 0, size)
     if groups := under("membership", posterior.tallies):
         return Summary(users, tables, groups["chance"][torch.searchsorted(groups["key"], users)])
     return Summary(users, tables)
@@ -159,15 +122,15 @@ def drawn_columns(
     system: System, draws: Scope, order: int, on: Tensor, coin: Tensor | None, epsilon: float
 ) -> Columns:
     """`cell_columns`, where the effects are draws that do not depend on the selections."""
-    each = moments(system, draws, order, 1.0, epsilon)
-    return cell_columns(on, coin, {name: value.mean(1) for name, value in each.items()})
+    each = moments(mean_effects(system.terms, draws, order), 1.0, epsilon)
+    return cell_columns(system, draws, order, on, coin, Moments(*(x.mean(1) for x in each)))
 
 
-def _population_choices(target: Target, state: State) -> Tensor | None:
+def _population_choices(chain: Chain) -> Tensor | None:
     """(rows,): for implicit feedback, the choices expected of a user with no taste of their own."""
+    target, state, values = chain.target, chain.state, dict(chain.state.values)
     if not isinstance(target.likelihood, Softmax):
         return None
-    values = dict(state.values)
     for site in (site for site in target.system.weights.values() if site.personal):
         values[site.name] = target.priors.of_weights(site, target.batch.keys[site.space], values)[0]
     values |= {n: target.rates(state, n).expand_as(values[n]) for n in target.system.selections}
@@ -191,7 +154,7 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     batch = make_batch(replace(design, owner=None), rows, system.orders, users)
     keys = owned_keys(design, batch.keys)
     means = [system.scope(batch, values) for values in posterior.means(keys)]
-    draws, tables = system.scope(batch, posterior.draws(keys, list(range(len(DRAWS))))), {}
+    draws, tables = system.scope(batch, posterior.draws(keys, list(range(CHAINS)))), {}
     for order in batch.cells:
         on, coin = torch.ones(len(keys[CELLS[order]]), device=users.device), None
         if system.heredity:
@@ -199,7 +162,6 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
         if system.heredity and system.heredity.has_coin and order > 1:
             coin = torch.stack([scope.coin(order) for scope in means]).mean(0).expand_as(on)
         tables[order] = drawn_columns(system, draws, order, on, coin, epsilon)
-    del tables[1]["coin"]
     add_counts(tables, batch, None)
     membership = [posterior.model.priors.membership(users, hyper) for hyper in posterior.hypers]
     return Summary(users, tables, torch.stack(membership).mean(0))

@@ -13,28 +13,21 @@ from torch import Tensor
 
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.devices import HOST, moved
-from bpfis.inference.errors import Diverged
-from bpfis.inference.mcmc.full import kept_draw
-from bpfis.inference.mcmc.kernels import of_everything
-from bpfis.inference.mcmc.sampler import Step, Target, sweep
+from bpfis.inference.mcmc.full import continued
+from bpfis.inference.mcmc.record import Verdict
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
-from bpfis.inference.svi.guide import places_of
 from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
-from bpfis.inference.threads import side_by_side
 from bpfis.model.priors import slope_posterior
-from bpfis.model.rng import generator_for
-from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Design, Observations
-from bpfis.model.terms.scoring import Values
 
 # Of SVI: over some users' or items' own rows, and then over all. Rates are in posteriors' scales.
 OWN_EPOCHS, OWN_RATE = 10, 0.35
 EPOCHS, RATE = 2, 0.2
 # What the epochs or the sweeps grow by, when nearly all rows are new.
 MORE_EPOCHS, MORE_SWEEPS = 30, 20
+WORK = 0.2  # the sweeps that an update tallies, as a part of the fit's
 Some = TypeVar("Some", bound=Posterior)
 
 
@@ -74,39 +67,10 @@ def by_svi(
     return Variational.of(with_cold_items(guide, old.item_counts), old.rows, old.seed)
 
 
-def by_gibbs(old: Draws, share: float) -> Draws:
-    """Every kept draw takes a sweep or a few under the new posterior.
-
-    For the same work, the draws stay as far apart as the whole fit made them, where running its
-    chains on would give a few that are nearly alike.
-    """
-    device, old, members = old.design.device, moved(_with_everyone(old), HOST), old.members
-    first = Target(old.model, make_batch(old.design, old.rows, old.system.orders))
-    keys, sweeps = first.batch.keys, 1 + math.floor(MORE_SWEEPS * share)
-    places = places_of(old.keys, keys)
-
-    @torch.no_grad()
-    def swept(member: int) -> Values:
-        target = first.twin()
-        rng = generator_for(HOST, old.seed, len(old.rows), 2**33 + member)
-        state, kernels = (
-            target.start(old.draws(keys, [old.numbers[member]], places)),
-            of_everything(target),
-        )
-        if "row weights" in kernels:
-            # A new item's rows all look like outliers until it has moved, so it first moves
-            # without their weights.
-            first_moves = {n: x for n, x in kernels.items() if n.startswith(("latent", "items"))}
-            state, _ = sweep(first_moves, state, Step(rng))
-        for _ in range(sweeps):
-            state, _ = sweep(kernels, state, Step(rng))
-        if not state.score.isfinite().all():
-            raise Diverged("the Gibbs sampler diverged on the new rows; fit again")
-        return kept_draw(target, state)
-
-    with side_by_side(members) as each:
-        states = list(each(swept, range(members)))
-    return moved(Draws.of(old.model, keys, old.rows, old.seed, states, old.chains), device)
+def by_gibbs(old: Draws, sweeps: int, share: float) -> tuple[Draws, Verdict]:
+    """`sweeps` is the length of each of the fit's chains."""
+    each = max(math.ceil(WORK * sweeps * old.chains / old.members), 2)
+    return continued(_with_everyone(old), 1 + math.floor(MORE_SWEEPS * share), each)
 
 
 @torch.no_grad()

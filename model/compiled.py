@@ -1,4 +1,4 @@
-"""Loops that numba compiles for the CPU. Each is the twin of some tensor code, which a GPU runs."""
+"""Loops that numba compiles for the CPU."""
 
 import hashlib
 from collections.abc import Callable

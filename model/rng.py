@@ -47,8 +47,9 @@ def bernoulli(probability: Tensor, rng: torch.Generator) -> Tensor:
 
 
 def gamma(shape: Tensor, rng: torch.Generator) -> Tensor:
-    # torch.distributions offers no way to pass a generator.
-    return torch._standard_gamma(shape.contiguous(), generator=rng).clamp_min(1e-30)
+    """On the CPU. It is NumPy's, since torch.distributions offers no way to pass a generator."""
+    random = np.random.default_rng(int(torch.randint(2**62, (), generator=rng)))
+    return shape.new_tensor(random.standard_gamma(shape.numpy(), shape.shape)).clamp_min_(1e-30)
 
 
 def beta(on: Tensor, off: Tensor, rng: torch.Generator) -> Tensor:

@@ -20,10 +20,3 @@ def real_data():
     if not folder or not (Path(folder) / "ml-latest-small").is_dir():
         pytest.skip("BPFIS_DATA does not point at the real data sets")
     return Path(folder)
-
-
-@pytest.fixture(params=["compiled", "tensor"])
-def kernels(request, monkeypatch):
-    """The CPU's compiled kernels, and then their twins, which a GPU runs."""
-    if request.param == "tensor":
-        monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())

@@ -14,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bpfis
-from bpfis.fitting import training
+from bpfis.fitting import planning, training
 from bpfis.fitting.reading import read
 from bpfis.fitting.training import Job, prepare
-from bpfis.inference import update
+from bpfis.inference import fold_in, summary, update
 from bpfis.inference.devices import HOST, moved
+from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team
@@ -117,12 +118,12 @@ class Placement(TorchFunctionMode):
         return result
 
     def excusing(self, work, refused):
-        """For work that full chains do on the host, before they move what they found back."""
+        """For work that chains do on the host, before they move what they found back."""
 
-        def excused(*arguments):
+        def excused(*arguments, **keywords):
             strays, found = set(self.strays), set(refused.found)
             with torch._C.DisableTorchFunction():
-                result = work(*arguments)
+                result = work(*arguments, **keywords)
             self.strays, refused.found = strays, found
             return result
 
@@ -145,7 +146,9 @@ class Placement(TorchFunctionMode):
 def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, monkeypatch):
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
     with Placement() as placement, Nondeterministic() as refused:
-        for owner, work in [(training, "_refine"), (training, "FullChains"), (update, "by_gibbs")]:
+        on_host = [(training, "_refine"), (FullChains, "__init__"), (FullChains, "posterior")]
+        on_host += [(FullChains, "verdict"), *((x, "by_gibbs") for x in (update, fold_in, summary))]
+        for owner, work in on_host:
             monkeypatch.setattr(owner, work, placement.excusing(getattr(owner, work), refused))
         whole_path(planted, name, "cpu")
     assert not sorted(placement.strays | refused.found)
@@ -222,7 +225,7 @@ def test_a_step_for_ratings_never_waits_for_the_device(rule):
 
 def test_a_step_for_choices_waits_once(planted):
     data = read(Settings(), planted.ratings.drop(columns="rating"), planted.items, None)
-    settings = Settings(k=2, min_support=1).resolved("choices").refined("choices", False)
+    settings = planning.resolved(Settings(k=2, min_support=1), data.encoding.feedback)
     trainer = prepare(settings, Job(data, torch.device("cpu")))[-1]
     trainer.step(0, 0.0)
     with Syncs() as syncs, Transfers() as transfers:

@@ -8,6 +8,7 @@ import pandas as pd
 from bpfis.data.cells.dates import moments
 from bpfis.data.cells.values import key_of
 from bpfis.data.columns import NAMES, folded, match_column, renamed
+from bpfis.data.encoding.feedback import IMPLICIT
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import Columns, check_unused, judge_interactions
 from bpfis.data.encoding.shapes import check_join, feature_tables
@@ -26,12 +27,12 @@ def interactions(
     Their columns are user and item; and rating, unless they are choices.
     """
     frame = prepared(data, "interactions")
-    read = None if implicit or asked.weight else judge_interactions(frame, asked, "auto")
-    if rated := read is not None and read.feedback == "ratings":
+    read = None if implicit or asked.weight else judge_interactions(frame, asked, None)
+    if rated := read is not None and read.feedback.graded:
         assert read is not None
         rows = renamed(read.frame, {read.roles["response"]: "rating"}).assign(rating=read.response)
     else:
-        read = judge_interactions(frame, asked, "choices")
+        read = judge_interactions(frame, asked, IMPLICIT)
         rows = read.frame
         if "response" not in read.roles:
             check_unused(read, asked)

@@ -19,7 +19,7 @@ DRAWN_ROWS = 60_000  # rows times draws, at once
 
 def explain(selections: Selections, rows: Observations) -> pd.DataFrame:
     """Columns row, term, kind, probability, contribution and population, in the user's units."""
-    frames, size = [], max(DRAWN_ROWS // selections.posterior.members, 1)
+    frames, size = [], max(DRAWN_ROWS // selections.posterior.averaged.members, 1)
     for start in range(0, max(len(rows), 1), size):
         frames.append(_explain(selections, rows.between(start, start + size)))
         frames[-1]["row"] += start

@@ -15,14 +15,15 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
-from bpfis.inference.mcmc.convergence import converged
-from bpfis.inference.mcmc.users import alternatives
+from bpfis.inference.mcmc.tally import TOLERATED
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
 
 MAX_NUMBERS = 100_000_000  # four bytes each
 MAX_CHAINS, MIN_DRAWS = 32, 4
 SHARED_DRAWS = 30  # the most in one chain
+# The most R-hat and the least effective sample size, of up to so many cells of each variable.
+R_HAT, SIZE, JUDGED = 1.05, 100, 200
 
 OWN = {
     "selected": ("user", "feature"),
@@ -96,7 +97,7 @@ def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
 
 
 def disagreement(posterior: xr.Dataset) -> str | None:
-    """A complaint in plain words, if some of users' own variables have not converged.
+    """A complaint in plain words, if many of users' own variables have not converged.
 
     Shared variables repeat here, and were judged on every sweep of the fit.
     """
@@ -105,11 +106,18 @@ def disagreement(posterior: xr.Dataset) -> str | None:
     failed, total = [], 0
     for name in (name for name in OWN if name in posterior):
         traces = posterior[name].stack(cell=posterior[name].dims[2:])
-        bad = traces.isel(cell=~converged(traces.to_numpy()))
+        traces = traces.isel(cell=np.flatnonzero(traces.std(("chain", "draw")) > 0))
+        traces = traces.isel(cell=slice(None, None, -(-traces.sizes["cell"] // JUDGED) or 1))
+        if not traces.size:
+            continue
+        data = xr.Dataset({"x": (traces.dims, traces.to_numpy().astype(float))})
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a stuck chain
+            r_hat, size = (judge(data)["x"].to_numpy() for judge in (arviz().rhat, arviz().ess))
+        bad = traces.isel(cell=(r_hat > R_HAT) | (size < SIZE))
         means, total = bad.mean("draw"), total + traces.sizes["cell"]
         gaps = (means.max("chain") - means.min("chain")) / bad.std(("chain", "draw"))
         failed += [(float(gap), name, means.isel(cell=n)) for n, gap in enumerate(gaps)]
-    if not failed:
+    if len(failed) <= TOLERATED * total:
         return None
     _, name, worst = max(failed, key=lambda one: one[0])
     where = ", ".join(f"{dim} {worst[dim].item()}" for dim in posterior[name].dims[2:])
@@ -128,8 +136,8 @@ def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) 
         raise DataError("these users have no rows, so there is no posterior to sample")
     each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
     scored = rows
-    if posterior.system.likelihood.chooses:
-        scored += alternatives(posterior) * (rows if posterior.rows.side.entries else len(users))
+    if alternatives := posterior.system.likelihood.alternatives(posterior.rows):
+        scored += alternatives * (rows if posterior.rows.side.entries else len(users))
     # What is kept, the prior's chain included; or, with few draws, what one sweep holds.
     sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.system.k + 1)
     numbers = max((chains + 1) * draws * each, sweep)

@@ -15,11 +15,10 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.totals import Totals
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
+from bpfis.inference.mcmc.tally import NEGLIGIBLE, TOLERATED
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.posterior import Draws, Posterior
-from bpfis.inference.tally import NEGLIGIBLE
 from bpfis.inference.threads import side_by_side
-from bpfis.model.compiled import serves
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_members
@@ -31,10 +30,8 @@ TALLIED_CELLS = 10_000  # that are read at once
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 TOTALS = [f"{name}{end}" for name in ("population", "total") for end in ("", "_lower", "_upper")]
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
-COLUMNS += ["lower", "upper", "sign", *TOTALS, "converged"]
+COLUMNS += ["lower", "upper", "sign", *TOTALS, "error", "converged"]
 IN_UNITS = ["effect", "lower", "upper", *TOTALS]
-# The share of cells that may fail to converge without a warning. Each is flagged in any case.
-TOLERATED_FAILURES = 0.05
 MOST_DOUBT = 1.5  # of one discovery, in multiples of the false-discovery rate
 
 
@@ -65,7 +62,7 @@ class Selections:
 
     @cached_property
     def _edges(self) -> Tensor:
-        small = self.source == "gibbs" and serves(self.posterior.design.device)
+        small = self.source == "gibbs"
         return user_chunks(self.posterior, summary.SMALL_CHUNK if small else summary.CHUNK)
 
     @cached_property
@@ -111,13 +108,13 @@ class Selections:
 
     @property
     def failed(self) -> float:
-        """Of the cells sampled so far that have rows, the share that have not converged."""
+        """Of the cells sampled so far that have enough rows, the share that have not converged."""
         parts = set(self._summaries.copy().values())  # another thread may be adding to them
         counts = [part.failures for part in parts if self.source == "gibbs"]
         return sum(failed for failed, _ in counts) / max(sum(cells for _, cells in counts), 1)
 
     def complaint(self) -> str | None:
-        if self.failed <= TOLERATED_FAILURES:
+        if self.failed <= TOLERATED:
             return None
         advice = f"ask for `inclusion` with `sweeps={4 * (self.sweeps or summary.SWEEPS[1])}`"
         if self.posterior.members > 1:
@@ -201,6 +198,7 @@ class Selections:
         scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
         columns |= summary.drawn_columns(posterior.system, scope, order, on, coins, epsilon)
         if "converged" in first:
+            columns["error"] = first["error"][batch.parents(order)].amax(0) * on
             columns["converged"] = first["converged"][batch.parents(order)].all(0)
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])

@@ -13,8 +13,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from bpfis.inference.mcmc.tally import INTERVAL_Z, Columns
 from bpfis.inference.posterior import Posterior
-from bpfis.inference.tally import INTERVAL_Z, Columns
 from bpfis.model.sparse.batch import CELLS, SETS, Batch, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse, spaced

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.personal import when_on
-from bpfis.inference.mcmc.users import UserChains, draws_for_chains, evidence_rows
+from bpfis.inference.devices import moved
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.users import arrive, draws_for_chains, evidence_rows, users_chain
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
@@ -62,17 +63,19 @@ class Tracer:
         Beside the variables, it has each kernel's rate of acceptance.
         """
         shared = draws_for_chains(self.posterior, count, min(most, draws))
-        chains, each = UserChains(self.posterior, self.users, shared), len(shared) // count
-        chains.arrive(WARM_UP)
+        chain, each = users_chain(self.posterior, self.users, shared), len(shared) // count
+        arrive(chain, self.posterior, WARM_UP)
+        seen: list[Values] = []
 
-        def observed() -> Values:
-            state = chains.sweep()
-            rates = {f"acceptance/{name}": rate[None] for name, rate in chains.acceptance.items()}
-            return self._observe(when_on(state).values, state.score) | rates
+        def collect(chain: Chain) -> None:
+            found = {
+                f"acceptance/{x.updates[0]}": rate[None] for x, rate in chain.acceptance.items()
+            }
+            state = moved(chain.state.switched_on(), self.users.device)
+            seen.append(self._observe(state.values, state.score) | found)
 
-        sweeps = -(-draws // each)
-        kept = np.arange(draws) * (each * sweeps) // draws
-        trace = _stacked([observed() for _ in range(sweeps)])
+        chain.run(sweeps := -(-draws // each), collect)
+        trace, kept = _stacked(seen), np.arange(draws) * (each * sweeps) // draws
         return {n: x.reshape(count, each * sweeps, x.shape[2])[:, kept] for n, x in trace.items()}
 
     def by_guide(self, draws: int) -> Trace:

@@ -26,7 +26,7 @@ from bpfis.data.encoding.interactions import Columns
 from bpfis.data.errors import DataError, warn
 from bpfis.data.splits import IN_TIME
 from bpfis.data.tables import read_table, write_csv
-from bpfis.fitting import assembly
+from bpfis.fitting import planning
 from bpfis.fitting.devices import worker_device
 from bpfis.fitting.tables import fit_tables
 from bpfis.inference.svi.team import exchanging
@@ -117,7 +117,7 @@ def _workers(settings: dict[str, Any]) -> Iterator[bool]:
 
 def fit(options: Namespace) -> None:
     out, settings = Path(options.out), chosen_settings(options)
-    assembly.check(Settings(**settings), None)
+    planning.check(Settings(**settings), None)
     leads = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     with taking_turns(out) if leads else nullcontext():
         _fit(options, out, settings)

@@ -27,10 +27,11 @@ from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.cells.values import key_of
+from bpfis.data.encoding.feedback import RATINGS
 from bpfis.data.errors import DataError
 from bpfis.data.splits import Split, leave_one_out, random_split
 from bpfis.data.tables import write_csv
-from bpfis.fitting import assembly
+from bpfis.fitting import planning
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
@@ -81,7 +82,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
     )
     priors = [Settings(slab=slab, heredity=rule, **given) for slab in slabs for rule in rules]
     for prior in priors:
-        assembly.check(prior, None)
+        planning.check(prior, None)
     asked = priors[0]
     if options.match_density and len(priors) == 1:
         raise ValueError("--match-density needs several priors, as in --heredity strong weak")
@@ -109,15 +110,14 @@ def _run(options: Namespace, warned: list[str]) -> None:
 
     results = {"test": accuracy(fit, split.train, split.test, split.validation)}
     results["baseline"] = _baseline(split, items, rated)
-    if rated and fit.encoding.feedback == "ratings":
+    if rated and fit.encoding.feedback.graded:
         for name, quality in _list_quality(fit, split).items():
             results[name]["liked_ndcg@10"] = quality
     if fit.tensorizer.sittings:
         untimed = split.test.drop(columns="timestamp")
         results["test"]["untimed_rmse"] = accuracy(fit, split.train, untimed, None)["rmse"]
     if (settings := _everything_selected(asked)) is not None:
-        # In the same way, and for as long.
-        settings = replace(settings, refine=fit.settings.refine, sweeps=fit.settings.sweeps)
+        settings = replace(settings, refine=fit.settings.refine)
         settings = replace(settings, history=False) if rated else settings
         dense = fit_tables(settings, split.train, items, users, **shared)
         results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
@@ -166,7 +166,7 @@ def _data(options: Namespace, asked: Settings) -> tuple[datasets.Dataset, Plante
     if options.dataset == "synthetic":
         if options.implicit:
             raise ValueError("the synthetic data set has ratings; leave out --implicit")
-        personal = replace(asked, history=None).resolved("ratings").slab == "personal"
+        personal = planning.resolved(replace(asked, history=None), RATINGS).slab == "personal"
         seed, slab = asked.seed, "personal" if personal else "embedding"
         # The paper's rates: under the default priors too few pairs are on to show a heredity.
         rates: dict[str, Any] = {"pi1": 0.5, "pair_rate": 1.0} if personal else {}

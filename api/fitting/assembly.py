@@ -1,6 +1,5 @@
 """From settings and encoded tables to an unfitted model."""
 
-import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -17,7 +16,6 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons import clusters
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.paper_guide import PairGuide
-from bpfis.inference.svi.trainer import Plan
 from bpfis.model import names, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
@@ -29,18 +27,6 @@ from bpfis.model.system import System
 from bpfis.model.terms import ids
 from bpfis.model.terms.networks import Interaction
 from bpfis.settings import PI1, Settings
-
-# Past this many listed pairs and triples, each about 50 bytes, pairs="auto" pools the coins.
-MAX_LISTED_CELLS = 30_000_000
-
-
-def listed_cells(settings: Settings, design: Design, rows: Observations) -> float:
-    """How many pairs and triples explicit coins would have to list."""
-    orders = range(2, settings.order + 1)
-    if rows.response is None:
-        return design.users * sum(len(design.item_sets(order)[0]) for order in orders)
-    lengths = (design.item_gated.lengths[rows.item] + rows.gated.lengths).bincount().tolist()
-    return sum(count * math.comb(n, order) for n, count in enumerate(lengths) for order in orders)
 
 
 def system_for(settings: Settings, interaction: Interaction | None) -> System:
@@ -94,22 +80,6 @@ def gibbs_needs(settings: Settings, system: System) -> str | None:
     if system.network is not None or not system.slab.conjugate or shared or settings.preset:
         return "needs a Normal slab, and no network, preset or shared selections"
     return None
-
-
-def resolved(asked: Settings, feedback: str, interaction: Interaction | None) -> Settings:
-    """`refine` stays "auto" only where it depends on the size of the data."""
-    settings = asked.resolved(feedback, interaction is not None)
-    system = system_for(settings, interaction)
-    if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
-        return settings.refined(feedback, False)
-    return settings
-
-
-def check(asked: Settings, interaction: Interaction | None) -> None:
-    """Refuse parts that cannot go together, as far as that is known before the data is."""
-    if interaction is not None and not isinstance(interaction, Interaction):
-        raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
-    resolved(replace(asked, history=None), "ratings", interaction)
 
 
 def segment_features(settings: Settings, encoding: Encoding) -> np.ndarray:
@@ -212,12 +182,6 @@ def over(guide: Guide, keys: Keys) -> Guide:
         return replace(guide, keys=keys)
     priors = replace(priors, sets={order: keys[SETS[order]] for order in system.used_orders})
     return replace(guide, model=Model(system, priors), hyper=priors.start(system), keys=keys)
-
-
-def plan_for(settings: Settings) -> Plan:
-    assert settings.epochs and settings.learning_rate and settings.kl_weight is not None
-    steps = (settings.epochs, settings.learning_rate, settings.kl_weight, settings.seed)
-    return Plan(*steps, learn_priors=not settings.preset, alternate=bool(settings.preset))
 
 
 def training_rows(settings: Settings, rows: Observations, items: int) -> Observations:

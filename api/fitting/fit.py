@@ -17,9 +17,9 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.history import History
+from bpfis.inference.mcmc.tally import NEGLIGIBLE
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
-from bpfis.inference.tally import NEGLIGIBLE
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.networks import Interaction

@@ -10,10 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.encoding import Encoding, Rows, Tables, repeats
+from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.encoding.fields import Field
 from bpfis.data.tables.frames import prepared
-from bpfis.fitting import assembly
+from bpfis.fitting import assembly, planning
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import check_responses, check_scale
 from bpfis.fitting.widening import widened
@@ -22,8 +22,6 @@ from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.posterior import Posterior, Variational
 from bpfis.model.sparse.design import Observations
 
-# Rows folded in at once, which bounds the sampler's memory. A choice brings its alternatives.
-ROWS_AT_ONCE, CHOICES_AT_ONCE = 20_000, 1_000
 # A user with this many rows is refitted to them all only each time that they grow by this factor.
 HEAVY, GROWTH = 5_000, 1.05
 
@@ -79,7 +77,7 @@ def with_data(
     old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
     check_responses(settings, encoding, rows, "rows")
     new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
-    if encoding.feedback == "ratings" and fit.likelihood.standardised and len(encoded):
+    if encoding.feedback.graded and fit.likelihood.standardised and len(encoded):
         assert old.rows.response is not None
         ends = torch.stack(old.rows.response.aminmax()).cpu().numpy().astype(float)
         ends = np.round(ends * tensorizer.spread + tensorizer.centre, 5)
@@ -88,10 +86,10 @@ def with_data(
     users, others, latest = new.user.unique(), old.rows, new
     if len(again := old.rows.index_of(users)[1]):
         new = old.rows.take(again).then(new)
-        both = tensorizer.rows(encoding, new).totalled()
+        both = encoding.feedback.totalled(tensorizer.rows(encoding, new))
         totals = tensorizer.observations(encoding, both, device)
         new = replace(new, time=totals.time, weight=totals.weight)
-        kept = repeats(both, encoding.feedback)
+        kept = encoding.feedback.kept(both)
         new = new.take(fit.codes(np.flatnonzero(kept))).by_user()
         others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
     every = others.then(new).by_user()
@@ -117,7 +115,7 @@ def with_users(fit: Fit, users: Tensor) -> Posterior:
     """The posterior, with some sorted users fitted to their rows."""
     posterior, (lengths, index) = fit.posterior, fit.posterior.rows.index_of(users)
     if len(users) and posterior.model.samples_users:
-        parts = lengths.cumsum(0) // (CHOICES_AT_ONCE if fit.likelihood.chooses else ROWS_AT_ONCE)
+        parts = lengths.cumsum(0) // fit.encoding.feedback.folded_at_once
         with torch.inference_mode():
             for part in users.split(parts.unique_consecutive(return_counts=True)[1].tolist()):
                 posterior = fold_in.by_gibbs(posterior, part)
@@ -125,7 +123,7 @@ def with_users(fit: Fit, users: Tensor) -> Posterior:
         assert isinstance(posterior, Variational)
         rows, items = posterior.rows.take(index), posterior.design.items
         training = assembly.training_rows(fit.settings, rows, items)
-        posterior = fold_in.by_svi(posterior, training, assembly.plan_for(fit.settings))
+        posterior = fold_in.by_svi(posterior, training, planning.steps_of(fit.settings))
     return posterior
 
 

@@ -77,11 +77,12 @@ class Renumbering:
         keys, sites = {space: pair[0] for space, pair in found.items()}, old.system.sites
 
         def rows(tables: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {n: x[found[sites[n.partition("/")[0]].space][1]] for n, x in tables.items()}
+            of = {name: sites.get(name.partition("/")[0]) for name in tables}
+            return tables | {n: tables[n][found[site.space][1]] for n, site in of.items() if site}
 
         if isinstance(old, Draws):
-            tallies = self._tallies(old.tallies)
-            new: Posterior = replace(old, keys=keys, tables=rows(old.tables), tallies=tallies)
+            tables = {"tables": rows(old.tables), "averages": rows(old.averages)}
+            new: Posterior = replace(old, keys=keys, tallies=self._tallies(old.tallies), **tables)
         else:
             assert isinstance(old, Variational)
             guide = replace(old.fitted, keys=keys, tables=rows(old.fitted.tables))

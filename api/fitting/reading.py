@@ -15,7 +15,7 @@ from bpfis.data.errors import DataError, refuse
 from bpfis.data.tables.frames import Table, prepared
 from bpfis.data.tables.partitions import Partitions, hashes
 from bpfis.inference.svi.team import Team
-from bpfis.settings import DEFAULTS, Settings
+from bpfis.settings import Settings
 
 FAR = 3.0  # how many times their range a later rating may lie beyond ratings that have no levels
 
@@ -55,7 +55,7 @@ def read(
     validation = prepared(validation, "validation")
     held_out = encoding.validation(validation, rows)
     check_responses(settings, encoding, validation, "validation")
-    if encoding.feedback == "ratings" and columns.get("unrated") != []:
+    if encoding.feedback.graded and columns.get("unrated") != []:
         levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
         check_scale(
             encoding, validation, held_out, levels if on_levels(counts) else levels[[0, -1]]
@@ -100,7 +100,7 @@ def read_shard(
 
 def check_responses(settings: Settings, encoding: Encoding, rows: Table, label: str) -> None:
     """Refuse a response that the likelihood cannot give. Reading has checked the defaults'."""
-    defaults = ("auto", "ordinal", DEFAULTS[encoding.feedback]["likelihood"])
+    defaults = ("auto", "ordinal", encoding.feedback.defaults["likelihood"])
     if rows is None or settings.likelihood in defaults:
         return
     likelihood = settings.own("likelihood")

@@ -12,7 +12,7 @@ import torch
 
 from bpfis.data.encoding import Tables
 from bpfis.data.tables.partitions import Partitions
-from bpfis.fitting import assembly, reading
+from bpfis.fitting import assembly, planning, reading
 from bpfis.fitting.devices import choose_device, worker_device
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import few_levels
@@ -52,10 +52,8 @@ def fit_tables(
         table = folder.whole() if folder else ratings
         data = reading.read(asked, table, item_features, user_features, **options)
         del table
-    settings = assembly.resolved(asked, data.encoding.feedback, interaction)
-    open_to_stars = asked.likelihood == "auto" and settings.likelihood == "normal"
-    if open_to_stars and not asked.preset and few_levels(data.rows, team.holders):
-        settings = replace(settings, likelihood="ordinal")
+    stars = data.encoding.feedback.graded and few_levels(data.rows, team.holders)
+    settings = planning.resolved(asked, data.encoding.feedback, interaction, stars)
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=4)
     if data.rows.weight is not None and not settings.history:
@@ -118,7 +116,7 @@ def _best_groups(settings: Settings, job: Job) -> int:
         {},
     )
     for groups in GROUP_COUNTS:
-        trial = replace(settings, groups=groups, history=False).refined(encoding.feedback, False)
+        trial = replace(settings, groups=groups, history=False, refine=None)
         fit = train(trial, trial, quiet)
         held_out = fit.observations(validation)
         held_out = held_out.take((held_out.item >= 0).nonzero()[:, 0])

@@ -45,12 +45,13 @@ class Tensorizer:
     # (twins, 3): a feature, the gated one that stands for it, and −1 if they are opposites, else 1
     merged: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     constant: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # left out
+    kept_sets: dict[int, torch.Tensor] = field(default_factory=dict)  # as in `Design`
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
         """From the rows of the whole team, so that its workers choose alike."""
         chosen = cls._gating(encoding, rows, settings, team)
-        if settings.preset or encoding.feedback != "ratings":
+        if settings.preset or not encoding.feedback.graded:
             return chosen
         if settings.likelihood == "ordinal":
             levels, counts = _levels(rows, team)
@@ -88,7 +89,7 @@ class Tensorizer:
             gated = _in_model_order(encoding, np.arange(len(encoding.features)))
             return cls(gated, *units, (len(encoding.items), len(encoding.users)))
         side, numeric = (encoding.features[name].to_numpy() for name in ("side", "numeric"))
-        eligible = (side == "item") | ((side == "context") & (encoding.feedback != "choices"))
+        eligible = (side == "item") | ((side == "context") & encoding.feedback.responds)
         of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
         counts, total = np.bincount(rows.item, minlength=len(encoding.items)), team.total(len(rows))
         values = encoding.item_features.astype(float), rows.context.astype(float)
@@ -218,6 +219,7 @@ class Tensorizer:
             torch.tensor(gated_field, dtype=torch.long, device=device),
             torch.tensor(pd.factorize(column[side])[0], dtype=torch.long, device=device),
             elsewhere=self.elsewhere,
+            kept_sets=self.kept_sets,
         )
 
     def with_rows(self, design: Design, rows: Observations) -> Design:

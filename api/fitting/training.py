@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from bpfis.data.errors import DataError
-from bpfis.fitting import assembly
+from bpfis.fitting import assembly, planning
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
@@ -26,15 +26,12 @@ from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Trainer
 from bpfis.inference.validation import Validation
-from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.networks import Attentional, Interaction
-from bpfis.settings import PI1, Settings
+from bpfis.settings import Settings
 from bpfis.storage.checkpoint import Checkpoint
 
 _log = logging.getLogger("bpfis")
-
-# The most rows, and pairs and triples in them, for which refine="auto" runs full chains.
-GIBBS_ROWS, GIBBS_CELLS = 500_000, 10_000_000
 
 
 @dataclass(frozen=True)
@@ -58,10 +55,8 @@ class Job:
         return tqdm(desc=name, total=total, initial=done, disable=quiet, mininterval=interval)
 
 
-def prepare(
-    settings: Settings, job: Job, any_slab: bool = False
-) -> tuple[Settings, Tensorizer, Observations, Trainer]:
-    """Everything up to the first step. `settings` are resolved; `any_slab` if none was named."""
+def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observations, Trainer]:
+    """Everything up to the first step, from resolved settings."""
     (encoding, encoded, _), device = job.data, job.device
     holders = job.team.holders
     tensorizer = Tensorizer.choose(encoding, encoded, settings, holders)
@@ -70,23 +65,22 @@ def prepare(
         counts = rows.item.bincount(minlength=len(encoding.items))
         tensorizer = replace(tensorizer, elsewhere=holders.sum(counts) - counts)
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
-    if settings.who_rated and encoding.feedback == "ratings" and not settings.preset:
+    if settings.who_rated and encoding.feedback.graded and not settings.preset:
         tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design, holders))
-    design = tensorizer.with_rows(design, rows)
-    settings = _sized(settings, design, rows, job)
-    pooled = settings.pairs == "pooled" and settings.rule.has_coin
-    if any_slab and pooled and settings.slab == "personal":
-        settings = replace(settings, slab="embedding", pi1=settings.pi1 or PI1)
-        _log.warning(
-            "Pooled pairs are not listed, so this fit has the embedding slab, whose selections are "
-            "less true. `slab='personal'` lists a weight for each user and pair."
-        )
+    system = assembly.system_for(settings, job.interaction)
+    settings, sets, notes = planning.sized(
+        settings, system, encoding.feedback, design, rows, job.team
+    )
+    for note in notes if job.team.rank == 0 else ():
+        _log.warning(note)
+    tensorizer = replace(tensorizer, kept_sets=sets)
+    design = tensorizer.with_rows(replace(design, kept_sets=sets), rows)
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, job.interaction)
     _describe(settings, guide, rows, job)
 
     assert settings.batch_size is not None
     training = assembly.training_rows(settings, rows, design.items)
-    if settings.history and rows.response is None and job.data.validation is None:
+    if settings.history and not encoding.feedback.responds and job.data.validation is None:
         training = set_aside(rows, settings.seed)[0]  # the history's strength is judged on the rest
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
     guide = assembly.over(guide, blocks.keys)
@@ -94,7 +88,7 @@ def prepare(
     if training.response is not None:
         constant = guide.model.system.likelihood.best_constant(training.response)
         guide.hyper["offset"] = holders.sum(constant) / holders.size
-    trainer = Trainer(guide, blocks, assembly.plan_for(settings))
+    trainer = Trainer(guide, blocks, planning.steps_of(settings))
     if (check := _validation(settings, job, tensorizer, guide)) is not None:
         trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
         trainer.margin = check.margin
@@ -103,7 +97,7 @@ def prepare(
 
 def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     stage, saved = job.checkpoint.load() if job.checkpoint else ("", {})
-    settings, tensorizer, rows, trainer = prepare(settings, job, asked.slab == "auto")
+    settings, tensorizer, rows, trainer = prepare(settings, job)
     if stage:
         trainer.restore(saved)
         job.say(f"Resuming after epoch {len(trainer.records)}")
@@ -117,21 +111,24 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
 
     guide = with_cold_items(trainer.guide, trainer.guide.model.design.item_counts(rows))
     posterior: Posterior = Variational.of(guide, rows, settings.seed)
+    check, slow = _validation(settings, job, tensorizer, guide), bool(guide.modules())
+    trainer.optimizer.moments.clear()  # chains on large data need the room
+    of_svi = trainer.state() if job.checkpoint else {}
+    del trainer, guide
     if settings.refine:
         chains = FullChains(posterior, settings.chains, settings.sweeps)
-        posterior = _refine(chains, job, trainer, under("gibbs", saved))
-        settings = replace(settings, pairs="exact", sweeps=chains.done)
-        curves.attrs["gibbs"] = chains.verdict
-        if (check := _validation(settings, job, tensorizer, guide)) is not None:
-            losses = pd.Series(check.running(chains.snapshots()))
-            losses = posterior.system.likelihood.loss_in_units(losses, tensorizer.spread)
-            sweeps = [done + 1 for done in chains.kept_sweeps()]
-            curves.attrs["chains"] = {"sweep": sweeps, "validation": losses.tolist()}
+        del posterior
+        _refine(chains, job, of_svi, under("gibbs", saved))
+        settings = replace(settings, sweeps=chains.done)
+        curves.attrs["gibbs"], ends = chains.verdict()._asdict(), chains.length.ends()
+        posterior = draws = chains.posterior()
         del chains
-    del trainer, saved
-    history = (
-        _history(posterior, job, tensorizer, bool(guide.modules())) if settings.history else None
-    )
+        if check is not None:
+            losses = pd.Series(check.running(map(draws.at, range(len(ends)))))
+            losses = posterior.system.likelihood.loss_in_units(losses, tensorizer.spread)
+            curves.attrs["chains"] = {"sweep": ends, "validation": losses.tolist()}
+    del of_svi, saved
+    history = _history(posterior, job, tensorizer, slow) if settings.history else None
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, history, curves)
     # Tables of selections flag their own cells, and warn when they are asked for.
@@ -140,25 +137,6 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     else:
         warnings.warn(fit.method()[1], stacklevel=5)
     return fit
-
-
-def _sized(settings: Settings, design: Design, rows: Observations, job: Job) -> Settings:
-    """Fill in the settings that depend on the size of the data."""
-    cells, count = assembly.listed_cells(settings, design, rows), job.team.holders.total(len(rows))
-    cells = job.team.holders.total(cells) / job.team.size
-    if settings.refine == "auto":
-        small = count <= GIBBS_ROWS and cells <= GIBBS_CELLS
-        settings = settings.refined(job.data.encoding.feedback, small and job.team.size == 1)
-        if not small:
-            job.say("The data is too large for Gibbs chains, unless the setting refine asks.")
-    if settings.pairs == "auto":
-        many = cells > assembly.MAX_LISTED_CELLS and settings.rule.has_coin and not settings.preset
-        settings = replace(settings, pairs="pooled" if many else "exact")
-    if settings.batch_size is None:
-        # The same on every device: fewer steps in an epoch would cost accuracy.
-        most = 1 << (13 if rows.response is None else 15)
-        settings = replace(settings, batch_size=min(max(count // 5, 2048), most))
-    return settings
 
 
 def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) -> None:
@@ -199,11 +177,12 @@ def _validation(
     rows = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
     if job.team.size > 1:
         rows = rows.of_users(guide.keys["users"])
-    if rows.response is None:
+    responds = job.data.encoding.feedback.responds
+    if not responds:
         rows = rows.take((rows.item >= 0).nonzero()[:, 0])
     if not job.team.sum(rows.user.new_tensor(len(rows))):
         raise DataError("validation: none of its rows has a user and an item that can be scored")
-    likelihood = guide.model.system.likelihood if rows.response is not None else None
+    likelihood = guide.model.system.likelihood if responds else None
     return Validation(rows, likelihood, job.team, bool(guide.modules()))
 
 
@@ -221,16 +200,15 @@ def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) 
     return curves
 
 
-def _refine(chain: FullChains, job: Job, trainer: Trainer, saved: dict) -> Posterior:
+def _refine(chains: FullChains, job: Job, of_svi: dict, saved: dict) -> None:
     if saved:
-        chain.restore(saved)
-    with job.bar("Gibbs", chain.checks[-1], chain.done) as bar:
-        for _ in chain.sweeps():
+        chains.restore(saved)
+    with job.bar("Gibbs", chains.most, chains.done) as bar:
+        for _ in chains.sweeps():
             if job.checkpoint:
-                job.checkpoint.offer("gibbs", lambda: trainer.state() | nested(gibbs=chain.state()))
-            bar.update(chain.done - bar.n)
-        bar.total = chain.done
-    return chain.posterior()
+                job.checkpoint.offer("gibbs", lambda: of_svi | nested(gibbs=chains.state()))
+            bar.update(chains.done - bar.n)
+        bar.total = chains.done
 
 
 def _history(posterior: Posterior, job: Job, tensorizer: Tensorizer, slow: bool) -> History:

@@ -9,7 +9,7 @@ from bpfis.data.columns import folded
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
-from bpfis.fitting import assembly, folding
+from bpfis.fitting import assembly, folding, planning
 from bpfis.fitting.fit import Fit
 from bpfis.inference import update
 from bpfis.inference.addons.history_fit import refreshed
@@ -47,16 +47,17 @@ def updated(
         tensorizer = replace(tensorizer, profiles=Profiles.fit(posterior.rows, posterior.design))
         design = tensorizer.with_rows(posterior.design, posterior.rows)
         posterior = update.reprofiled(posterior, design)
+    curves = fit.curves.copy()
+    curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1
     if isinstance(posterior, Variational):
         assert settings.batch_size is not None
         every = assembly.training_rows(settings, posterior.rows, posterior.design.items)
         items = (counts["item"] > GROWN * before["item"]).nonzero()[:, 0]
-        plan = assembly.plan_for(settings)
+        plan = planning.steps_of(settings)
         posterior = update.by_svi(posterior, every, users, items, plan, settings.batch_size, share)
     else:
         assert isinstance(posterior, Draws)
-        posterior = update.by_gibbs(posterior, share)
+        posterior, verdict = update.by_gibbs(posterior, settings.sweeps or 0, share)
+        curves.attrs["gibbs"] = verdict._asdict()
     history = fit.history and refreshed(fit.history.tuned, posterior.rows, posterior.design.items)
-    curves = fit.curves.copy()
-    curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1
     return replace(fit, tensorizer=tensorizer, posterior=posterior, history=history, curves=curves)

@@ -101,7 +101,7 @@ def accuracy(
 ) -> dict[str, float]:
     """RMSE for ratings, AUC for clicks, and the ranking metrics for implicit feedback."""
     encoding = fit.encoding
-    if fit.likelihood.chooses:
+    if encoding.feedback.metric == "ranking":
         parts = []
         for frame in (train, train[:0] if validation is None else validation, test):
             rows = encoding.pairs(frame)
@@ -115,7 +115,7 @@ def accuracy(
         return ranking_metrics(rank_held_out(scorer, Split(*parts), range(len(encoding.items))))
     held_out = encoding.held_out(test)
     assert held_out.response is not None
-    if encoding.feedback == "clicks":
+    if encoding.feedback.metric == "auc":
         score = row_scores(fit.posterior, fit.observations(held_out)).cpu().numpy()
         return {"auc": metrics.auc(score, held_out.response)}
     mean = predictions.means(fit, fit.observations(held_out))

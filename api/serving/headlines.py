@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bpfis.fitting.fit import Fit
-from bpfis.inference.tally import NEGLIGIBLE
+from bpfis.inference.mcmc.tally import NEGLIGIBLE
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.grid import grid_amounts
@@ -44,7 +44,7 @@ def _headlines(
         if chooses or order in ("choose", "chance"):
             named = _named(fit, scope, query, Observations.of(fit.posterior.design, user, item))
     verb = "chose" if chooses else "rated"
-    by_rating = fit.encoding.feedback == "ratings" and order in ("score", "like")
+    by_rating = fit.encoding.feedback.graded and order in ("score", "like")
     usual = "well rated by others" if by_rating else "popular with others"
     lines, counts = [], row_counts(fit, "item")[item].tolist()
     rising = [False] * len(user)

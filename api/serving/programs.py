@@ -41,7 +41,7 @@ class Programs:
                 rows = fit.observations(encoding.held_out(frame))
         if not len(rows) or bool((rows.user < 0).any() | (rows.item < 0).any()):
             raise DataError("to_pyro needs rows, of users and items that the model knows")
-        if posterior.system.likelihood.chooses:
+        if posterior.system.likelihood.alternatives(rows):
             rows = with_alternatives(posterior, rows.by_user())
         self._posterior, self._labels = posterior, fit.labels
         self._batch = make_batch(posterior.design, rows, posterior.system.listed_orders)

@@ -10,6 +10,7 @@ from bpfis.analysis.report.page import ReportData
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.summary import CHUNK
+from bpfis.model.sparse.batch import SETS
 from bpfis.serving import groups
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
@@ -19,7 +20,6 @@ from bpfis.serving.selections import inclusion, pairs_or_none
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
 NAMED_ITEMS = 8  # of the user's, in one explanation
-FEEDBACK = {"ratings": "ratings", "clicks": "clicks", "choices": "implicit feedback"}
 Health = list[tuple[str, str]]
 
 
@@ -47,7 +47,7 @@ def report_data(fit: Fit, users: Any = None) -> ReportData:
     ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
     grouped = rates["group"].nunique() > 1
     return ReportData(
-        title=f"{fit.settings.model.upper()} on {FEEDBACK[encoding.feedback]}",
+        title=f"{fit.settings.model.upper()} on {encoding.feedback.label}",
         summary=describe(fit),
         health=health(fit),
         inclusion=features,
@@ -118,6 +118,8 @@ def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
         note(True, "The shared weights come from a variational fit, not from the sampler.")
     if settings.pairs == "pooled":
         note(False, "Training pooled the pairs' coins, which is an approximation.")
+    for order, sets in fit.tensorizer.kept_sets.items():
+        note(True, f"Only the {len(sets):,} best supported {SETS[order]} are in the model.")
     mirrored = fit.posterior.system.selects and not fit.posterior.system.tastes
     if mirrored:
         note(

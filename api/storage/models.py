@@ -54,8 +54,9 @@ def save(fit: Fit, path: archive.Path) -> None:
     }
     priors = posterior.model.priors
     tensors |= nested(rated_sets={str(order): keys for order, keys in priors.sets.items()})
+    tensors |= nested(kept_sets={str(order): keys for order, keys in tensorizer.kept_sets.items()})
     if isinstance(posterior, Draws):
-        tensors |= nested(tallies=posterior.tallies)
+        tensors |= nested(averages=posterior.averages, tallies=posterior.tallies)
     if tensorizer.profiles:
         tensors |= nested(profiles=vars(tensorizer.profiles))
     if history := fit.history:
@@ -139,6 +140,7 @@ def _rebuilt(
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
     scales |= meta["units"] | {name: arrays[name] for name in FEATURES}
+    scales["kept_sets"] = {int(order): keys for order, keys in tensors("kept_sets").items()}
     tensorizer = Tensorizer(ids=ids, profiles=profiles, **scales)
     if encoding.shard:
         tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
@@ -159,7 +161,7 @@ def _rebuilt(
         for name in {name for state in states for name in guide.hyper.keys() - state.keys()}:
             raise KeyError(name)
         posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states, settings.chains)
-        posterior = replace(posterior, tallies=tensors("tallies"))
+        posterior = replace(posterior, averages=tensors("averages"), tallies=tensors("tallies"))
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
@@ -192,14 +194,18 @@ def _check(posterior: Posterior) -> None:
                 row = (2,) * name.startswith("table/") + (site.width,) if site.width else ()
                 if table.shape != (len(posterior.keys[site.space]), *row):
                     raise ValueError(f"the table {site.name} has the wrong shape")
+    for name, table in posterior.averages.items() if isinstance(posterior, Draws) else ():
+        if name in sites and len(table) != len(posterior.keys[sites[name].space]):
+            raise ValueError(f"the means of {name} have the wrong shape")
     if not _finite(posterior):
         raise ValueError("it holds values that are not finite")
 
 
 def _finite(posterior: Posterior) -> bool:
-    draws = isinstance(posterior, Draws) and posterior.hyper | posterior.tables
-    state = draws or posterior.states()[0]
-    return all(bool(tensor.isfinite().all()) for tensor in state.values())
+    draws = isinstance(posterior, Draws) and (posterior.hyper, posterior.tables, posterior.averages)
+    return all(
+        bool(x.isfinite().all()) for part in draws or posterior.states() for x in part.values()
+    )
 
 
 def _matrix(matrix: Sparse) -> dict[str, Tensor | None]:

@@ -19,10 +19,10 @@ from bpfis.data.encoding.features import (
     role_readings,
     titles_of,
 )
+from bpfis.data.encoding.feedback import FEEDBACK, IMPLICIT, Feedback
 from bpfis.data.encoding.fields import Field
 from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
 from bpfis.data.encoding.interactions import (
-    FEEDBACK,
     Columns,
     Interactions,
     RowRules,
@@ -30,7 +30,7 @@ from bpfis.data.encoding.interactions import (
     read_interactions,
 )
 from bpfis.data.encoding.matrices import Matrices
-from bpfis.data.encoding.rows import Rows, without_repeats
+from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import (
     FeatureTable,
     Tables,
@@ -58,7 +58,7 @@ class Encoding:
     item_features: csr_array  # (items, features) float32, with sorted indices
     user_features: csr_array  # (users, features)
     titles: pd.Series | None  # display text by item code; None for an item that has none
-    feedback: str  # what a row is: one of FEEDBACK
+    feedback: Feedback  # what a row is
     columns: pd.DataFrame  # how each column was read: table, column, kind, features, note
     roles: dict[str, str]  # what the ratings call the user, the item and the response
     time: str | None  # and the time
@@ -79,7 +79,7 @@ class Encoding:
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users)} users, {len(self.items)} items, {len(self.features)} features"
-        return f"<Encoding: {sizes}, {self.feedback}>"
+        return f"<Encoding: {sizes}, {self.feedback.name}>"
 
     @classmethod
     def fit(
@@ -99,7 +99,7 @@ class Encoding:
             choices = ", ".join(FEEDBACK)
             raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
         asked = Columns.of(**columns)
-        read = judge_interactions(prepared(ratings, "ratings"), asked, feedback)
+        read = judge_interactions(prepared(ratings, "ratings"), asked, FEEDBACK.get(feedback))
         frame, tables = read.frame, {}
         for side, given in zip(_SIDES, (item_features, user_features), strict=True):
             as_given = feature_tables(given, side, read.roles[side])
@@ -124,9 +124,9 @@ class Encoding:
         )
         rows = _rows(read, ids["user"], ids["item"], matrices.context(frame, context.entries))
         context.entries.clear()  # so that looking for repeats does not hold two copies
-        if read.feedback != "clicks" and read.time is not None and frame[read.time].notna().any():
+        if read.feedback.timed and read.time is not None and frame[read.time].notna().any():
             rows = replace(rows, time=moments(frame, read.time))
-        rows = without_repeats(rows, read)
+        rows = read.feedback.without_repeats(rows, read)
         matrices.warn()
 
         readings = role_readings(read, rows) + context.readings
@@ -183,7 +183,7 @@ class Encoding:
         frame = prepared(frame, "pairs")
         roles = {role: self.column(frame, role) for role in ("user", "item")}
         users, items = (read_ids(frame, column) for column in roles.values())
-        return self._known(Interactions(frame, roles, users, items, None, "choices", self.rules))
+        return self._known(Interactions(frame, roles, users, items, None, IMPLICIT, self.rules))
 
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
@@ -195,8 +195,7 @@ class Encoding:
         read = self.interactions(prepared(frame, "validation"))
         rows = self._known(read)
         shared = np.isin(rows.keys(), training.keys())
-        # The same click is often tried again, so only a wholesale copy is a sign of a mistake.
-        if shared.sum() <= (0.9 * len(rows) if self.feedback == "clicks" else 0):
+        if shared.sum() <= self.feedback.overlap * len(rows):
             return rows
         told = f"{shared.sum():,} of its {len(rows):,} rows are also training rows"
         warn(read.frame, f"{told}, and are left out of validation")
@@ -244,9 +243,8 @@ class Encoding:
         )
         encoded = _rows(read, user_ids, item_ids, matrices.context(read.frame))
         matrices.warn()
-        return grown, without_repeats(
-            self._timed(encoded, read.frame), replace(read, time=self.time)
-        )
+        encoded = self._timed(encoded, read.frame)
+        return grown, self.feedback.without_repeats(encoded, replace(read, time=self.time))
 
     def _widened(self, new: Mapping[Field, tuple[str, ...]]) -> Self:
         if not new:
@@ -299,7 +297,7 @@ class Encoding:
         if rules is None:
             frame = one_row_each(below_headers(frame), self.roles["user"], self.roles["item"])
         roles = {role: self.column(frame, role) for role in ("user", "item")}
-        if self.feedback != "choices":
+        if self.feedback.responds:
             roles["response"] = self.column(frame, "response")
         elif "response" in self.roles:
             roles["response"] = match_column(frame, [self.roles["response"]])
@@ -347,7 +345,7 @@ class Encoding:
             "fields": [_stored(field) for field in self.fields],
             "names": self.features["name"].tolist(),
             "titles": None if self.titles is None else self.titles.tolist(),
-            "feedback": self.feedback,
+            "feedback": self.feedback.name,
             "columns": self.columns.to_dict("list"),
             "roles": dict(self.roles),
             "time": self.time,
@@ -380,7 +378,7 @@ class Encoding:
             fields=fields,
             features=features,
             titles=None if meta["titles"] is None else pd.Series(meta["titles"], dtype=object),
-            feedback=meta["feedback"],
+            feedback=FEEDBACK[meta["feedback"]],
             columns=pd.DataFrame(meta["columns"])[list(Reading._fields)],
             roles=dict(meta["roles"]),
             time=meta["time"],

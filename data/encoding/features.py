@@ -72,7 +72,7 @@ def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
         kind, note = "ignored", "implicit feedback has no response: each row is a choice"
         if rows.response is not None:
             kind = "response"
-            note = f"{read.feedback} from {rows.response.min():g} to {rows.response.max():g}"
+            note = f"{read.feedback.label} from {rows.response.min():g} to {rows.response.max():g}"
         readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
     if rows.weight is not None:
         note = f"from {rows.weight.min():g} to {rows.weight.max():g}"
@@ -89,7 +89,7 @@ def judge_context(
     others = [column for column in others if str(column) != read.rules.weight]
     # As context, a time would keep a user's old rating beside their new one.
     dated = [c for c in others if c == read.time or apparent_kind(frame[c]) == "date"]
-    usual = asked.context is None and read.feedback != "choices"
+    usual = asked.context is None and read.feedback.responds
     wanted = [c for c in others if usual and (c not in dated or folded(c) in asked.kinds)]
     for name in asked.context or ():
         if (column := match_column(frame, [name])) is None:
@@ -117,7 +117,7 @@ def judge_context(
                     f"context, pass `context=[{str(column)!r}]`"
                 )
         elif column == read.time:
-            found.skip(frame, column, "", "ignored" if read.feedback == "clicks" else "time")
+            found.skip(frame, column, "", "time" if read.feedback.timed else "ignored")
         else:
             named = asked.context is not None
             implicit = "implicit feedback: name it as the weight if it counts, or as context"

@@ -13,13 +13,13 @@ from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.cells.values import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
 from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding import responses
+from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback
 from bpfis.data.encoding.fields import CODE_WORDS
 from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
 from bpfis.data.errors import DataError, refuse, source_of, warn
 from bpfis.data.tables.frames import below_headers, one_row_each
 
-FEEDBACK = ("ratings", "clicks", "choices")
 MAX_RESPONSE = 1e100  # the variance of anything much larger overflows
 
 _SKIP = "; `skip_missing=True` leaves such rows out"
@@ -86,7 +86,7 @@ class Interactions:
     users: IdColumn
     items: IdColumn
     response: np.ndarray | None
-    feedback: str
+    feedback: Feedback
     rules: RowRules
     left_out: int = 0
     weight: np.ndarray | None = None
@@ -96,32 +96,35 @@ class Interactions:
         return self.items if side == "item" else self.users
 
 
-def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> Interactions:
-    """Read a table to fit. `feedback` is one of FEEDBACK, or "auto" to go by the response."""
+def judge_interactions(
+    frame: pd.DataFrame, asked: Columns, feedback: Feedback | None
+) -> Interactions:
+    """Read a table to fit. With no `feedback`, it goes by the response."""
     frame = one_row_each(below_headers(frame), asked.user, asked.item)
     roles = _find_roles(frame, asked)
     weight, events = parsed(asked.weight)
     if weight is not None:
-        weight, feedback = _weight_column(frame, weight, roles, feedback), "choices"
+        weight, feedback = _weight_column(frame, weight, roles, feedback), IMPLICIT
         roles = {role: column for role, column in roles.items() if column != weight}
     column = roles.get("response")
-    if column is None and (feedback in ("ratings", "clicks") or asked.unrated):
-        needs = "unrated values" if asked.unrated else feedback
+    if column is None and ((feedback and feedback.responds) or asked.unrated):
+        needs = feedback.label if feedback and not asked.unrated else "unrated values"
         raise no_column(frame, "response column", f"; {needs} need one, named with `response=`")
     doubted = [roles[r] for r in ("user", "item") if folded(roles[r]) not in asked.kinds]
     blanks = tuple(sorted({word for ids in doubted for word in placeholders(frame[ids])}))
     words = None if column is None else responses.scale_of(frame[column])
     rules = RowRules(asked.skip_missing, tuple(asked.unrated or ()), blanks=blanks, words=words)
-    if column is not None and feedback != "choices":
-        read = _not_empty(read_interactions(frame, roles, "ratings", rules))
+    if column is not None and (feedback is None or feedback.responds):
+        read = _not_empty(read_interactions(frame, roles, RATINGS, rules))
         response = read.frame, column, np.asarray(read.response)
-        if feedback == "auto":
+        if feedback is None:
             feedback = responses.feedback_of(*response)
             responses.check_tail(*response)
-        if feedback == "ratings" and asked.unrated != []:
+        if feedback.graded and asked.unrated != []:
             responses.check_scale(*response, rules.unrated)
-        if feedback != "choices":
-            return _with_time(_checked(replace(read, feedback=feedback)), asked)
+        if feedback.responds:
+            feedback.check(read)
+            return _with_time(replace(read, feedback=feedback), asked)
 
     counts = [c for c in frame if _QUANTITY_WORDS & {*words_of(c)} and c not in roles.values()]
     likes = words is not None and min(words.values()) < 0
@@ -130,14 +133,14 @@ def judge_interactions(frame: pd.DataFrame, asked: Columns, feedback: str) -> In
     counts = [c for c in counts if asked.kinds.get(folded(c)) != "ignored" and c != weight]
     weight = None if weight is None else str(weight)
     rules = replace(rules, positive=tuple(map(str, counts)), weight=weight, events=events)
-    read = _with_time(_not_empty(read_interactions(frame, roles, "choices", rules)), asked)
-    if feedback == "auto":
+    read = _with_time(_not_empty(read_interactions(frame, roles, IMPLICIT, rules)), asked)
+    if feedback is None:
         check_unused(read, asked)
     return read
 
 
 def read_interactions(
-    frame: pd.DataFrame, roles: dict[str, Any], feedback: str, rules: RowRules
+    frame: pd.DataFrame, roles: dict[str, Any], feedback: Feedback, rules: RowRules
 ) -> Interactions:
     """Read a table whose roles and rules are settled."""
     column, response, given = roles.get("response"), None, len(frame)
@@ -146,7 +149,7 @@ def read_interactions(
         frame[column] = responses.in_numbers(frame[column], rules.words)
     if rules.skip_missing:
         blanks = {roles[role]: {"", *rules.blanks} for role in ("user", "item")}
-        blanks |= {} if feedback == "choices" else {column: set(NO_VALUE)}
+        blanks |= {column: set(NO_VALUE)} if feedback.responds else {}
         frame = frame[~np.any([_among(frame[c], words, True) for c, words in blanks.items()], 0)]
     for ids in (roles["user"], roles["item"]) if rules.blanks else ():
         keep = f"{_SKIP}, and if it is an id, `kinds={{{str(ids)!r}: 'categorical'}}` keeps it"
@@ -163,7 +166,7 @@ def read_interactions(
         weight = strengths(frame, found, rules.events)
         frame, weight = frame[weight > 0], weight[weight > 0]
     users, items = (read_ids(frame, roles[role], _SKIP) for role in ("user", "item"))
-    if feedback != "choices":
+    if feedback.responds:
         response, textual, notation = try_numbers(frame, column, rules.notation)
         refuse(frame, column, textual, "is {}, which is not a number")
         refuse(frame, column, np.isnan(response), "is missing", _SKIP)
@@ -172,27 +175,23 @@ def read_interactions(
         refuse(frame, column, large, "is {}, which is too large")
         rules = replace(rules, notation=notation)
     read = Interactions(frame, roles, users, items, response, feedback, rules)
-    return _checked(replace(read, left_out=given - len(frame), weight=weight))
+    feedback.check(read)
+    return replace(read, left_out=given - len(frame), weight=weight)
 
 
-def _weight_column(frame: pd.DataFrame, name: Any, roles: dict[str, Any], feedback: str) -> Any:
+def _weight_column(
+    frame: pd.DataFrame, name: Any, roles: dict[str, Any], feedback: Feedback | None
+) -> Any:
     column = find_column(frame, "weight", name)
     if column in (roles["user"], roles["item"]):
         raise DataError(f"{source_of(frame)}: {column!r} is an id, not a weight")
-    rated = roles.get("response", column) != column and feedback == "auto"
-    if rated or feedback in ("ratings", "clicks"):
+    rated = roles.get("response", column) != column and feedback is None
+    if rated or (feedback and feedback.responds):
         raise DataError(
             f"{source_of(frame)}: weights are for implicit feedback, which has no response; leave "
             "out `weight=`, or take each row as a choice with `likelihood='softmax'`"
         )
     return column
-
-
-def _checked(read: Interactions) -> Interactions:
-    if read.feedback == "clicks":
-        other = (read.response != 0) & (read.response != 1)
-        refuse(read.frame, read.roles["response"], other, "is {}, but a click is 0 or 1")
-    return read
 
 
 def _not_empty(read: Interactions) -> Interactions:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bpfis.data.cells.values import NO_VALUE, distinct, key_of
+from bpfis.data.encoding.feedback import CLICKS, IMPLICIT, RATINGS, Feedback
 from bpfis.data.errors import DataError, refuse, source_of
 
 _DEGREES = {"strongly ": 2, "very ": 2, "": 1, "somewhat ": 0.5, "slightly ": 0.5}
@@ -51,15 +52,15 @@ def in_numbers(cells: pd.Series, scale: dict[str, float]) -> pd.Series:
     return found.where(found.notna(), cells.astype(object))
 
 
-def feedback_of(frame: pd.DataFrame, column: Any, values: np.ndarray) -> str:
+def feedback_of(frame: pd.DataFrame, column: Any, values: np.ndarray) -> Feedback:
     if values.min() < values.max():
-        return "clicks" if ((values == 0) | (values == 1)).all() else "ratings"
+        return CLICKS if ((values == 0) | (values == 1)).all() else RATINGS
     if values[0] != 1 and len(values) > 1:
         raise DataError(
             f"{source_of(frame)}: every {column} is {values[0]:g}; to take each row as a choice, "
             "pass `likelihood='softmax'`, and as a rating, `likelihood='normal'`"
         )
-    return "choices" if values[0] == 1 else "ratings"
+    return IMPLICIT if values[0] == 1 else RATINGS
 
 
 def check_tail(frame: pd.DataFrame, column: Any, values: np.ndarray) -> None:

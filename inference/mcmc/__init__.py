@@ -1,1 +1,1 @@
-"""Gibbs sampling: small kernels, and the samplers that are lists of them."""
+"""Gibbs sampling on the CPU: kernels, the chain that runs them, and what it collects."""

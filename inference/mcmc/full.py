@@ -1,234 +1,168 @@
-"""Full Bayes: chains over everything, each from its own draw of a guide, until they converge."""
+"""Full Bayes: chains over everything, from a guide or from an earlier fit's draws."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from bpfis.inference import tally
 from bpfis.inference.devices import HOST, moved
-from bpfis.inference.errors import Diverged
-from bpfis.inference.mcmc.convergence import converged
-from bpfis.inference.mcmc.kernels import TURNS, of_everything, of_users
-from bpfis.inference.mcmc.sampler import Kernels, State, Step, Target, sweep
-from bpfis.inference.mcmc.users import with_coins
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.kernels.ordinal import Latent
+from bpfis.inference.mcmc.record import STRETCHES, Record, Verdict, posterior_of, verdict_of
+from bpfis.inference.mcmc.samplers import of_everything
+from bpfis.inference.mcmc.state import Grouping, State
+from bpfis.inference.mcmc.target import Target
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Draws, Posterior
-from bpfis.inference.tally import NEGLIGIBLE, Tally, observe
+from bpfis.inference.svi.guide import places_of
 from bpfis.inference.threads import side_by_side
-from bpfis.model.rng import generator_for
-from bpfis.model.sparse.batch import CELLS, make_batch
-from bpfis.model.sparse.matrix import spaced
-from bpfis.model.terms.parts import mean_effects
+from bpfis.model.sparse.batch import make_batch
 from bpfis.model.terms.scoring import Values
 
-DRAWS = 60  # kept, from all chains together
-# The sweeps after which the chains are checked; the last is the cap. Many rows have a cap alone.
-CHECKS, MANY_ROWS, SWEEPS_OF_MANY = (200, 300, 400), 50_000, 120
-# The mean over kept draws of a cell's selection counts as at least this, in `_recentred`.
-SELDOM = 0.25
-ROWS_AT_ONCE, SWEEPS_AT_ONCE = 1_000_000, 10
-# How many quantities of each kind are watched, and the share of all that may still fail.
-WATCHED, TOLERATED = 80, 0.05
+DRAWS = 24  # kept, from all chains together
+# By default: the sweeps that are left out; those before the first check; and how often they double.
+WARM_UP, FIRST_CHECK, DOUBLINGS = 80, 120, 3
+ROWS_AT_ONCE = 1_000_000  # between two reports of progress
+LONG = 8  # a run is long enough for kernels to take turns, at so many sweeps between kept draws
+ROWS_STATE = ("latent", "row_noise")  # which outlast a sweep
 
 
-@dataclass(eq=False)
-class _Chain:
-    target: Target
-    kernels: Kernels
-    now: State
-    kept: dict[int, Values] = field(default_factory=dict)  # by sweep
-    trace: list[Tensor] = field(default_factory=list)
-    weights: Tally = field(default_factory=Tally)  # of every sweep after warm-up
-    selections: Tally = field(default_factory=Tally)
+class Length(NamedTuple):
+    warm_up: int
+    kept: int  # the sweeps after that
+    draws: int  # of each chain
+
+    def ends(self) -> list[int]:
+        """The sweeps after which a draw is kept."""
+        return [self.warm_up + self.kept * (n + 1) // self.draws for n in range(self.draws)]
+
+
+def _target(start: Posterior) -> Target:
+    system = start.system
+    listed = system.selects or system.listed_orders or len(system.orders) > 1
+    return Target(
+        start.model, make_batch(start.design, start.rows, system.orders if listed else range(0))
+    )
 
 
 class FullChains:
-    """Their whole state is `state()`, so they can stop after any sweep and go on as before.
+    """Their whole state is `state()`, so they can stop at any report and go on as before.
 
-    With no `sweeps`, they stop at the first of `CHECKS` at which they have converged.
+    With no `sweeps`, they double their length until they are precise.
     """
 
     def __init__(self, start: Posterior, count: int, sweeps: int | None) -> None:
         self.device, start = start.design.device, moved(start, HOST)
-        checks = (SWEEPS_OF_MANY,) if len(start.rows) > MANY_ROWS else CHECKS
-        self.start, self.checks, self.done = start, (sweeps,) if sweeps else checks, 0
-        first = Target(start.model, make_batch(start.design, start.rows, start.system.orders))
-        self.chains, self.share = list[_Chain](), max(DRAWS // count, 2)
+        warm_up, kept = (sweeps // 4, sweeps - sweeps // 4) if sweeps else (WARM_UP, FIRST_CHECK)
+        draws = STRETCHES * max(min(DRAWS // count, kept) // STRETCHES, 1)
+        self.length, self.most = (
+            Length(warm_up, kept, draws),
+            sweeps or warm_up + (kept << DOUBLINGS),
+        )
+        first, self.rows, self.seed = _target(start), start.rows, start.seed
+        self.chains, self.records = list[Chain](), [Record(first) for _ in range(count)]
         for number in range(count):
-            target, rng = first.twin(), self._rng(number, -1)
-            values = with_coins(target, start.draws(target.batch.keys, [number]), rng)
-            self.chains.append(_Chain(target, of_everything(target), target.start(values)))
-        rows = first.batch.entries("cells").T.lengths
-        best = rows.argsort(descending=True, stable=True)[: max(len(rows) // 5, WATCHED)]
-        self._cells = spaced(best, WATCHED)
-        self._of_users = list(of_users(first))
-        self._selects = first.system.selects and len(self._cells) > 0
-        self.verdict: dict[str, Any] = {}
+            target, values = first.twin(), start.draws(first.batch.keys, [number])
+            self.chains.append(
+                Chain(target, of_everything(target), values, (start.seed, 2**32 + number))
+            )
 
-    def _rng(self, chain: int, number: int) -> torch.Generator:
-        return generator_for(HOST, self.start.seed, number, 2**32 + chain)
+    @property
+    def done(self) -> int:
+        return self.chains[0].done
 
     def sweeps(self) -> Iterator[None]:
         """Run those that remain, a few at a time, so that threads seldom wait for each other."""
-        most = max(min(ROWS_AT_ONCE // len(self.start.rows), SWEEPS_AT_ONCE), 1)
+        most = max(ROWS_AT_ONCE // len(self.rows), 1)
         with side_by_side(len(self.chains)) as each:
-            while not self._finished():
-                stop = min(self.done + most, *(n for n in self.checks if n > self.done))
-                list(each(partial(self._run, range(self.done, stop)), range(len(self.chains))))
-                self.done = stop
+            while self.done < self.length.ends()[-1] or self._lengthened():
+                stops = (self.length.warm_up, *self.length.ends())
+                stop = min(self.done + most, *(n for n in stops if n > self.done))
+                list(each(partial(self._run, stop), self.chains, self.records))
                 yield
 
-    def _run(self, sweeps: range, number: int) -> None:
-        for done in sweeps:
-            self._sweep(number, done)
+    def _run(self, stop: int, chain: Chain, record: Record) -> None:
+        warm_up, kept, draws = self.length
+        if stop <= warm_up:  # in which no kernel rests: where pairs matter, their scale must climb
+            return chain.warm_up(stop - chain.done)
+        chain.run(stop - chain.done, record, long=kept >= LONG * draws)
+        if stop in self.length.ends():
+            record.keep(chain, draws)
 
-    @property
-    def _warm_up(self) -> int:
-        """The sweeps that are left out."""
-        return self.checks[-1] // 4
-
-    def _sweep(self, number: int, done: int) -> None:
-        chain, warm_up = self.chains[number], done < self._warm_up
-        # No kernel rests during warm-up: where pairs matter, their scale has far to climb.
-        step = Step(self._rng(number, done), warm_up, number=None if warm_up else done)
-        own = {name: chain.kernels[name] for name in self._of_users}
-        chain.now, _ = sweep(own, chain.now, step)
-        if not step.warm_up and self._selects:  # while its conditionals are still those noted
-            sets = done % TURNS["personal_pair_weight"][0] == 0
-            chain.selections.add(observe(chain.target, chain.now, NEGLIGIBLE, sets))
-        chain.now, _ = sweep(
-            {n: x for n, x in chain.kernels.items() if n not in own}, chain.now, step
-        )
-        chain.trace.append(torch.cat(list(self._watched(chain).values())))
-        if step.warm_up:
-            return
-        chain.weights.add(_in_effect(chain.target, chain.now.values))
-        # The length is not known yet, so what is kept is thinned as the chain grows.
-        stride = 1 << max(((done - self._warm_up) // self.share).bit_length() - 1, 0)
-        chain.kept = {n: x for n, x in chain.kept.items() if not n % stride}
-        if not done % stride:
-            chain.kept[done] = kept_draw(chain.target, chain.now)
-
-    def _watched(self, chain: _Chain) -> Values:
-        """Samples of what the fit reports. Embeddings can turn, so only their products count."""
-        target, values = chain.target, chain.now.values
-        found = {"predictions": chain.now.score}
-        if self._selects:
-            effect = mean_effects(target.system.terms, target.scope(chain.now), 1)
-            found["personal effects"] = (values["gate"] * effect)[self._cells]
-        parameters = target.likelihood.parameters(target.batch, values)
-        if "log_noise" in parameters:
-            found["noise level"] = parameters["log_noise"].mean(0)
-        named = {"population": "population effects"}
-        if target.priors.groups == 1 and target.priors.learn_rates:
-            named["gate/rate"] = "rates"
-        if self._selects and target.system.tastes:
-            first = target.priors.columns(target.system.tastes[0])[0].diff(
-                prepend=torch.tensor([-1])
-            )
-            found["scales"] = values["personal_weight/scale"][first != 0]
-        found |= {label: values[name] for name, label in named.items() if name in values}
-        return {label: spaced(value.flatten(), WATCHED) for label, value in found.items()}
-
-    def _finished(self) -> bool:
-        if self.done not in self.checks:
+    def _lengthened(self) -> bool:
+        if self.done == self.most or self.verdict().precise:
             return False
-        if not all(bool(chain.now.score.isfinite().all()) for chain in self.chains):
-            raise Diverged("the Gibbs sampler diverged; fit with `refine='none'`")
-        traces = torch.stack([torch.stack(chain.trace[self._warm_up :]) for chain in self.chains])
-        passed, watched = converged(traces.cpu().numpy()), self._watched(self.chains[0])
-        kinds = np.repeat(list(watched), [len(values) for values in watched.values()])
-        self.verdict = {
-            "converged": bool(1 - passed.mean() <= TOLERATED),
-            "predicts": bool(1 - passed[kinds == "predictions"].mean() <= 2 * TOLERATED),
-            "passed": {k: [int(passed[kinds == k].sum()), len(watched[k])] for k in watched},
-        }
-        return self.verdict["converged"] or self.done == self.checks[-1]
+        self.length = self.length._replace(kept=2 * self.length.kept)
+        for record in self.records:
+            record.halve()
+        return True
 
-    def kept_sweeps(self) -> list[int]:
-        """The sweeps whose draws the posterior holds."""
-        return spaced(torch.tensor(list(self.chains[0].kept)), self.share).tolist()
-
-    def _draws(self, states: list[Values]) -> Draws:
-        start, target, count = self.start, self.chains[0].target, len(self.chains)
-        return Draws.of(target.model, target.batch.keys, start.rows, start.seed, states, count)
-
-    def snapshots(self) -> Iterator[Draws]:
-        """Where the chains were after each of `kept_sweeps`."""
-        for done in self.kept_sweeps():
-            yield moved(self._draws([x.kept[done] for x in self.chains]), self.device)
+    def verdict(self) -> Verdict:
+        return verdict_of(self.records)
 
     def posterior(self) -> Draws:
-        target, chosen = self.chains[0].target, self.kept_sweeps()
-        kept = (_recentred([x.kept[n] for n in chosen], x.weights.means()) for x in self.chains)
-        draws = self._draws([state for states in kept for state in states])
-        if not self._selects:
-            return moved(draws, self.device)
-        each = [chain.selections.means() for chain in self.chains]
-        mean = {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}
-        draws = replace(draws, tallies=tally.kept(target.system, target.batch, mean))
-        return moved(draws, self.device)
+        """It empties the chains."""
+        self.chains = []
+        return moved(posterior_of(self.records, self.rows, self.seed), self.device)
 
     def state(self) -> Values:
-        state = {"done": torch.tensor(self.done)}
-        for number, chain in enumerate(self.chains):
-            kept = nested(**{str(done): draw for done, draw in chain.kept.items()})
-            mine = nested(values=chain.now.values, notes=chain.now.notes, kept=kept)
-            mine |= nested(weights=chain.weights.state(), selections=chain.selections.state())
-            mine |= {"score": chain.now.score, "trace": torch.stack(chain.trace)}
+        state = {"done": torch.tensor([self.done, self.length.kept])}
+        for number, (chain, record) in enumerate(zip(self.chains, self.records, strict=True)):
+            now = chain.state
+            mine = nested(values=now.values, record=record.state()) | {"score": now.score}
+            mine |= {name: x for name in ROWS_STATE if (x := getattr(now, name)) is not None}
+            mine |= nested(grouping=now.grouping._asdict() if now.grouping else {})
             state |= nested(**{str(number): mine})
         return state
 
     def restore(self, state: Values) -> None:
-        self.done, state = int(state["done"]), moved(state, HOST)
-        for number, chain in enumerate(self.chains):
-            mine = under(str(number), state)
-            chain.now = State(under("values", mine), mine["score"], under("notes", mine))
-            sweeps = sorted({int(name.partition("/")[0]) for name in under("kept", mine)})
-            chain.kept = {done: under(f"kept/{done}", mine) for done in sweeps}
-            chain.trace = list(mine["trace"])
-            chain.weights = Tally.restored(under("weights", mine))
-            chain.selections = Tally.restored(under("selections", mine))
+        done, kept = state["done"].tolist()
+        self.length = self.length._replace(kept=kept)
+        for number, (chain, record) in enumerate(zip(self.chains, self.records, strict=True)):
+            mine = under(str(number), moved(state, HOST))
+            grouping = Grouping(**parts) if (parts := under("grouping", mine)) else None
+            chain.state, chain.done = (
+                State(
+                    under("values", mine),
+                    mine["score"],
+                    *map(mine.get, ROWS_STATE),
+                    grouping=grouping,
+                ),
+                done,
+            )
+            record.restore(under("record", mine))
 
 
-def _in_effect(target: Target, values: Values) -> Values:
-    """The weights that are averaged. Users' own count while they are on, and their pairs' not."""
-    found = {}
-    for name, site in target.system.weights.items():
-        if site.space not in CELLS.values():
-            found[name] = values[name]
-        elif site.space == "cells" and "gate" in values:
-            found[f"{name}/on"] = values[name] * values["gate"][..., None]
-    return found
+def continued(old: Draws, warm_up: int, sweeps: int) -> tuple[Draws, Verdict]:
+    """Every kept draw goes on for some sweeps, under a posterior that has changed a little.
 
+    The draws stay as far apart as the whole fit made them, where running its chains on for the
+    same work would give some that are nearly alike.
+    """
+    device, old = old.design.device, moved(old, HOST)
+    first = _target(old)
+    keys, places = first.batch.keys, places_of(old.keys, first.batch.keys)
 
-def _recentred(draws: list[Values], means: Values) -> list[Values]:
-    """One chain's kept draws, shifted so that their means are those of all its sweeps."""
-    draws = [dict(draw) for draw in draws]
-    for label, mean in means.items():
-        name = label.removesuffix("/on")
-        tables, share = torch.stack([draw[name] for draw in draws]).float(), mean.new_ones(())
-        counted = tables
-        if name != label:
-            gates = torch.stack([draw["gate"] for draw in draws]).float()[..., None]
-            counted, share = tables * gates, gates.mean(0).clamp_min(SELDOM)
-        shifted = _coarse(tables + (mean - counted.mean(0)) / share)
-        for draw, table in zip(draws, shifted, strict=True):
-            draw[name] = table
-    return draws
+    @torch.no_grad()
+    def run(members: tuple[int, int]) -> Record:
+        target, record = first.twin(), Record(first)
+        kernels = of_everything(target)
+        for member in range(*members):
+            values = old.draws(keys, [old.numbers[member]], places)
+            # A new item's rows all look like outliers until it has moved, so it first moves
+            # without their weights.
+            opening = [x for x in kernels if isinstance(x, Latent) or x.updates == ["item"]]
+            chain = Chain(target, opening, values, (old.seed, len(old.rows), 2**33 + member))
+            chain.run(1)
+            chain.kernels = kernels
+            chain.warm_up(warm_up)
+            chain.run(sweeps, record, long=sweeps >= LONG)
+            record.keep(chain, members[1] - members[0])
+        return record
 
-
-def kept_draw(target: Target, state: State) -> Values:
-    """The state of one chain, as a posterior holds it."""
-    sites = target.system.sites
-    return {n: _coarse(x[:, 0]) if n in sites else x[:, 0] for n, x in state.values.items()}
-
-
-def _coarse(draw: Tensor) -> Tensor:
-    """Rounded to 8 significant bits, which is finer than its own noise, and saves smaller."""
-    return ((draw.half().view(torch.int16) + 4) & -8).view(torch.half)
+    with side_by_side(old.chains) as each:
+        records = list(each(run, pairwise(range(0, old.members + 1, old.members // old.chains))))
+    verdict = verdict_of(records)
+    return moved(posterior_of(records, old.rows, old.seed), device), verdict

@@ -1,7 +1,5 @@
 """Clicks, for data with real negatives: the score is a log-odds."""
 
-from typing import Any
-
 import pyro.distributions as dist
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -13,7 +11,6 @@ from bpfis.model.likelihoods.likelihood import (
     normal_summary,
     quadrature,
 )
-from bpfis.model.rng import polya_gamma
 from bpfis.model.terms.scoring import Values
 
 
@@ -26,19 +23,6 @@ class Bernoulli(Likelihood):
 
     def _log_prob(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return response * score - softplus(score)
-
-    def working(
-        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
-    ) -> tuple[Tensor, Tensor]:
-        """By Pólya-Gamma variables (Polson, Scott and Windle, 2013)."""
-        precision = polya_gamma(score, rng)
-        return (response - 0.5) / precision, precision
-
-    def derivatives(
-        self, response: Tensor, score: Tensor, **given: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        chance = score.sigmoid()
-        return response - chance, chance * (1 - chance)
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """Of the click's probability, since an interval for 0 or 1 would say nothing."""

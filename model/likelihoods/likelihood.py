@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bpfis.model.rng import seeded
 from bpfis.model.sparse.batch import Batch
+from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import like
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
@@ -43,7 +44,7 @@ class Likelihood(Value):
     points: ClassVar[dict[str, float]] = {}
     observed: ClassVar[str] = "response"  # the name of its site
     metric: ClassVar[str] = "log loss"  # the name of `loss`
-    conjugate: ClassVar[bool] = False  # whether it has `working`, which full Gibbs needs
+    conjugate: ClassVar[bool] = False  # whether a kernel makes it Normal, as full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
     floor_unit: ClassVar[float] = 1.0  # of the floors on tastes' scales, in the score's units
 
@@ -114,11 +115,13 @@ class Likelihood(Value):
 
     # What the samplers need.
 
-    def working(
-        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
-    ) -> tuple[Tensor, Tensor]:
-        """A response and its precision, given which the likelihood is Normal in the score."""
-        raise NotImplementedError
+    def alternatives(self, rows: Observations) -> int:
+        """How many items `with_alternatives` draws for each user, or each row with a context."""
+        return 0
+
+    def with_alternatives(self, rows: Observations, counts: Tensor, rng: Any) -> Observations:
+        """Rows sorted by user, and what they were chosen over. `counts` are the items' rows."""
+        return rows
 
     def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
         """The arguments of `gain`, given which the rows are independent."""
@@ -137,15 +140,6 @@ class Likelihood(Value):
             self.gain(response, score, torch.full_like(score, s), **given) for s in (STEP, -STEP)
         )
         return (up - down) / (2 * STEP), (-(up + down) / STEP**2).clamp_min(0)
-
-    def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
-        """Of the log-likelihood, in each row's score."""
-        return self.derivatives(response_of(batch, score), score, **parameters)[0]
-
-    def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
-        """`slopes` (rows, ..., d), scaled so that their Gram matrix is about the curvature."""
-        curvature = self.derivatives(response_of(batch, score), score, **parameters)[1]
-        return slopes * curvature.sqrt()[..., None]
 
     # What predictions need. A row's score is Normal(mean, sd) under the posterior.
 

@@ -51,21 +51,11 @@ class Normal(Likelihood):
     def loss_in_units(self, loss: Any, spread: float) -> Any:
         return loss * spread
 
-    def working(
-        self, response: Tensor, score: Tensor, parameters: Values, rng: Any
-    ) -> tuple[Tensor, Tensor]:
-        return response, (-2 * parameters["log_noise"]).exp()
-
     def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
         return {"precision": (-2 * parameters["log_noise"]).exp()}
 
     def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
         return (response - score).sub_(change, alpha=0.5).mul_(change).mul_(given["precision"])
-
-    def derivatives(
-        self, response: Tensor, score: Tensor, **given: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return (response - score) * given["precision"], given["precision"]
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         """The log of the chance of a rating of `least` or more."""

@@ -3,6 +3,7 @@
 A batch writes each choice set out as rows, whose response counts the times that they were chosen.
 """
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import pyro
@@ -18,9 +19,14 @@ from bpfis.model.likelihoods.likelihood import (
     response_of,
 )
 from bpfis.model.rng import gamma, seeded
+from bpfis.model.sparse.alternatives import Proposal, choice_sets
 from bpfis.model.sparse.batch import Batch, Choices
+from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import like
 from bpfis.model.terms.scoring import Values
+
+# Rows with context are each a choice set of their own, and get fewer.
+ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
 
 
 class Softmax(Likelihood):
@@ -43,6 +49,16 @@ class Softmax(Likelihood):
         log_chance = (by_row + self._shift(batch, by_row)).movedim(0, -1)
         with pyro.plate("choices", len(chosen), dim=-1, device=str(score.device)):
             pyro.sample("choice", _Choice(batch, log_chance), obs=chosen if observed else None)
+
+    def alternatives(self, rows: Observations) -> int:
+        """A sampler needs a fixed target, so they are drawn once and frozen."""
+        return ALTERNATIVES_IN_CONTEXT if rows.side.entries else ALTERNATIVES
+
+    def with_alternatives(self, rows: Observations, counts: Tensor, rng: Any) -> Observations:
+        if not len(rows):
+            nothing = torch.zeros(0, device=counts.device)
+            return replace(rows, response=nothing, choice=rows.user, exposure=nothing)
+        return choice_sets(rows, Proposal.by_popularity(counts), self.alternatives(rows), rng)
 
     def log_prob(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
         """An alternative that was not chosen has 0."""
@@ -77,20 +93,6 @@ class Softmax(Likelihood):
     def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
         log_mean = score + given["shift"]
         return response * change - (log_mean + change).clamp_(max=60).exp_() + log_mean.exp_()
-
-    def derivatives(
-        self, response: Tensor, score: Tensor, **given: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        mean = (score + given["shift"]).clamp_(max=60).exp_()
-        return response - mean, mean
-
-    def gradient(self, batch: Batch, score: Tensor, parameters: Values) -> Tensor:
-        return response_of(batch, score) - self.expected(batch, score)
-
-    def whitened(self, batch: Batch, score: Tensor, parameters: Values, slopes: Tensor) -> Tensor:
-        mean, query = self.expected(batch, score)[..., None], batch.query
-        centred = slopes - query @ ((query.T @ (slopes * mean)) / (query.T @ mean))
-        return centred.mul_(mean.sqrt())
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """Of the score itself."""

@@ -20,7 +20,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from bpfis.model.sparse.design import Design, Observations, set_keys, set_members
+from bpfis.model.sparse.design import Design, Observations, set_members
 from bpfis.model.sparse.matrix import Sparse, take
 
 # By order: the space of the sets, and that of their cells.
@@ -188,28 +188,27 @@ def make_batch(
         "item_sides": item_side.renumbered(side[user_side.entries :], len(sides)),
     }
 
-    size, gated = max(design.features, 1), design.gated(rows)
-    entry_key = design.owners(rows.user)[gated.rows] * size + gated.columns
-    if whole_users is None:
-        keys["cells"], cell = entry_key.unique(return_inverse=True)
-    else:
-        every = torch.arange(design.features, device=users.device)
-        keys["cells"] = (design.owners(users).unique()[:, None] * size + every).flatten()
-        cell = torch.searchsorted(keys["cells"], entry_key)
-    each = torch.arange(len(keys["cells"]), device=users.device)
-    listed = {1: (gated.renumbered(cell, len(each)), each[None])}
-    for order in orders:
-        starts, entry, values = gated.combinations(order)
-        codes = [entry_key[entry[0]]] + [gated.columns[member] for member in entry[1:]]
-        keys[CELLS[order]], column = set_keys(codes, size).unique(return_inverse=True)
-        count = len(keys[CELLS[order]])
-        parents = [cell.new_empty(count).scatter_(0, column, cell[member]) for member in entry]
-        listed[order] = Sparse(starts, column.int(), values, count), torch.stack(parents)
-    cells, members = {}, {}
-    for order, matrices in listed.items():
-        sets, set_of = (keys[CELLS[order]] % size**order).unique(return_inverse=True)
-        keys[SETS[order]], cells[order] = sets, Cells(*matrices, set_of)
-        members[order] = torch.searchsorted(keys["features"], set_members(sets, size, order))
+    size, cells, members = max(design.features, 1), {}, {}
+    owners, owner = design.owners(users).unique(return_inverse=True)
+    # Where features follow from the items alone, their sets are found once for each item.
+    by_item = not rows.gated.entries and not design.user_gated.entries
+    gated = design.item_gated.take(items) if by_item else design.gated(rows)
+    for order in (1, *orders):
+        sets, matrix = design.sets_in(gated, order)
+        if whole := order == 1 and whole_users is not None and len(users) > 0:
+            matrix = matrix.renumbered(sets[matrix.columns], design.features)
+            sets = torch.arange(design.features, device=users.device)
+        matrix, count = matrix.take(item) if by_item else matrix, max(len(sets), 1)
+        cell = take(take(owner, user) * count, matrix.rows).add_(matrix.columns)
+        if whole:
+            codes = torch.arange(len(owners) * len(sets), device=users.device)
+        else:
+            codes, cell = _distinct(cell, len(owners) * count)
+        own, set_of, of_sets = owners[codes // count], codes % count, set_members(sets, size, order)
+        keys[SETS[order]], keys[CELLS[order]] = sets, own * size**order + sets[set_of]
+        members[order] = torch.searchsorted(keys["features"], of_sets)
+        parents = torch.searchsorted(keys["cells"], own * size + of_sets[:, set_of])
+        cells[order] = Cells(matrix.renumbered(cell, len(codes)), parents, set_of)
     picks = Sparse.pick(query, queries), Sparse.pick(item, len(items))
     entries = {}
     if design.sittings and rows.time is not None:
@@ -217,6 +216,14 @@ def make_batch(
     elif design.sittings:
         keys["sittings"], sums["sittings"] = design.sittings.usual(rows.user[example])
     return Batch(keys, sums, members, *picks, cells, size, rows.response, rows.exposure, entries)
+
+
+def _distinct(codes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """`unique` with its inverse, for codes below `size`. Marking them needs no room for a sort."""
+    if size > 4 * len(codes):
+        return codes.unique(return_inverse=True)
+    seen = torch.zeros(size, dtype=torch.bool, device=codes.device).index_fill_(0, codes, True)
+    return seen.nonzero()[:, 0], take(seen.cumsum(0, dtype=torch.int32) - 1, codes)
 
 
 class GridItems:

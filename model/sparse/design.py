@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 import torch
 from torch import Tensor
 
-from bpfis.model.sparse.matrix import Sparse, spans
+from bpfis.model.sparse.matrix import Sparse, find, spans
 from bpfis.model.sparse.sittings import Sittings
 
 
@@ -44,6 +44,8 @@ class Design:
     # By site: (keys + 1, size), on which its prior's mean is a regression.
     profiles: dict[str, Tensor] = field(default_factory=dict)
     elsewhere: Tensor | None = None  # (fitted items,) their rows in the other shards of a fit
+    # By order, where there are too many: the sorted keys of the only sets that are in the model.
+    kept_sets: dict[int, Tensor] = field(default_factory=dict)
     _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
 
     @property
@@ -100,11 +102,20 @@ class Design:
     def item_sets(self, order: int) -> tuple[Tensor, Sparse]:
         """The catalogue's distinct pairs or triples: their keys, and an (items, sets) matrix."""
         if order not in self._item_sets:
-            starts, members, values = self.item_gated.combinations(order)
-            codes = [self.item_gated.columns[member] for member in members]
-            keys, column = set_keys(codes, self.features).unique(return_inverse=True)
-            self._item_sets[order] = keys, Sparse(starts, column.int(), values, len(keys))
+            self._item_sets[order] = self.sets_in(self.item_gated, order)
         return self._item_sets[order]
+
+    def sets_in(self, gated: Sparse, order: int) -> tuple[Tensor, Sparse]:
+        """`item_sets`, of any rows of gated features."""
+        starts, members, values = gated.combinations(order)
+        codes = [gated.columns[member] for member in members]
+        keys, column = set_keys(codes, self.features).unique(return_inverse=True)
+        matrix = Sparse(starts, column.int(), values, len(keys))
+        if order not in self.kept_sets:
+            return keys, matrix
+        kept = find(self.kept_sets[order], keys)[1]
+        keys, matrix = keys[kept], matrix.where(kept[column])
+        return keys, matrix.renumbered((kept.cumsum(0) - 1)[matrix.columns], len(keys))
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,6 +53,11 @@ def spaced(values: Tensor, most: int) -> Tensor:
     return values[torch.arange(count, device=values.device) * len(values) // max(count, 1)]
 
 
+def run_means(table: Tensor, count: int) -> Tensor:
+    """Dimension 1 cut into so many runs of about one length, and each run's mean."""
+    return torch.stack([run.float().mean(1) for run in table.tensor_split(count, 1)], 1)
+
+
 def spans(first: Tensor, lengths: Tensor, size: int | None = None) -> tuple[Tensor, Tensor]:
     """Concatenate `range(first[i], first[i] + lengths[i])`; return each element's i, and it."""
     source = torch.repeat_interleave(lengths.long(), output_size=size)

@@ -7,7 +7,7 @@ is all that is needed to derive
     the scores of rows          scoring.py
     those of a whole catalogue  grid.py
     an explanation              parts.py
-    Gibbs conditionals          inference/mcmc/slopes.py
+    Gibbs conditionals          inference/mcmc/kernels/
 """
 
 from dataclasses import dataclass

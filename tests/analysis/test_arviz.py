@@ -153,7 +153,7 @@ def test_disagreement_is_told_in_plain_words():
     assert disagreement(xr.Dataset({"selected": (dims, selected)}, coords)) is None
     selected[1, :, 1] = 1
     complaint = disagreement(xr.Dataset({"selected": (dims, selected)}, coords))
-    assert "1 of 2" in complaint and "selected for user bo" in complaint
+    assert "1 of 1" in complaint and "selected for user bo" in complaint
 
 
 def test_a_file_keeps_mixed_ids_as_text(tmp_path):

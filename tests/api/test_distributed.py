@@ -9,6 +9,7 @@ from workers import finish, start
 
 import bpfis
 from bpfis.data.splits import random_split
+from bpfis.fitting import planning
 from bpfis.fitting import training as fitting
 from bpfis.fitting.reading import read
 from bpfis.inference.svi.team import Team
@@ -29,7 +30,7 @@ def gradients(kind, team):
     data = planted()
     ratings = data.ratings if kind == "ratings" else data.ratings[["user", "item"]]
     data = read(Settings(), ratings, data.items, None)
-    settings = Settings(**SETTINGS).resolved(data.encoding.feedback)
+    settings = planning.resolved(Settings(**SETTINGS), data.encoding.feedback)
     trainer = fitting.prepare(settings, fitting.Job(data, CPU, team=team))[-1]
     guide, found = trainer.guide, {}
     for name, site in guide.sites.items():

@@ -1,5 +1,8 @@
 """A fit's model and guide, under Pyro's own tools."""
 
+from copy import copy
+from dataclasses import replace
+
 import numpy as np
 import pyro
 import pytest
@@ -35,6 +38,9 @@ def test_predictive_draws_average_to_the_models_scores(feedback, settings):
     programs = model.to_pyro(world(feedback).train.query("user < 2"))
     rows, name = programs.rows, {"ratings": "rating", "clicks": "click"}.get(feedback, "choice")
     draws = Predictive(programs.model, guide=programs.guide, num_samples=2000, parallel=True)()
+    if model.settings["refine"]:  # the guide has only the kept draws, and scores have every sweep
+        model, fit = copy(model), model._fit
+        model._fitted = replace(fit, posterior=replace(fit.posterior, averages={}))
     expected = model.scores([0, 1])[rows["user"], model.items.get_indexer(rows["item"])]
     error = draws["score"].mean(0).numpy() - expected
     assert np.abs(error / draws["score"].std(0).numpy()).max() < 0.15

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 
 from bpfis.data.columns import find_column
-from bpfis.data.encoding import Encoding, Rows, repeats
+from bpfis.data.encoding import Encoding, Rows
+from bpfis.data.encoding.feedback import RATINGS
 from bpfis.data.errors import DataError
 from bpfis.data.tables import read_table
 
@@ -127,13 +128,13 @@ def test_a_row_of_totals_is_not_a_user(tmp_path):
 )
 def test_the_feedback_follows_the_response(values, feedback, expected):
     encoding, rows = Encoding.fit(table(user=1, item=[1, 2], label=values))
-    assert (encoding.feedback, rows.response.tolist()) == (feedback, expected)
+    assert (encoding.feedback.name, rows.response.tolist()) == (feedback, expected)
 
 
 def test_implicit_feedback_has_context_only_when_asked():
     plays = table(user=1, item=[1, 2], device=["tv", "web"])
     encoding, rows = Encoding.fit(plays)
-    assert (encoding.feedback, rows.response, rows.context.shape) == ("choices", None, (2, 0))
+    assert (encoding.feedback.name, rows.response, rows.context.shape) == ("choices", None, (2, 0))
     assert "name it as the weight if it counts, or as context" in encoding.columns["note"].iloc[2]
     assert Encoding.fit(plays, context=["Device"])[1].context.toarray().tolist() == [[1, 0], [0, 1]]
     assert Encoding.fit(plays.assign(rating=[3, 4]), context=[])[0].features.empty
@@ -159,7 +160,7 @@ def test_repeats_keeps_the_last_of_equal_rows(cells):
     array = np.array(cells)
     rows = Rows(array[:, 0], array[:, 1], None, csr_array(array[:, 2:].astype(np.float32)))
     expected = [cell not in cells[at + 1 :] for at, cell in enumerate(cells)]
-    assert repeats(rows, "ratings").tolist() == expected
+    assert RATINGS.kept(rows).tolist() == expected
 
 
 @given(st.lists(st.integers(-50, 200), min_size=1, unique=True))

@@ -25,15 +25,15 @@ def reopened(encoding):
 
 def test_a_response_that_is_always_1_is_implicit_feedback():
     encoding, rows = Encoding.fit(grid(rating=[1]))
-    assert (encoding.feedback, rows.response, len(rows)) == ("choices", None, 100)
-    assert Encoding.fit(grid(rating=[1]), feedback="ratings")[0].feedback == "ratings"
+    assert (encoding.feedback.name, rows.response, len(rows)) == ("choices", None, 100)
+    assert Encoding.fit(grid(rating=[1]), feedback="ratings")[0].feedback.name == "ratings"
 
 
 def test_any_other_constant_is_in_doubt():
     with pytest.raises(DataError, match=r"every rating is 5; .*likelihood='softmax'"):
         Encoding.fit(grid(rating=[5]))
     for feedback in ("ratings", "choices"):
-        assert Encoding.fit(grid(rating=[5]), feedback=feedback)[0].feedback == feedback
+        assert Encoding.fit(grid(rating=[5]), feedback=feedback)[0].feedback.name == feedback
 
 
 @pytest.mark.parametrize("name", ["overall", "Feedback", "star_rating", "rating:float"])
@@ -44,7 +44,7 @@ def test_other_names_for_stars(name):
 
 
 def test_feedback_in_words_is_no_response():
-    assert Encoding.fit(grid(feedback=["fine", "late", "torn"]))[0].feedback == "choices"
+    assert Encoding.fit(grid(feedback=["fine", "late", "torn"]))[0].feedback.name == "choices"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_response_under_an_unknown_name_is_pointed_out(name, cells):
         Encoding.fit(frame)
     assert Encoding.fit(frame, response=name)[1].response[:3].tolist() == cells
     for settled in ({"kinds": {name: "ignored"}}, {"context": name}, {"feedback": "choices"}):
-        assert Encoding.fit(frame, **settled)[0].feedback == "choices"
+        assert Encoding.fit(frame, **settled)[0].feedback.name == "choices"
 
 
 def test_counts_and_calendars_are_not_taken_for_stars():
@@ -90,7 +90,7 @@ def test_a_marker_for_unrated_is_pointed_out_and_can_be_left_out(cells):
     "cells", [range(6), [-1, 0, 1], [-1, 1, 1], [0] * 9 + [1, 1, 1, 2, 2, 3, 5], range(-1, 4)]
 )
 def test_scales_and_counts_that_start_low_are_ordinary(cells):
-    assert Encoding.fit(grid(rating=list(cells)))[0].feedback == "ratings"
+    assert Encoding.fit(grid(rating=list(cells)))[0].feedback.name == "ratings"
 
 
 @pytest.mark.parametrize(

@@ -1,51 +1,50 @@
-"""The diagnostics, against ArviZ's."""
+"""Monte Carlo errors, against a closed form and against fits with other seeds."""
 
 import numpy as np
+import pandas as pd
 import pytest
-import xarray as xr
-from numpy.testing import assert_allclose
+import torch
 from scipy.signal import lfilter
+from worlds import QUICK, world
 
-from bpfis.analysis.tables.inference_data import arviz
-from bpfis.inference.mcmc.convergence import converged, diagnose
+import bpfis
+from bpfis.inference.mcmc.averages import Average, error, mean
 
-
-def traces(chains, draws):
-    """Quick and sticky, together and apart; as numbers, as gates and as gated effects."""
-    random = np.random.default_rng(draws)
-    smooth = np.stack(
-        [
-            lfilter([1], [1, -memory], random.normal(size=(chains, draws)))
-            + apart * random.normal(size=(chains, 1))
-            for memory in (-0.5, 0, 0.6, 0.9, 0.99)
-            for apart in (0, 0, 0.3, 3)
-        ],
-        -1,
-    )
-    every = np.concatenate([smooth, smooth > 0.5, smooth * (smooth > 0)], -1)
-    return every[..., every.std((0, 1)) > 0]
+pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("chains", "draws"), [(2, 120), (2, 75), (4, 30), (3, 12)])
-def test_they_are_those_of_arviz(chains, draws):
-    drawn = traces(chains, draws)
-    data = xr.Dataset({"x": (("chain", "draw", "quantity"), drawn)})
-    r_hat, size = diagnose(drawn)
-    assert_allclose(r_hat.clip(max=100), arviz().rhat(data)["x"].clip(max=100), rtol=5e-3)
-    assert_allclose(size, arviz().ess(data)["x"], rtol=0.15)
-    assert np.median(np.abs(size / arviz().ess(data)["x"] - 1)) < 1e-6
-    assert 0.05 < converged(drawn).mean() < 0.9
+def averaged(trace):
+    """trace: (sweeps, quantities)"""
+    average = Average()
+    for done, x in enumerate(torch.tensor(trace).float(), 1):
+        average.add(x[:, None])
+        if not done % (len(trace) // 4):
+            average.mark()
+    return average
 
 
-def test_chains_stuck_apart_fail_and_a_constant_passes():
-    drawn = np.zeros((2, 50, 2))
-    drawn[1, :, 0] = 1
-    assert converged(drawn).tolist() == [False, True]
-    assert not converged(drawn[:, :3]).any()
+@pytest.mark.parametrize("memory", [-0.5, 0.0, 0.6, 0.9])
+def test_the_error_is_that_of_an_autoregression(memory):
+    traces = lfilter([1], [1, -memory], np.random.default_rng(0).normal(size=(2, 800, 2000)), 1)
+    chains = [averaged(trace) for trace in traces]
+    np.testing.assert_allclose(mean(*chains), traces.mean((0, 1)), atol=1e-4)
+    known = 1 / (1 - memory) / 1600**0.5
+    assert float(error(*chains).square().mean().sqrt()) == pytest.approx(known, rel=0.05)
 
 
-def test_one_chain_is_judged_by_its_halves():
-    noise = np.random.default_rng(0).normal(size=200)
-    drawn = np.stack([noise, noise + np.linspace(0, 4, 200)], -1)[None]
-    assert converged(drawn).tolist() == [True, False]
+def test_chains_stuck_apart_have_a_large_error_and_a_constant_has_none():
+    stuck, constant = error(averaged(np.tile([0, 1], (40, 1))), averaged(np.ones((40, 2))))
+    assert stuck > 0.15 and constant == 0
+
+
+@pytest.mark.parametrize("then", ["fit", "update", "fold_in"])
+def test_a_table_s_errors_are_about_how_far_another_seed_moves_it(then):
+    def table(seed):
+        model = bpfis.Recommender(**QUICK | {"sweeps": 120}, seed=seed, history=False)
+        model.fit(world().train, world().items)
+        return (model if then == "fit" else getattr(model, then)(world().test)).inclusion()
+
+    tables = pd.concat([table(seed) for seed in range(3)]).query("rows > 0")
+    spread = tables.groupby(["user", "feature"])["probability"].var().mean() ** 0.5
+    assert 0.5 < (tables["error"] ** 2).mean() ** 0.5 / spread < 1.7
+    assert not tables.query("error > 0.051")["converged"].any()

@@ -8,7 +8,8 @@ from scipy.sparse import random_array
 
 import bpfis
 from bpfis.analysis import metrics
-from bpfis.fitting import assembly
+from bpfis.analysis.plots import case_study
+from bpfis.fitting import planning
 from bpfis.inference.addons import ridge
 from bpfis.model.sparse.matrix import Sparse
 
@@ -122,13 +123,33 @@ def test_a_given_pi1_is_not_learned_under_the_personal_slab():
     assert set(model.fit(planted.ratings, planted.items).rates()["rate"]) == {0.5}
 
 
-def test_past_the_pairs_that_can_be_listed_the_default_slab_shares_their_weights(
-    monkeypatch, caplog
-):
+@pytest.mark.parametrize("implicit", [False, True])
+def test_of_too_many_pairs_the_best_supported_are_gated(monkeypatch, caplog, tmp_path, implicit):
+    planted = bpfis.plant(20, 20, 30, 6, 3)
+    rows = planted.ratings.drop(columns=["rating"] * implicit)
+    monkeypatch.setattr(planning, "FEW_CELLS", 0)
+    monkeypatch.setattr(planning, "FEW_SETS", 4)
+    settings, names = QUICK | {"epochs": 2, "refine": "auto"}, ["feature_a", "feature_b"]
+    settings |= {} if implicit else {"sweeps": 5}
+    every = bpfis.Recommender(**settings, pairs="exact").fit(rows, planted.items).pair_inclusion()
+    assert not caplog.text
+    bpfis.Recommender(**settings).fit(rows, planted.items).save(tmp_path / "model")
+    assert "Of 15 pairs, only the 4 best supported" in caplog.text
+    model = bpfis.load(tmp_path / "model").update(rows.head(9).assign(user=99))
+    support = every.groupby(names)["rows"].sum()
+    kept = support[model.pair_inclusion().groupby(names).size().index]
+    assert sorted(kept) == sorted(support)[-4:] and model.settings["slab"] == "personal"
+    for item in range(5):
+        explained = model.explain(0, item)["contribution"].sum()
+        assert explained == pytest.approx(model.scores(0, item).item(), abs=1e-3)
+    model.report(tmp_path / "report.html")
+    assert "Only the 4 best supported pairs" in (tmp_path / "report.html").read_text("utf-8")
+    features = model.rates()["feature"].tolist()
+    pairs = model.pair_inclusion([0], features=features)
+    assert len(pairs) == 4 and case_study(model.inclusion([0]), pairs, [0], features).axes
+
+
+def test_pooling_the_coins_leaves_the_slab_as_it_is():
     planted = bpfis.plant(20, 20, 30, 4, 2)
-    monkeypatch.setattr(assembly, "MAX_LISTED_CELLS", 10)
-    for asked, used in (("personal", "personal"), ("auto", "embedding")):
-        model = bpfis.Recommender(**QUICK, slab=asked, refine=None, epochs=2)
-        settings = model.fit(planted.ratings, planted.items).settings
-        assert (settings["pairs"], settings["slab"]) == ("pooled", used)
-        assert ("embedding slab" in caplog.text) == (asked == "auto")
+    model = bpfis.Recommender(progress=False, pairs="pooled", epochs=2)
+    assert model.fit(planted.ratings, planted.items).settings["slab"] == "personal"

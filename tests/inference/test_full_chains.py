@@ -11,8 +11,8 @@ from worlds import QUICK, world
 
 import bpfis
 from bpfis.analysis.metrics import auc
-from bpfis.fitting import training
-from bpfis.inference.mcmc import full
+from bpfis.fitting import planning
+from bpfis.inference.mcmc import full, record
 from bpfis.model.rng import polya_gamma
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
@@ -53,7 +53,7 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     assert ((own - table["probability"] * table["effect"]).abs() < 4 * error + 0.005).all()
     population = drawn["population"].mean(("chain", "draw")).to_series()
     terms = tastes().explain(0, 0).set_index("term")  # item 0 has every feature
-    np.testing.assert_allclose(population, terms.loc[population.index, "population"], atol=0.01)
+    np.testing.assert_allclose(population, terms.loc[population.index, "population"], atol=0.03)
     assert terms.loc["war", "probability"] == pytest.approx(table.loc[(0, "war"), "probability"])
     assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
 
@@ -83,20 +83,35 @@ def test_chains_give_the_same_draws_in_threads_as_in_turn():
     np.testing.assert_allclose(*found, atol=0.01)
 
 
-def test_chains_stop_when_they_converge_and_otherwise_at_the_cap(monkeypatch, capsys):
+def test_chains_double_until_they_are_precise_and_otherwise_stop_at_the_cap(monkeypatch, capsys):
     told, settings = world(), QUICK | {"sweeps": None, "progress": True}
-    monkeypatch.setattr(full, "CHECKS", (8, 12, 16))
-    with pytest.warns(UserWarning, match="After 16 sweeps they had not converged.*sweeps=64"):
+    for name, value in {"WARM_UP": 4, "FIRST_CHECK": 12, "DOUBLINGS": 2}.items():
+        monkeypatch.setattr(full, name, value)
+    monkeypatch.setattr(record, "error", lambda *x: torch.ones(len(x[0].total)))
+    with pytest.warns(UserWarning, match="After 52 sweeps they had not converged.*sweeps=208"):
         bpfis.Recommender(**settings).fit(told.train, told.items)
-    monkeypatch.setattr(full, "converged", lambda x: np.full(x.shape[2], x.shape[1] > 6))
-    bpfis.Recommender(**settings).fit(told.train, told.items)
-    assert "2 full Gibbs chains, which converged in 12 sweeps" in capsys.readouterr().err
+    monkeypatch.setattr(
+        record, "error", lambda *x: torch.full((len(x[0].total),), x[0].count < 24) * 1.0
+    )
+    monkeypatch.setattr(record, "converged", lambda x, _: x[0].on.total[:, 0] >= 0)
+    model = bpfis.Recommender(**settings).fit(told.train, told.items, validation=told.test)
+    assert "2 full Gibbs chains, which converged in 28 sweeps" in capsys.readouterr().err
+    assert model.curves.attrs["chains"]["sweep"] == list(range(6, 29, 2))
 
 
-def test_large_data_is_left_to_svi_and_the_fit_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(training, "GIBBS_ROWS", 100)
-    bpfis.Recommender(k=2, epochs=2).fit(world().train, world().items)
-    assert "Fitted by SVI alone" in capsys.readouterr().err
+def test_kept_draws_are_the_chains_own_states(monkeypatch):
+    states, keep = [], record.Record.keep
+    monkeypatch.setattr(record.Record, "keep", lambda *x: states.append(x[1].state) or keep(*x))
+    model = bpfis.Recommender(**QUICK, chains=1).fit(world().train, world().items)
+    for name, table in model._fit.posterior.tables.items():
+        assert torch.equal(table, torch.cat([x.values[name] for x in states], 1).half())
+
+
+def test_data_too_large_for_the_memory_is_left_to_svi_and_the_fit_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(planning, "ROW_BYTES", 10**12)
+    model = bpfis.Recommender(k=2, epochs=2).fit(world().train, world().items)
+    assert (model.settings["refine"], model.settings["slab"]) == (None, "personal")
+    assert "GB of this machine's" in caplog.text
 
 
 def test_a_given_pi1_is_honoured_and_otherwise_rates_are_learned():

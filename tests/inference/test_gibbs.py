@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import bpfis
 from bpfis.inference import pair_rates, summary
+from bpfis.inference.mcmc.kernels import own_likelihood, users
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import literal_model
@@ -26,10 +27,35 @@ PERSONAL |= {"pair_rate": 0.6, "heavy_tails": False}
 WORST, MEAN = 0.03, 0.007
 
 
+class Clicks(Likelihood):
+    def distribution(self, score):
+        return Bernoulli(logits=score)
+
+
+class Outliers(Likelihood):
+    def distribution(self, score):
+        return StudentT(1.0, score, 1.0)
+
+
+def prior_draws(problem, item, draws=200_000):
+    """The literal model's trace for so many copies of one user, and their (draws, items) scores."""
+    names = problem.sites.keys() & {"embedding", "item_bias", "item_embedding", "feature_noise"}
+    rows = torch.arange(draws).repeat_interleave(len(item)), item.repeat(draws)
+    with poutine.seed(rng_seed=0):
+        model = poutine.trace(
+            poutine.condition(literal_model, {n: problem.sites[n] for n in names})
+        )
+        nodes = model.get_trace(
+            replace(problem.story, users=draws), *rows, problem.item_x[rows[1]]
+        ).nodes
+    return nodes, nodes["_RETURN"]["value"].view(draws, -1)
+
+
 @pytest.fixture
 def many_chains(monkeypatch):
     """Chains cost almost nothing at this size, and sweeps do."""
-    monkeypatch.setattr(summary, "DRAWS", [0] * 512)
+    monkeypatch.setattr(summary, "CHAINS", 512)
+    monkeypatch.setattr(users, "FEWEST_ROWS", 2)
 
 
 def errors(problem, found):
@@ -89,7 +115,7 @@ def test_a_pooled_fit_is_sampled_with_real_coins(many_chains):
     + [{"heavy_tails": True, "feature_noise_scale": 0.5, "rows": 3}],
     ids=str,
 )
-def test_the_personal_slab(many_chains, kernels, story):
+def test_the_personal_slab(many_chains, story):
     assert_exact(plant(**PERSONAL | story))
 
 
@@ -102,27 +128,20 @@ def test_the_tolerance_catches_a_wrong_rate_or_noise(many_chains, wrong):
     assert errors(problem, summary.by_gibbs(posterior, USERS, 40, 0.1)).max() > WORST
 
 
-@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
-def test_the_personal_slab_against_weighted_draws_of_the_literal_model(
-    many_chains, kernels, likelihood
-):
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax", Clicks()], ids=str)
+def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chains, likelihood):
     """Importance sampling from the prior, which also judges the effects and `matters`."""
     story = PERSONAL | {"pair_scale": 1.0, "rows": 6, "heavy_tails": True}
-    problem, draws = plant(1, items=6, features=3, likelihood=likelihood, **story), 200_000
+    named = likelihood if isinstance(likelihood, str) else "bernoulli"
+    problem = replace(
+        plant(1, items=6, features=3, likelihood=named, **story), likelihood=likelihood
+    )
     item = problem.item.unique() if likelihood == "softmax" else problem.item
-    shared = {n: problem.sites[n] for n in ("embedding", "item_bias", "item_embedding")}
-    shared["feature_noise"] = problem.sites["feature_noise"]
-    rows = torch.arange(draws).repeat_interleave(len(item)), item.repeat(draws)
-    with poutine.seed(rng_seed=0):
-        model = poutine.trace(poutine.condition(literal_model, shared))
-        nodes = model.get_trace(
-            replace(problem.story, users=draws), *rows, problem.item_x[rows[1]]
-        ).nodes
-    score = nodes["_RETURN"]["value"].view(draws, -1)
+    nodes, score = prior_draws(problem, item)
     if likelihood == "softmax":
         density = score.log_softmax(1)[:, torch.searchsorted(item, problem.item)]
     else:
-        noise = problem.story.noise * (problem.x @ shared["feature_noise"]).exp()
+        noise = problem.story.noise * (problem.x @ problem.sites["feature_noise"]).exp()
         family = (
             StudentT(DEGREES, score, noise) if likelihood == "normal" else Bernoulli(logits=score)
         )
@@ -144,17 +163,36 @@ def test_the_personal_slab_against_weighted_draws_of_the_literal_model(
         assert_close(inside, torch.full_like(inside, 0.9), atol=0.05, rtol=0)
 
 
-def test_population_effects_and_an_offset(many_chains, kernels):
+def test_population_effects_and_an_offset(many_chains):
     assert_exact(plant(population_scale=0.8, offset=0.5, **STORY))
 
 
 def test_a_likelihood_that_gives_only_its_distribution(many_chains):
-    class Clicks(Likelihood):
-        def distribution(self, score):
-            return torch.distributions.Bernoulli(logits=score)
-
     problem = plant(likelihood="bernoulli", **STORY)
     assert_exact(problem, replace(problem, likelihood=Clicks()).known())
+
+
+@pytest.mark.parametrize("corrected", [True, False])
+def test_the_metropolis_step_under_a_likelihood_far_from_normal(
+    many_chains, monkeypatch, corrected
+):
+    """Judged by importance sampling. Without the step's correction, the same check fails."""
+    story = PERSONAL | {"rows": 5, "weight_scale": 3.5}
+    problem = replace(plant(1, items=6, features=3, seed=1, **story), likelihood=Outliers())
+    nodes, score = prior_draws(problem, problem.item)
+    weight = Outliers().distribution(score).log_prob(problem.response).sum(1).softmax(0)
+    if not corrected:
+        draw = own_likelihood.OwnTastes._draw
+        monkeypatch.setattr(
+            own_likelihood.OwnTastes,
+            "_draw",
+            lambda k, x, step, *rest: draw(k, x, step._replace(number=0), *rest),
+        )
+    tables, gaps = summary.by_gibbs(problem.known(), USERS[:1], 80, 0.5).tables, []
+    for order, prefix in ((1, ""), (2, "pair_")):
+        on = nodes[f"{prefix}selected"]["value"][:, set_place(tables[order]["key"], 3, order)]
+        gaps.append(tables[order]["probability"] - weight @ on)
+    assert (torch.cat(gaps).abs().max() < WORST) == corrected
 
 
 def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):

@@ -15,10 +15,12 @@ from problems import RULES, rich_design, seeded, system_of
 from scipy import stats
 from torch.testing import assert_close
 
-from bpfis.inference.mcmc import hyper, weights
-from bpfis.inference.mcmc.compiled import feature_noise
-from bpfis.inference.mcmc.kernels import of_everything
-from bpfis.inference.mcmc.sampler import Step, Target, sweep
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.kernels import noise, regression, users
+from bpfis.inference.mcmc.kernels import priors as prior_kernels
+from bpfis.inference.mcmc.samplers import of_everything
+from bpfis.inference.mcmc.state import Step
+from bpfis.inference.mcmc.target import Target
 from bpfis.model import priors, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.bernoulli import Bernoulli
@@ -26,7 +28,7 @@ from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, ScalePrior
 from bpfis.model.slabs import Personal
-from bpfis.model.sparse.batch import SETS, make_batch
+from bpfis.model.sparse.batch import ORDER, SETS, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import ids
@@ -49,9 +51,11 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "QUIET_RATE", QUIET_RATE)
     monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
     monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
-    monkeypatch.setattr(hyper, "DENSITY_MEAN", DENSITY_MEAN)
-    for kernel in (hyper, feature_noise):  # the prior's draws know no such bound
-        monkeypatch.setattr(kernel, "LEAST_NOISE", 1e-5)
+    monkeypatch.setattr(prior_kernels, "DENSITY_MEAN", DENSITY_MEAN)
+    monkeypatch.setattr(noise, "LEAST_NOISE", 1e-5)  # the prior's draws know no such bound
+    # So that some of each user's few cells take part in their joint step, and some are held.
+    monkeypatch.setattr(users, "FEWEST_ROWS", 2)
+    monkeypatch.setattr(users, "MOST_CELLS", 3)
 
 
 class Joint:
@@ -151,12 +155,12 @@ class Joint:
         score = self.system.score(self.batch, values)
         if self.clicks:
             return values, (score + tensor(random.logistic(size=score.shape)) > 0).float()
-        noise = (
+        standard = (
             random.standard_t(DEGREES, score.shape)
             if self.heavy
             else random.normal(size=score.shape)
         )
-        latent = score + self.noise(values) * tensor(noise)
+        latent = score + self.noise(values) * tensor(standard)
         if self.stars:
             level = (latent[..., None] > STARS.cuts(values)).sum(-1)
             return values, torch.tensor(STARS.levels)[level]
@@ -190,6 +194,13 @@ class Joint:
         found["share"] = mean(values["group_share"].square())
         for name, site in self.system.sites.items():
             value, keys = values[name], self.batch.keys[site.space]
+            used = f"used{ORDER.get(site.space)}"
+            if site.personal and used in values and name != used:  # or else it is never drawn
+                found[name] = mean(value.flatten(1).square() * values[used])
+                found[f"{name} sum"] = mean(value.flatten(1) * values[used])
+                part = values[f"{name}/scale" if site.width else f"{name}/rate"]
+                found[f"{name} prior"] = mean(part.log())
+                continue
             if site.width:
                 loc, scale = self.priors.of_weights(site, keys, values)
                 found[name] = mean(((value - loc) / scale).square())
@@ -217,16 +228,17 @@ class Joint:
 
     def run(self, values, response, sweeps):
         target = Target(Model(self.system, self.priors), replace(self.batch, response=response))
-        kernels, state, step = of_everything(target), target.start(values), Step(seeded(0))
-        for _ in range(sweeps):
-            state, acceptance = sweep(kernels, state, step)
-        return state, acceptance
+        chain = Chain(target, of_everything(target), values, (0,))
+        chain.kernels = [replace(kernel, period=1) for kernel in chain.kernels]
+        chain.run(sweeps - 1)
+        chain.run(1, long=True)  # whose draws are overrelaxed
+        return chain
 
     def drifts(self):
         """How far the sweeps move each statistic, in standard errors."""
         values, response = self.draw(np.random.default_rng(0))
         before = self.statistics(values, response)
-        after = self.statistics(self.run(values, response, SWEEPS)[0].values, response)
+        after = self.statistics(self.run(values, response, SWEEPS).state.values, response)
         changes = {name: after[name] - before[name] for name in before}
         return {
             name: round(float(change.mean() / (change.std() / REPEATS**0.5 + 1e-9)), 1)
@@ -270,12 +282,14 @@ CASES = {
     "personal, the paper's rule": {"learn": "gates", "slab": Personal(), "pair_rate": 1},
     "groups, stars with heavy tails": {"learn": None, "groups": 2, "stars": True, "heavy": True},
     "personal, everything on": {"learn": None, "slab": Personal(), "recipe": systems.FM},
+    "personal, weak, in groups": {"learn": None, "slab": Personal(), "groups": 3},
+    "everything on, with triples": {"learn": None, "recipe": systems.FM, "order": 3},
     "strong, in groups": {"learn": "overall", "heredity": RULES["strong"], "groups": 2},
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_sweeps_keep_the_joint_distribution(case, kernels):
+def test_sweeps_keep_the_joint_distribution(case):
     drifts = Joint(**CASES[case]).drifts()
     assert not {name: drift for name, drift in drifts.items() if not abs(drift) < LIMIT}
 
@@ -283,9 +297,8 @@ def test_sweeps_keep_the_joint_distribution(case, kernels):
 @pytest.mark.parametrize("mistake", ["spread", "shape"])
 def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     if mistake == "spread":
-        monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())
-        normal = weights.normal
-        monkeypatch.setattr(weights, "normal", lambda *arguments: 1.05 * normal(*arguments))
+        normal = regression.normal_by_chain
+        monkeypatch.setattr(regression, "normal_by_chain", lambda *given: 1.05 * normal(*given))
     else:
         monkeypatch.setattr(priors, "SHAPE", SHAPE + 0.3)
     assert max(map(abs, Joint("overall").drifts().values())) > LIMIT
@@ -296,7 +309,7 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
     [
         ("bpfis.model.priors.USED_PRIOR", (0.5, 1.9)),
         ("bpfis.model.priors.GATE_PRIOR", (1.0, 1.8)),
-        ("bpfis.inference.mcmc.hyper.DEGREES", DEGREES - 1),
+        ("bpfis.inference.mcmc.kernels.noise.DEGREES", DEGREES - 1),
     ],
 )
 def test_the_test_catches_a_wrong_prior_of_the_personal_slab(monkeypatch, name, wrong):
@@ -305,9 +318,18 @@ def test_the_test_catches_a_wrong_prior_of_the_personal_slab(monkeypatch, name, 
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_running_scores_stay_those_of_the_state_and_kernels_report_acceptance(case, kernels):
+def test_each_kernel_moves_what_it_declares_and_keeps_the_scores_true(case):
     joint = Joint(**CASES[case])
-    state, acceptance = joint.run(*joint.draw(np.random.default_rng(1)), 5)
+    chain = joint.run(*joint.draw(np.random.default_rng(1)), 3)
+    state, step = chain.state, Step(seeded(0))
+    for kernel in chain.kernels:
+        before = {name: value.clone() for name, value in state.values.items()}
+        old, (state, _) = state, kernel(state, step)
+        changed = {name for name in before if not torch.equal(before[name], state.values[name])}
+        assert changed <= set(kernel.updates), kernel
+        assert all(torch.equal(before[name], old.values[name]) for name in before), kernel
+    assert chain.updated >= {*joint.system.sites, *joint.system.points}
     assert_close(state.score, joint.system.score(joint.batch, state.values), atol=5e-3, rtol=1e-3)
-    assert joint.clicks or 0.8 < acceptance["log_noise"].mean() < 1
-    assert ("group" in acceptance) == ("groups" in CASES[case])
+    rates = {type(kernel).__name__: rate.mean() for kernel, rate in chain.acceptance.items()}
+    assert joint.clicks or 0.8 < rates["Noise"] < 1
+    assert bool({"Groups", "GroupSwitch"} & rates.keys()) == ("groups" in CASES[case])

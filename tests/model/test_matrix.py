@@ -11,8 +11,7 @@ from problems import dense, scattered, seeded, sparse
 from scipy import stats
 from torch.testing import assert_close
 
-from bpfis.inference.mcmc.regression import Tiles
-from bpfis.inference.mcmc.schedule import colours
+from bpfis.inference.mcmc.kernels.schedule import colours
 from bpfis.inference.scoring import top
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.matrix import Sparse
@@ -79,17 +78,6 @@ def test_no_row_holds_two_columns_of_one_colour(matrix):
     colour = colours(sparse(matrix))
     for row in matrix:
         assert len(colour[row != 0].unique()) == row.count_nonzero()
-
-
-def test_grams_of_groups_of_any_size():
-    group = torch.repeat_interleave(torch.tensor([1, 0, 32, 33, 70]))
-    design = torch.randn(len(group), 2, 3, generator=seeded(0))
-    expected = [torch.einsum("rci,rcj->cij", *[design[group == g]] * 2) for g in range(5)]
-    members = Sparse.pick(group, 5).T
-    tiles, design, vectors = Tiles(members), design[members.columns], torch.stack(expected)[..., 0]
-    tiled = tiles.of(design)
-    assert_close(tiles.total @ (tiled.mT @ tiled), torch.stack(expected))
-    assert_close(tiles.times(tiled, vectors), (design * vectors[members.rows]).sum(-1))
 
 
 @given(seeds, st.sampled_from([1, 7, 100, 333]), st.integers(1, 12), st.sampled_from([2, 9, 999]))

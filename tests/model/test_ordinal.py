@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from problems import rich_design, seeded, system_of
 from scipy import stats
 
-from bpfis.inference.mcmc.ordinal import Latent
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.kernels.ordinal import Latent
+from bpfis.inference.mcmc.state import State, Step
+from bpfis.inference.mcmc.target import Target
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.priors import Priors
@@ -58,6 +59,6 @@ def test_latent_values_follow_the_truncated_normal(score, level):
     model = Model(replace(system_of(k=1), likelihood=STARS), Priors(design, torch.ones(1) / 2, 0.5))
     target = Target(model, make_batch(design, rows, range(0)))
     values = {name: value.float()[None] for name, value in parameters().items()}
-    state = State(values, torch.full((4000, 1), score), {})
-    drawn = Latent(target, STARS)(state, Step(seeded(0)))[0].notes["latent"][:, 0]
+    state = State(values, torch.full((4000, 1), score))
+    drawn = Latent(target, STARS)(state, Step(seeded(0)))[0].latent[:, 0]
     assert stats.kstest(drawn, stats.truncnorm(*(edges - score), loc=score).cdf).pvalue > 0.001

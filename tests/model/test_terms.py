@@ -7,8 +7,12 @@ import torch
 from problems import RULES, random_values, rich_design, seeded, system_of
 from torch.testing import assert_close
 
-from bpfis.inference.mcmc.sampler import Target
-from bpfis.inference.mcmc.slopes import entries_of, selection_slope, weight_slope
+from bpfis.inference.mcmc.kernels import regression
+from bpfis.inference.mcmc.kernels.schedule import schedule_of
+from bpfis.inference.mcmc.kernels.selections import selection_slope
+from bpfis.inference.mcmc.loops.partners import entries_of
+from bpfis.inference.mcmc.state import Step
+from bpfis.inference.mcmc.target import Target
 from bpfis.model import systems
 from bpfis.model.generative import Model
 from bpfis.model.priors import Priors
@@ -33,6 +37,9 @@ SYSTEMS |= {name: system_of(getattr(systems, name)) for name in ("FM", "PFM", "P
 SYSTEMS["independent"] = system_of(slab=Independent(), order=3)
 SYSTEMS["personal"] = system_of(slab=Personal(), order=3)
 SYSTEMS["new terms"] = replace(system_of(), terms=(*system_of().terms, *NEW))
+SAMPLED = SYSTEMS | {
+    "new terms": replace(system_of(), terms=(*system_of(slab=Personal()).terms, *NEW))
+}
 
 
 def problem(system, chains=()):
@@ -48,7 +55,7 @@ def assert_is_the_jacobian(target, values, site, entries, slope):
     def scores(table):
         return target.system.score(target.batch, values | {site.name: table})[:, 1]
 
-    table, schedule = values[site.name], target.schedule(entries)
+    table, schedule = values[site.name], schedule_of(target, entries)
     jacobian = torch.autograd.functional.jacobian(scores, table)[:, :, 1]
     found = torch.zeros_like(jacobian)
     for colour in schedule.colours:
@@ -61,12 +68,29 @@ def assert_is_the_jacobian(target, values, site, entries, slope):
 
 
 @pytest.mark.parametrize("name", SYSTEMS)
-def test_slopes_are_the_derivatives_of_the_score(name):
+def test_with_no_randomness_a_regression_climbs_to_the_mode(name, monkeypatch):
+    """Where autograd finds no gradient left, the compiled slopes were the score's."""
+    monkeypatch.setattr(regression, "normal_by_chain", lambda x, _: 0 * regression.by_chain(x))
+    target, values = problem(SAMPLED[name], (1,))
+    values = {n: x[:, None] for n, x in target.priors.start(target.system).items()} | values
+    response = torch.randn(24, generator=seeded(1))
+    target.batch = replace(target.batch, response=response)
+    for site, entries in {(x.site, entries_of(x)) for x in target.system.lookups}:
+        state, kernel = target.start(values), regression.Regression(target, site, entries)
+        for _ in range(40):
+            state, _ = kernel(state, Step(seeded(0)))
+        table, (loc, scale) = state.values[site.name].requires_grad_(), target.prior(state, site)
+        score = target.system.score(target.batch, state.values)
+        loss = (response[:, None] - score).square().sum() + ((table - loc) / scale).square().sum()
+        drawn = target.batch.entries(entries).columns.unique()
+        assert torch.autograd.grad(loss, table)[0][drawn].abs().max() < 0.05, site.name
+        assert_close(state.score, score, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in SYSTEMS if SYSTEMS[name].selects])
+def test_the_slopes_of_selections_are_the_derivatives_of_the_score(name):
     target, values = problem(SYSTEMS[name], (2,))
     state = target.start(values)
-    for site, entries in {(x.site, entries_of(x)) for x in target.system.lookups}:
-        slope = weight_slope(target, state, [site], entries)
-        assert_is_the_jacobian(target, values, site, entries, slope)
     for site in (x for x in target.system.selections.values() if x.name not in USED.values()):
         slope = selection_slope(target, state, ORDER[site.space])
         assert_is_the_jacobian(target, values, site, site.space, slope)

@@ -1,4 +1,4 @@
-"""The twins of `weights.Langevin` and `personal.SpikeAndSlab`, under the softmax."""
+"""Kernels for users' vectors and own weights under the softmax."""
 
 import math
 from dataclasses import dataclass
@@ -6,26 +6,40 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bpfis.inference.mcmc.compiled.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
-from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
-from bpfis.inference.mcmc.compiled.cells import (
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.kernels.cells import (
     CellArrays,
+    CellKernel,
     CellLinks,
-    drawn,
-    laid_out,
-    of_cell,
-    put_others,
+    bayes_factor,
+    by_set,
+    put_jumps,
     settle,
+    standing,
 )
-from bpfis.inference.mcmc.compiled.partners import Partners, partners_of, put_partner
-from bpfis.inference.mcmc.compiled.weights import Table, scratch_for, table_of
-from bpfis.inference.mcmc.personal import NEWTON_LIMIT, NEWTON_STEPS, SpikeAndSlab
-from bpfis.inference.mcmc.sampler import State, Step, Target
-from bpfis.inference.mcmc.weights import ACCEPTANCE, CLIMBS, Langevin
+from bpfis.inference.mcmc.kernels.regression import Table, scratch_for, table_of
+from bpfis.inference.mcmc.loops.algebra import add_row, dot, factor, gram_of, unwhiten, whiten
+from bpfis.inference.mcmc.loops.arrays import (
+    Runs,
+    by_chain,
+    by_key,
+    copy_by_chain,
+    of_key,
+    row_of,
+    runs_of,
+)
+from bpfis.inference.mcmc.loops.partners import Partners, partners_of, put_partner
+from bpfis.inference.mcmc.state import State, Step, Tuning
+from bpfis.inference.mcmc.target import Target
 from bpfis.model.compiled import compiled
 from bpfis.model.rng import uniform
+from bpfis.model.terms.term import Site
+
+# The share of Langevin steps that warm-up aims to accept, and the Newton steps of a new user.
+ACCEPTANCE, CLIMBS = 0.6, 5
+# Damped Newton steps towards the mode of an own weight.
+NEWTON_STEPS, NEWTON_LIMIT = 2, 1.0
 
 
 class ChoiceArrays(NamedTuple):
@@ -36,7 +50,7 @@ class ChoiceArrays(NamedTuple):
     score: np.ndarray  # (chains, rows)
 
 
-class Tuning(NamedTuple):
+class Proposals(NamedTuple):
     """Each is (chains, users, ...)."""
 
     upper: np.ndarray  # the Cholesky factor of the curvature
@@ -50,39 +64,54 @@ def _counts(target: Target) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class CompiledLangevin(Langevin):
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+class ChosenVectors(Kernel):
+    """A Metropolis step on each user's vector.
+
+    With gradient g and curvature A, the proposal is N(w + h A⁻¹ g, h (2 − h) A⁻¹): exact for a
+    Normal conditional at any stride h. The curvature and the stride adapt only during warm-up.
+    """
+
+    site: Site
+
+    @property
+    def updates(self) -> list[str]:
+        return [self.site.name]
+
+    def __call__(self, state: State, step: Step) -> Move:
         return self._run(state, step, 0)
 
-    def climb(self, state: State, step: Step) -> State:
+    def approach(self, state: State, step: Step) -> State:
         return self._run(state, step, CLIMBS)[0]
 
-    def _run(self, state: State, step: Step, climbs: int) -> tuple[State, Tensor]:
+    def _run(self, state: State, step: Step, climbs: int) -> Move:
         target, site, batch = self.target, self.site, self.target.batch
         assert batch.exposure is not None
-        runs, table = runs_of(batch.entries("users").T), table_of(target, state, site, step.rng)
-        partners, scratch = partners_of(target, state, site, "users"), scratch_for(site, runs)
+        runs, table = runs_of(batch.entries("users").T), table_of(target, state, [site], step)
+        partners, scratch = partners_of(target, state, site, "users"), scratch_for(site.width, runs)
         given = (_counts(target), batch.exposure.numpy(), copy_by_chain(state.score))
-        choices, each = (
-            ChoiceArrays(runs.starts, partners.query, *given),
-            torch.empty(table.value.shape[:2]),
+        choices, each = ChoiceArrays(runs.starts, partners.query, *given), table.value.shape[:2]
+        renews = step.warm_up or bool(climbs) or state.tuning is None
+        upper, stride = state.tuning or (torch.empty(0), torch.full(each, 0.5))
+        tuning = Tuning(
+            torch.empty(*each, *scratch.gram.shape) if renews else upper, stride.clone()
         )
-        renews = step.warm_up or "curvature" not in state.notes
-        # These notes are kept by chain, as the loop has them.
-        upper = (
-            torch.empty(*each.shape, *scratch.gram.shape) if renews else state.notes["curvature"]
-        )
-        stride = state.notes.get("stride", each.fill_(0.5)).clone()
-        needed = uniform(each, step.rng).log_()
-        tuning = Tuning(upper.numpy(), stride.numpy(), needed.numpy())
+        needed = uniform(stride, step.rng).log_()
+        proposals = Proposals(*(part.numpy() for part in (*tuning, needed)))
         slopes, vectors = scratch.slopes, np.zeros((5, len(scratch.change)), np.float32)
         room = (slopes, np.zeros_like(slopes), np.zeros((3, len(slopes)), np.float32), vectors)
         _langevin(
-            choices, partners, table, tuning, room, int(site.scalar), climbs, renews, step.warm_up
+            choices,
+            partners,
+            table,
+            proposals,
+            room,
+            int(site.scalar),
+            climbs,
+            renews,
+            step.warm_up,
         )
-        notes = {"curvature": upper, "stride": stride, f"{site.name}/centre": by_key(table.drawn)}
-        state = state.moved({site.name: by_key(table.value)}, by_key(choices.score), **notes)
-        return state, needed.mean(1)
+        drawn, means = {site.name: by_key(table.value)}, {site: by_key(table.drawn)}
+        return state.moved(drawn, by_key(choices.score), tuning=tuning, means=means), needed.mean(1)
 
 
 @compiled
@@ -90,7 +119,7 @@ def _langevin(
     choices: ChoiceArrays,
     partners: Partners,
     table: Table,
-    tuning: Tuning,
+    tuning: Proposals,
     room: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     scalar: int,
     climbs: int,
@@ -99,22 +128,16 @@ def _langevin(
 ) -> None:
     """One step for each user; or with `climbs`, so many Newton steps and a draw."""
     (slopes, whitened, of_rows, vectors), (chains, users, width) = room, table.value.shape
-    expected, scores, after = of_rows[0], of_rows[1], of_rows[2]
-    gradient, change, back, prior, spare = (
-        vectors[0],
-        vectors[1],
-        vectors[2],
-        vectors[3],
-        vectors[4],
-    )
+    expected, scores, after, spare = of_rows[0], of_rows[1], of_rows[2], vectors[4]
+    gradient, change, back, prior = vectors[0], vectors[1], vectors[2], vectors[3]
     for c in range(chains):
         for user in range(users):
             first, last = np.int64(choices.starts[user]), np.int64(choices.starts[user + 1])
             value, noise, upper = table.value[c, user], table.drawn[c, user], tuning.upper[c, user]
-            loc = table.loc[c, min(user, table.loc.shape[1] - 1)]
+            loc = table.loc[c, row_of(table.loc, user)]
             score, count = choices.score[c, first:last], last - first
             for d in range(width):
-                prior[d] = table.scale[c, min(user, table.scale.shape[1] - 1), d] ** -2
+                prior[d] = table.scale[c, row_of(table.scale, user), d] ** -2
             for n in range(count):
                 put_partner(
                     partners, c, first + n, -1, np.float32(1), slopes, n * slopes.shape[1] + scalar
@@ -196,7 +219,7 @@ def _gradient(
 def _curvature(
     query: np.ndarray, slopes: np.ndarray, expected: np.ndarray, out: np.ndarray, mean: np.ndarray
 ) -> None:
-    """`Softmax.whitened`, for one user."""
+    """Write one user's slopes, centred and scaled so that their Gram matrix is the curvature."""
     start = 0
     while start < len(query):
         stop, made = start, np.float32(0)
@@ -214,21 +237,23 @@ def _curvature(
 
 
 @dataclass(frozen=True, eq=False)
-class ChosenSpikeAndSlab(SpikeAndSlab):
-    """A cell's rows with one value count as one Poisson, so most cells cost a few exponentials."""
+class ChosenTastes(CellKernel):
+    """Each cell's selection and weight, given a Gamma rate that makes the choices Poisson counts.
 
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
-        target, (cells, links) = self.target, laid_out(self, state, step.rng)
-        rows, score = runs_of(target.batch.entries(self.site.space).T), copy_by_chain(state.score)
+    A quadratic fitted at the weight's mode proposes it, and is its pseudo-prior while it is off
+    (Carlin and Chib), so the chain is exact. Only its first step takes every proposal, since it
+    could not leave a start far out in a tail.
+    """
+
+    def __call__(self, state: State, step: Step) -> Move:
+        target, (cells, links) = self.target, self.laid_out(state, step.rng)
+        layout, score = by_set(target, self.order), copy_by_chain(state.score)
         means = by_chain((state.score + target.given(state, step)["shift"]).exp())
         needed = uniform(torch.empty(cells.weight.shape), step.rng).log_()
-        room = np.zeros((4, len(target.batch)), np.float32)
-        flags = (bool(links.direct.size), f"{self.site.name}/on" in state.notes)
-        _poisson(rows, cells, links, _counts(target), means, score, needed.numpy(), room, flags)
-        values, notes = drawn(self, state, cells, step.rng)
-        return state.moved(values, by_key(score), **notes), needed.mean(
-            1
-        ) if needed.numel() else None
+        given = runs_of(layout.sets).place, runs_of(layout.rows), cells, links, _counts(target)
+        room = np.zeros((3, len(target.batch)), np.float32)
+        _poisson(*given, means, score, needed.numpy(), room, step.number > 0)
+        return self.drawn(state, cells, by_key(score)), needed.mean(1) if needed.numel() else None
 
 
 @compiled
@@ -245,6 +270,7 @@ def _mean(
 
 @compiled
 def _poisson(
+    order: np.ndarray,
     rows: Runs,
     cells: CellArrays,
     links: CellLinks,
@@ -253,37 +279,34 @@ def _poisson(
     scores: np.ndarray,
     needed: np.ndarray,
     room: np.ndarray,
-    flags: tuple[bool, bool],
+    corrects: bool,
 ) -> None:
-    """of_chains: each row's Poisson mean. `needed` is replaced by whether each proposal passed."""
-    (linked, corrects), others, factors, xs, sums = flags, room[0], room[1], room[2], room[3]
-    one = np.float32(1)
+    """of_chains: each row's Poisson mean. `needed` is replaced by whether each proposal passed.
+
+    Neighbouring rows with one value count as one Poisson, so most cells cost a few exponentials.
+    """
+    jumps, xs, sums, one = room[0], room[1], room[2], np.float32(1)
     for c in range(len(scores)):
-        means, score, active = of_chains[c], scores[c], cells.active[c]
-        for cell in range(len(active)):
-            was, old = active[cell], cells.weight[c, cell]
-            loc, scale = of_cell(cells.loc, c, cell), of_cell(cells.scale, c, cell)
-            if linked:
-                put_others(links, rows, active, c, cell, others)
-            # Being on with weight a gains  base + chosen a − Σ sums exp(xs a).
+        means, score = of_chains[c], scores[c]
+        for place, cell in enumerate(order):
+            (case, was), borrowed = standing(cells, c, cell), of_key(cells.borrowed, c, cell)
+            old, loc = borrowed + cells.weight[c, cell], borrowed + of_key(cells.loc, c, cell)
+            linked = put_jumps(links, cells.used[c], c, cell, jumps, False)
+            # Being on with a whole effect t gains  base + chosen t − Σ sums exp(xs t).
             count, base, chosen, x, undo = 0, 0.0, 0.0, np.float32(np.nan), one
-            for e in range(rows.starts[cell], rows.starts[cell + 1]):
+            for e in range(rows.starts[place], rows.starts[place + 1]):
                 row = rows.place[e]
                 if rows.x[e & rows.mask] != x:
                     x, count = rows.x[e & rows.mask], count + 1
                     xs[count - 1], sums[count - 1], undo = x, 0, np.exp(-was * x * old)
                 on = off = means[row] * undo
-                if linked:
-                    factors[row] = np.exp(others[row])
-                    on, off = (on, on / factors[row]) if was else (on * factors[row], on)
-                    base += counts[row] * others[row]
-                base, chosen, sums[count - 1] = (
-                    base + off,
-                    chosen + counts[row] * x,
-                    sums[count - 1] + on,
-                )
+                if linked and jumps[row]:
+                    on, off = on * np.exp((one - was) * jumps[row]), on * np.exp(-was * jumps[row])
+                    base += counts[row] * jumps[row]
+                base, chosen = base + off, chosen + counts[row] * x
+                sums[count - 1] += on
 
-            prior, at = 1 / np.float64(scale) ** 2, np.float64(loc)
+            prior, at = 1 / np.float64(of_key(cells.scale, c, cell)) ** 2, np.float64(loc)
             for left in range(NEWTON_STEPS, -1, -1):
                 level, slope, h = _mean(xs, sums, count, at)
                 if left:
@@ -291,10 +314,9 @@ def _poisson(
                     at += min(max(step, -NEWTON_LIMIT), NEWTON_LIMIT)
             b = chosen - slope + h * at
             fitted = base + chosen * at - level - at * (b - h * at / 2)
-            mean, standard = (b + prior * loc) / (h + prior), cells.when_on[c, cell]
+            mean = (b + prior * loc) / (h + prior)
             gain = (h + prior) * mean**2 - prior * loc**2 - np.log(np.float32(1 + h / prior))
-            new, moves = mean + standard / math.sqrt(h + prior), True
-            cells.centre[c, cell], error = mean, 0.0
+            new, moves, error = mean + cells.when_on[c, cell] / math.sqrt(h + prior), True, 0.0
             if corrects:
                 error = base + chosen * new - _mean(xs, sums, count, new)[0]
                 error -= fitted + new * (b - h * new / 2)
@@ -303,19 +325,19 @@ def _poisson(
                 before -= fitted + old * (b - h * old / 2)
                 moves = needed[c, cell] < error - before
                 new, error = (new, error) if moves else (np.float64(old), before)
-            needed[c, cell] = moves
-            odds, unused = of_cell(cells.odds, c, cell), loc + scale * standard
-            now = settle(
-                cells, c, cell, np.float32(new), np.float32(fitted + gain / 2 + error), odds, unused
-            )
+            needed[c, cell], cells.means[0, c, cell] = moves, mean - borrowed
+            odds, rate = bayes_factor(fitted + gain / 2 + error), of_key(cells.rate, c, cell)
+            now = settle(cells, c, cell, case, rate, odds, new - borrowed)
 
             change, x, factor = np.float32(now * new - was * old), np.float32(np.nan), one
-            for e in range(rows.starts[cell], rows.starts[cell + (now + was > 0)]):
+            for e in range(rows.starts[place], rows.starts[place + (now + was > 0)]):
                 row = rows.place[e]
                 if rows.x[e & rows.mask] != x:
                     x = rows.x[e & rows.mask]
                     factor = np.exp(x * change)
                 score[row], means[row] = score[row] + x * change, means[row] * factor
                 if linked and now != was:
-                    score[row] += (now - was) * others[row]
-                    means[row] *= factors[row] if now else one / factors[row]
+                    score[row] += (now - was) * jumps[row]
+                    means[row] *= np.exp((now - was) * jumps[row])
+            if linked:
+                put_jumps(links, cells.used[c], c, cell, jumps, True)

@@ -1,18 +1,30 @@
 """What multiplies an embedding in each row, kept by query, item and feature and not by row."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
-from torch.nn.functional import pad
 
-from bpfis.inference.mcmc.compiled.arrays import Runs, by_chain, copy_by_chain, indices, runs_of
-from bpfis.inference.mcmc.compiled.lanes import LANES, load, padded, plus, prefetch, store, zeros
-from bpfis.inference.mcmc.sampler import State, Target
-from bpfis.inference.mcmc.slopes import uses
+from bpfis.inference.mcmc.loops.arrays import Runs, by_chain, indices, lanes_by_chain, runs_of
+from bpfis.inference.mcmc.loops.lanes import LANES, load, padded, plus, prefetch, store, zeros
+from bpfis.inference.mcmc.state import State
+from bpfis.inference.mcmc.target import Target
 from bpfis.model.compiled import compiled
+from bpfis.model.system import System
 from bpfis.model.terms.scoring import by_level
-from bpfis.model.terms.term import Lookup, Site
+from bpfis.model.terms.term import Lookup, Site, Sum
+
+
+def entries_of(lookup: Lookup) -> str:
+    """The name, for `Batch.entries`, of where a lookup's site meets the rows."""
+    return lookup.source if lookup.site.space == "sides" else lookup.site.space
+
+
+def uses(system: System, site: Site, entries: str) -> Iterator[tuple[Lookup, Sum]]:
+    """Each lookup of a site, with what its term multiplies it by."""
+    for term in system.terms:
+        for mine, partners in ((term.left, term.right), (term.right, term.left)):
+            yield from ((x, partners) for x in mine if x.site == site and entries_of(x) == entries)
 
 
 class Partners(NamedTuple):
@@ -28,25 +40,25 @@ class Partners(NamedTuple):
     on: np.ndarray  # (chains, cells)
 
 
-def partners_of(target: Target, state: State, site: Site, entries: str) -> Partners:
-    scope, batch, lookups = target.scope(state), target.batch, list[Lookup]()
-    for lookup, others in uses(target.system, site, entries):
-        own = (Lookup("features", site, embedding=True),)
-        lookups += own if lookup.multiplies else scope.present(others)
+def partners_of(
+    target: Target, state: State, site: Site, entries: str, each_other: bool = False
+) -> Partners:
+    """With `each_other`, the keys are features, and partners of all those in their rows."""
+    scope, batch = target.scope(state), target.batch
+    lookups = [x for _, others in uses(target.system, site, entries) for x in scope.present(others)]
+    lookups += [Lookup("features", site, embedding=True)] * each_other
     offset, plain = state.values["offset"], tuple(x for x in lookups if not x.order)
 
-    def lanes(table: Tensor) -> np.ndarray:
-        extra = padded(site.k) - site.k
-        return copy_by_chain(pad(table, (0, extra)) if extra else table)
-
     def of_levels() -> dict[str, np.ndarray]:
-        return {level: lanes(x) for level, x in by_level(map(scope.amount, plain)).items()}
+        return {name: lanes_by_chain(x) for name, x in by_level(map(scope.amount, plain)).items()}
 
     tables = scope.cached(("partners", plain), [x.site.name for x in plain], of_levels)
     features = none = np.zeros((offset.shape[1], 0, padded(site.k)), np.float32)
     on = offset.new_zeros(0, offset.shape[1])
-    for lookup in (x for x in lookups if x.order):  # no system has two
-        features = lanes(state.values[lookup.site.name][..., lookup.columns])
+    if sum(x.order for x in lookups) > 1:
+        raise ValueError(f"chains need {site.name} to multiply at most one table of features")
+    for lookup in (x for x in lookups if x.order):
+        features = lanes_by_chain(state.values[lookup.site.name][..., lookup.columns])
         every = offset.new_ones(len(batch.keys["cells"]), offset.shape[1])
         on = scope.selection(1) if scope.selects(lookup) else every
     return Partners(

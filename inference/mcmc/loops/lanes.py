@@ -13,8 +13,7 @@ from numba.extending import models, register_model
 
 LANES = 16
 AHEAD = 8  # entries between a prefetch and its use
-_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
-_FAST = ("contract",)
+_INDEX, _FAST = ir.IntType(32), ("contract",)
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its types keep
 
 
@@ -23,19 +22,21 @@ def padded(width: int) -> int:
 
 
 class _Lanes(types.Type):
-    def __init__(self) -> None:
-        super().__init__("lanes")
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(f"lanes of {dtype}")
+        self.dtype = dtype
 
 
 @register_model(_Lanes)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, ir.VectorType(manager[kind.dtype].get_value_type(), LANES))
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), _VECTOR.as_pointer())
+    kind = ir.VectorType(context.get_value_type(signature.args[0].dtype), LANES)
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 
 
 def _shuffled(builder: Any, vector: Any, order: list[int]) -> Any:
@@ -44,7 +45,7 @@ def _shuffled(builder: Any, vector: Any, order: list[int]) -> Any:
 
 @intrinsic
 def zeros(_: Any) -> Any:
-    return _Lanes()(), lambda *_: cgutils.get_null_value(_VECTOR)
+    return _Lanes(types.float32)(), lambda *_: ir.VectorType(ir.FloatType(), LANES)(None)
 
 
 @intrinsic
@@ -52,7 +53,7 @@ def load(_: Any, array: Any, place: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments), align=4)
 
-    return _Lanes()(array, types.intp), build
+    return _Lanes(array.dtype)(array, types.intp), build
 
 
 @intrinsic
@@ -71,11 +72,11 @@ def plus(_: Any, start: Any, factor: Any, lanes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start, factor, lanes = arguments
         if number:
-            first = builder.insert_element(cgutils.get_null_value(_VECTOR), factor, _INDEX(0))
+            first = builder.insert_element(lanes.type(None), factor, _INDEX(0))
             factor = _shuffled(builder, first, [0] * LANES)
         return builder.fadd(start, builder.fmul(factor, lanes, flags=_FAST), flags=_FAST)
 
-    return start(start, types.float32 if number else factor, lanes), build
+    return start(start, lanes.dtype if number else factor, lanes), build
 
 
 @intrinsic

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.state import State, Step
+from bpfis.inference.mcmc.target import Target
 from bpfis.model.likelihoods.likelihood import response_of
 from bpfis.model.likelihoods.ordinal import (
     WIDTH_SCALE,
@@ -38,17 +40,20 @@ def _standard(
 
 
 @dataclass(frozen=True, eq=False)
-class Latent:
+class Latent(Kernel):
     """An exact draw of each row's latent value (Albert and Chib, 1993).
 
-    It opens a sweep, whose other kernels take that value as a Normal response. Under heavy tails
+    Other kernels take that value as a Normal response. Under heavy tails
     the rows' weights are summed out, and must be drawn next.
     """
 
-    target: Target
     likelihood: Ordinal
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    @property
+    def updates(self) -> list[str]:
+        return []
+
+    def __call__(self, state: State, step: Step) -> Move:
         target, score = self.target, state.score
         given, tails = target.parameters(state, step, given_weights=False), self.likelihood.tails
         edges = edges_of(self.likelihood.cuts(given)).expand(1, score.shape[1], -1)
@@ -64,18 +69,23 @@ class Latent:
 
 
 @dataclass(frozen=True, eq=False)
-class Widths:
+class Widths(Kernel):
     """A Langevin step on the levels' widths, with the latent values summed out.
 
     Given those values a cut could not move past its nearest row. They are stale afterwards, so
-    this closes a sweep. With gradient g, a curvature A of about the level's rows, and a random
+    `Latent` must follow. With gradient g, a curvature A of about the level's rows, and a random
     stride h, the proposal is N(w + h g / A, 2 h / A).
     """
 
-    target: Target
     likelihood: Ordinal
 
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+    @property
+    def updates(self) -> list[str]:
+        return self.likelihood.widths
+
+    def __call__(self, state: State, step: Step) -> Move:
+        if state.latent is None:  # and so are the rows' weights
+            return state, None
         names, root = self.likelihood.widths, self.target.working(state, step)[1].sqrt()
         old = torch.cat([state.values[name] for name in names])  # (widths, chains)
         rows = old.new_tensor(self.likelihood.shares[1:-1])[:, None] * len(state.score)

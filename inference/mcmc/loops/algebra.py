@@ -1,9 +1,12 @@
-"""Small dense algebra in single precision. Rows are padded to whole lanes."""
+"""Small dense algebra. Rows are padded to whole lanes."""
 
 import numpy as np
 
-from bpfis.inference.mcmc.compiled.lanes import LANES, load, plus, store, total, zeros
+from bpfis.inference.mcmc.loops.lanes import LANES, load, plus, store, total, zeros
 from bpfis.model.compiled import compiled
+
+# On a Gram matrix's diagonal, so that single precision keeps a weak prior beside strong data.
+JITTER = np.float32(1 + 1e-5)
 
 
 @compiled
@@ -23,10 +26,10 @@ def add_row(vector: np.ndarray, factor: np.float32, matrix: np.ndarray, row: int
 
 @compiled
 def gram_of(slopes: np.ndarray, count: int, width: int, gram: np.ndarray) -> None:
-    """The first `width` rows of slopesᵀ slopes, over `count` rows. It writes four at a time."""
+    """The upper triangle of slopesᵀ slopes over `count` rows: `width` rows, and one more column."""
     stride, size = slopes.shape[1], gram.shape[1]
     for i in range(0, width, 4):
-        for lane in range(0, size, LANES):
+        for lane in range(i - i % LANES, width + 1, LANES):
             a = b = c = d = zeros()
             for n in range(count):
                 row, at = load(slopes, n * stride + lane), np.uint64(i)
@@ -44,8 +47,7 @@ def factor(gram: np.ndarray, width: int, precision: np.ndarray) -> None:
     """Add a prior's precision, and leave U with Uᵀ U equal to the sum. Below it are zeros."""
     size = gram.shape[1]
     for i in range(width):
-        # The factor keeps single precision from losing a weak prior beside strong data.
-        gram[i, i] = gram[i, i] * np.float32(1 + 1e-5) + precision[i]
+        gram[i, i] = gram[i, i] * JITTER + precision[i]
         for lane in range(i - i % LANES, size, LANES):
             rest = load(gram, i * size + lane)
             for j in range(i):

@@ -1,4 +1,4 @@
-"""The order in which a kernel visits the keys of a table.
+"""The order in which a kernel of tensors visits the keys of a table.
 
 Keys that share no row are independent given the rest, so they can be redrawn at once. A schedule
 colours the keys accordingly, and lays out each colour's entries side by side.
@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from bpfis.inference.mcmc.target import Target
 from bpfis.model.sparse.matrix import Sparse, take
 
 
@@ -20,7 +21,7 @@ def colours(entries: Sparse) -> Tensor:
     that it meets (Jones and Plassmann). Busy columns go first, which keeps the colours few.
     """
     row, column = entries.rows.long(), entries.columns.long()
-    each = torch.arange(entries.width, device=row.device)
+    each = torch.arange(entries.width)
     if entries.picks:
         return torch.zeros_like(each)
     scrambled = each * 2654435761 % 2**32
@@ -44,16 +45,8 @@ class Colour:
     number: int
     keys: slice  # of the schedule's order
     entries: slice  # of the schedule's
-    row: Tensor | None  # (entries,); None if they are all the rows, in order
     key: Sparse  # (entries, the colour's keys)
     total: Sparse  # its transpose
-
-    def of_rows(self, table: Tensor) -> Tensor:
-        return table if self.row is None else take(table, self.row)
-
-    def into_rows(self, table: Tensor, new: Tensor) -> Tensor:
-        """`table` with the colour's rows replaced. It may be changed in place."""
-        return new if self.row is None else table.index_copy_(0, self.row, new)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,31 +61,26 @@ class Links:
 class Schedule:
     """A table's keys sorted by colour, and their entries sorted by key."""
 
-    def __init__(self, entries: Sparse, colour: Tensor, every_key: bool = True) -> None:
-        """entries: (rows, keys). Without `every_key`, keys in no row are left out."""
-        self.rows = len(entries)
-        if not every_key:
-            colour = torch.where(entries.T.lengths > 0, colour, -1)
+    def __init__(self, entries: Sparse) -> None:
+        """entries: (rows, keys)"""
+        self.rows, colour = len(entries), colours(entries)
         self.order = colour.argsort(stable=True)
         self.rank = self.order.argsort()
         rank, self.entry = take(self.rank.int(), entries.columns).sort(stable=True)
         self.row, self.key = take(entries.rows, self.entry).long(), take(self.order, rank)
         self.value = None if entries.values is None else take(entries.values, self.entry)[:, None]
 
-        each = torch.arange(max(entries.width, len(rank), self.rows) + 1, device=rank.device)
+        each = torch.arange(max(entries.width, len(rank)) + 1)
         starts = torch.searchsorted(rank, each[: entries.width + 1].int(), out_int32=True)
         self.edges = (colour + 1).bincount(minlength=1).cumsum(0).unique()
         firsts, self.starts = self.edges.tolist(), starts[self.edges].tolist()
         self.colours = []
         for number, (first, last) in enumerate(pairwise(firsts)):
             span, size = slice(*self.starts[number : number + 2]), last - first
-            row, count = self.row[span], span.stop - span.start
-            whole = torch.equal(row, each[: self.rows])
+            count = span.stop - span.start
             key = Sparse.pick(rank[span] - first, size)
             total = Sparse(starts[first : last + 1] - span.start, each[:count].int(), None, count)
-            self.colours.append(
-                Colour(number, slice(first, last), span, None if whole else row, key, total)
-            )
+            self.colours.append(Colour(number, slice(first, last), span, key, total))
 
     def links(self, members: Tensor, entries: Sparse) -> list[Links]:
         """For each colour. members: (order, cells) keys; entries: (rows, cells)."""
@@ -102,7 +90,7 @@ class Schedule:
         others = [members.roll(shift, 0).flatten()[by_rank] for shift in range(1, order)]
         wanted = members[:, entries.columns] * self.rows + entries.rows
         entry = torch.searchsorted(self.rank[self.key] * self.rows + self.row, wanted).flatten()
-        roles = torch.arange(order, device=rank.device)[:, None]
+        roles = torch.arange(order)[:, None]
         link = by_rank.argsort()[roles * count + entries.columns].flatten()
         values = None if entries.values is None else entries.values.repeat(order)
         whole = Sparse.from_entries(entry, link, values, (len(self.row), len(rank)))
@@ -120,3 +108,7 @@ class Schedule:
             cell = by_rank[span] % max(count, 1)
             found.append(Links(cell, tuple(other[span] for other in others), matrix))
         return found
+
+
+def schedule_of(target: Target, space: str) -> Schedule:
+    return target.once(("schedule", space), lambda: Schedule(target.batch.entries(space)))

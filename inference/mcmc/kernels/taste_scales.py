@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.priors import ScalePrior
 from bpfis.model.rng import gamma, normal, uniform
 from bpfis.model.sparse.batch import ORDER
@@ -14,7 +15,7 @@ from bpfis.model.terms.term import Site
 
 
 @dataclass(frozen=True, eq=False)
-class TasteScales:
+class TasteScales(Kernel):
     """Each source column's scale, or the one of all pairs, by two moves that respect its floor.
 
     The first is its conditional given the weights that are on, which barely moves when they only
@@ -22,10 +23,13 @@ class TasteScales:
     proposed from the likelihood's Normal and accepted by the prior.
     """
 
-    target: Target
     site: Site
 
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+    @property
+    def updates(self) -> list[str]:
+        return [f"{self.site.name}/scale", self.site.name]
+
+    def __call__(self, state: State, step: Step) -> Move:
         target, name, rng = self.target, self.site.name, step.rng
         floor, centre, strength = ScalePrior.of(target.system, self.site)
         of_scales, of_cells, entries = target.once(("columns of", name), self._columns)

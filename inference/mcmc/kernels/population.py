@@ -6,7 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.rng import normal
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.matrix import Sparse
@@ -16,17 +17,20 @@ MOST = 256  # sets of each order, the commonest first
 
 
 @dataclass(frozen=True, eq=False)
-class Population:
+class Population(Kernel):
     """An exact draw of the offset and of what items' features are to everyone, given items' totals.
 
     Rows pin each item's total t = b + z · c, so given the biases b the effects c barely move. Given
     t instead they are a regression with the biases as its errors, and no score changes.
     """
 
-    target: Target
     sites: list[Site]
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    @property
+    def updates(self) -> list[str]:
+        return [*(site.name for site in self.sites), "item", "offset"]
+
+    def __call__(self, state: State, step: Step) -> Move:
         target, values = self.target, state.values
         places, design, gram = target.once("population", self._design)
         offset = values["offset"]
@@ -62,7 +66,7 @@ class Population:
         keys, design = self.target.batch.keys, self.target.priors.design
         places, columns = [], [Sparse.pick(torch.zeros_like(keys["items"]), 1).T]
         for site in self.sites:
-            sets, matrix = torch.arange(design.features, device=design.device), design.item_gated
+            sets, matrix = torch.arange(design.features), design.item_gated
             if ORDER[site.space] > 1:
                 sets, matrix = design.item_sets(ORDER[site.space])
             by_set = matrix.take(keys["items"]).T
@@ -71,5 +75,5 @@ class Population:
             places.append(torch.searchsorted(keys[site.space], sets[common]))
             columns.append(by_set.take(common))
         matrix = reduce(Sparse.above, columns).T
-        unit = torch.eye(matrix.width, dtype=torch.float64, device=design.device)
+        unit = torch.eye(matrix.width, dtype=torch.float64)
         return places, matrix, torch.cat([matrix.T @ (matrix @ x) for x in unit.split(32, 1)], 1)

@@ -4,23 +4,26 @@ from dataclasses import dataclass
 
 import torch
 
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.rng import normal
 from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.sparse.sittings import USER, WIDTHS
 
 
 @dataclass(frozen=True, eq=False)
-class SittingShift:
+class SittingShift(Kernel):
     """An exact draw of what to add to a user's bias and take from all their sittings of one width.
 
     Rows pin the sum, so neither moves much given the other. The shift changes no score, and so its
     conditional is the product of the priors.
     """
 
-    target: Target
+    @property
+    def updates(self) -> list[str]:
+        return ["sitting", "user"]
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    def __call__(self, state: State, step: Step) -> Move:
         target, sittings = self.target, state.values["sitting"][..., 0]
         user, spreads = state.values["user"].clone(), state.values["sitting/scale"][..., 0]
         loc, scale = (x[..., 0] for x in target.prior(state, target.system.weights["user"]))

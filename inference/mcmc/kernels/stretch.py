@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.compiled.stretch import slopes_of
-from bpfis.inference.mcmc.sampler import State, Step, Target
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.loops.algebra import dot
+from bpfis.inference.mcmc.loops.arrays import Runs, by_key, lanes_by_chain, runs_of
+from bpfis.inference.mcmc.loops.lanes import AHEAD, LANES, prefetch
+from bpfis.inference.mcmc.loops.partners import Partners, expect, partners_of, put_partner
+from bpfis.inference.mcmc.state import State, Step
+from bpfis.inference.mcmc.target import Target
+from bpfis.model.compiled import compiled
 from bpfis.model.priors import MEAN_STRENGTH, precision_prior
 from bpfis.model.rng import normal, uniform
 from bpfis.model.sparse.matrix import dots
@@ -14,7 +21,7 @@ from bpfis.model.terms.term import Site
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class Stretch(Kernel):
     """Metropolis steps that multiply a part of every embedding or bias, and its scales, by one c.
 
     Most items have few rows and only echo their prior, so given them it barely moves. The parts are
@@ -24,11 +31,14 @@ class Stretch:
     1 / 2 to a and m² / 2 to b.
     """
 
-    target: Target
     site: Site
     biases: bool = False  # and not the embeddings
 
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+    @property
+    def updates(self) -> list[str]:
+        return [self.site.name + part for part in ("/scale", "/slope_scale", "/slope", "")]
+
+    def __call__(self, state: State, step: Step) -> Move:
         target, name, values = self.target, self.site.name, state.values
         parts = {"scale": values[name] - target.prior(state, self.site)[0]}
         if name in target.priors.design.profiles:
@@ -41,7 +51,7 @@ class Stretch:
             entries = target.batch.entries(self.site.space)
             slopes = [entries @ part[..., 0] for part in parts.values()]
         else:
-            slopes = slopes_of(target, state, self.site, list(parts.values()))
+            slopes = _slopes_of(target, state, self.site, list(parts.values()))
         for (label, part), slope in zip(parts.items(), slopes, strict=True):
             scale = values[f"{name}/{label}"]
             curvature = dots(torch.mul(slope, precision, out=weighted), slope)
@@ -61,6 +71,33 @@ class Stretch:
             for hyper in (label, "slope")[: 1 + (label != "scale")]:
                 drawn[f"{name}/{hyper}"] = values[f"{name}/{hyper}"] * (1 + growth)
             rates.append(accepted.float())
-        return state.moved(drawn, torch.sub(response, residual, out=residual)), torch.stack(
-            rates
-        ).mean(0)
+        return state.moved(drawn, response - residual), torch.stack(rates).mean(0)
+
+
+def _slopes_of(target: Target, state: State, site: Site, parts: list[Tensor]) -> list[Tensor]:
+    """(rows, chains): what each of some parts of a site's embeddings adds to the scores."""
+    tables = lanes_by_chain(torch.stack([part[..., site.scalar :] for part in parts], 2))
+    slopes = np.zeros((len(parts), *state.score.T.shape), np.float32)
+    keys = runs_of(target.batch.entries(site.space))
+    partners = partners_of(target, state, site, site.space)
+    _slopes(keys, partners, tables, np.zeros((1, tables.shape[-1]), np.float32), slopes)
+    return [by_key(slope) for slope in slopes]
+
+
+@compiled
+def _slopes(
+    keys: Runs, partners: Partners, tables: np.ndarray, partner: np.ndarray, slopes: np.ndarray
+) -> None:
+    """`tables` is (chains, keys, parts, ·), and `slopes` (parts, chains, rows)."""
+    size = tables.shape[2] * tables.shape[3]
+    for c in range(len(tables)):
+        for row in range(slopes.shape[2]):
+            if row + 2 * AHEAD < slopes.shape[2]:
+                expect(partners, c, row + 2 * AHEAD, row + AHEAD)
+                for e in range(keys.starts[row + AHEAD], keys.starts[row + AHEAD + 1]):
+                    for lane in range(0, size, LANES):
+                        prefetch(tables, (c * tables.shape[1] + keys.place[e]) * size + lane)
+            put_partner(partners, c, row, -1, np.float32(1), partner, 0)
+            for e in range(keys.starts[row], keys.starts[row + 1]):
+                for part in range(len(slopes)):
+                    slopes[part, c, row] += dot(tables[c, keys.place[e]], part, partner[0])

@@ -1,18 +1,14 @@
-"""Kernels for the noise, and for the priors' scales and rates."""
+"""Kernels for the priors' scales and rates."""
 
-import math
 from dataclasses import dataclass
-from functools import reduce
-from operator import mul
 
 import torch
 from torch import Tensor
 from torch.linalg import eigh
-from torch.nn.functional import logsigmoid
 
-from bpfis.inference.mcmc.sampler import State, Step, Target
-from bpfis.inference.mcmc.slopes import coin_decides
-from bpfis.model.likelihoods.tails import DEGREES
+from bpfis.inference.mcmc.chain import Kernel, Move
+from bpfis.inference.mcmc.kernels.selections import coin_decides
+from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.priors import (
     DENSITY_MEAN,
     MOST_DENSITY,
@@ -22,106 +18,25 @@ from bpfis.model.priors import (
     slopes_on_axes,
     used_prior,
 )
-from bpfis.model.rng import bernoulli, beta, gamma, logistic, normal, uniform
+from bpfis.model.rng import bernoulli, beta, gamma, normal, uniform
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.scoring import SELECTIONS
 from bpfis.model.terms.term import Site
 
-LOGISTIC_WIDTH = 0.6  # about a standard Normal's
-# The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
-# model fits exactly, the noise would otherwise fall until single precision gave way.
-LEAST_NOISE = 0.01
 DENSITY_STEPS = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Noise:
-    """A Metropolis step on the log of the ratings' noise: everyone's, or each user's own part.
-
-    With n rows whose squared residuals, over the other part's variance, sum to S, the log-density
-    of x is −n x − S exp(−2x) / 2 plus its Normal prior's. The proposal is a heavy-tailed fit to
-    that, wherever the chain now is.
-    """
-
-    target: Target
-    name: str
-
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor | None]:
-        target, batch, old = self.target, self.target.batch, state.values[self.name]
-        if step.tempering:
-            return state, None
-        response, precision = target.working(state, step)
-        squares = (response - state.score).square_().mul_(precision)
-        if site := target.system.weights.get(self.name):
-            users = batch.entries("users").T
-            squares, rows = (users @ squares)[..., None], users.lengths[:, None, None]
-            loc, scale = target.prior(state, site)
-        else:
-            squares, rows = squares.sum(0, keepdim=True), torch.full_like(old, len(batch))
-            loc, scale = (
-                torch.zeros_like(old),
-                torch.full_like(old, target.system.points[self.name]),
-            )
-        squares = squares.double() * (2 * old).exp()
-
-        # Newton's method, from where it would end if the prior were conjugate.
-        prior = scale**-2
-        mode = ((squares + prior / 2 * (2 * loc).exp()) / (rows + prior / 2)).log() / 2
-        for _ in range(3):
-            scaled = squares * (-2 * mode).exp()
-            curvature = 2 * scaled + prior
-            mode = mode + (scaled - rows - (mode - loc) * prior) / curvature
-        width = LOGISTIC_WIDTH * curvature.rsqrt()
-
-        def importance(x: Tensor) -> Tensor:
-            density = -rows * x - (squares * (-2 * x).exp() + prior * (x - loc) ** 2) / 2
-            return density - logsigmoid((x - mode) / width) - logsigmoid((mode - x) / width)
-
-        new = mode + width * logistic(old, step.rng)
-        accepted = uniform(old, step.rng).log() < importance(new) - importance(old.double())
-        least = self._least(state, step) + new - old
-        accepted &= (least > math.log(LEAST_NOISE)) | (new > old)
-        state = state.moved({self.name: torch.where(accepted, new.float(), old)})
-        return state, accepted.float().mean(0).flatten()
-
-    def _least(self, state: State, step: Step) -> Tensor:
-        """The log of the lowest noise that each value bears on."""
-        old = state.values[self.name]
-        of_rows = self.target.parameters(state, step, given_weights=False)["log_noise"]
-        if self.name == "log_noise":
-            return of_rows.amin(0, keepdim=True)
-        user = self.target.batch.entries("users").columns.long()[:, None].expand_as(of_rows)
-        return torch.zeros_like(old[..., 0]).scatter_reduce_(0, user, of_rows, "amin")[..., None]
-
-
-@dataclass(frozen=True, eq=False)
-class RowWeights:
-    """An exact draw of the Gamma weight on each row's precision that makes Student's t a Normal.
-
-    It follows the latent values, if there are any, and notes `row_noise`: what each weight adds to
-    the log of its row's noise.
-    """
-
-    target: Target
-
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        log_noise = self.target.parameters(state, step, given_weights=False)["log_noise"]
-        standard = (self.target.response(state) - state.score).mul_((-log_noise).exp_())
-        # A χ² of DEGREES + 1 is a squared Normal and twice DEGREES / 2 exponentials.
-        product = reduce(mul, (1 - uniform(standard, step.rng) for _ in range(DEGREES // 2)))
-        chi_square = normal(standard, step.rng).square_().sub_(product.log_(), alpha=2)
-        inverse = standard.square_().add_(DEGREES).div_(chi_square.clamp_min_(1e-6))
-        return state.moved({}, row_noise=inverse.log_().mul_(0.5)), None
-
-
-@dataclass(frozen=True, eq=False)
-class Scales:
+class Scales(Kernel):
     """An exact draw of every field's mean and precision, from their Normal-Gamma conditional."""
 
-    target: Target
+    @property
+    def updates(self) -> list[str]:
+        sites = (site for site in self.target.system.weights.values() if not site.floor)
+        return [f"{site.name}/{part}" for site in sites for part in ("scale", "loc")]
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    def __call__(self, state: State, step: Step) -> Move:
         system, drawn = self.target.system, {}
         for name, site in system.weights.items():
             if site.floor:
@@ -152,13 +67,16 @@ class Scales:
 
 
 @dataclass(frozen=True, eq=False)
-class ProfileSlopes:
+class ProfileSlopes(Kernel):
     """An exact draw of the regression of a table on who rated what, and then of its scales."""
 
-    target: Target
     site: Site
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    @property
+    def updates(self) -> list[str]:
+        return [f"{self.site.name}/slope", f"{self.site.name}/slope_scale"]
+
+    def __call__(self, state: State, step: Step) -> Move:
         site, values, profiles = self.site, state.values, self.target.profiles(self.site)
         gram, axes = self.target.once(("axes", site.name), lambda: eigh(profiles.T @ profiles))
         products = (values[site.name] - values[f"{site.name}/loc"]).flatten(1).T @ profiles
@@ -170,33 +88,31 @@ class ProfileSlopes:
 
 
 @dataclass(frozen=True, eq=False)
-class GateRates:
+class GateRates(Kernel):
     """An exact draw of the gates' rates from their Betas, and of the groups' shares."""
 
-    target: Target
+    @property
+    def updates(self) -> list[str]:
+        return ["gate/rate", "group_share", "membership"]
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
-        batch, priors, gates = (
-            self.target.batch,
-            self.target.priors,
-            state.values["gate"][..., None],
-        )
+    def __call__(self, state: State, step: Step) -> Move:
+        batch, priors = self.target.batch, self.target.priors
+        gates = state.values["gate"][..., None]
         slots, drawn = priors.slots("gate"), {}
         of_slot, members = Sparse.pick(batch.keys["cells"] % slots, slots).T, torch.ones_like(gates)
-        if priors.groups > 1:
-            users, group = batch.keys["users"], state.notes["group"]
+        if state.grouping is not None:
+            users, (group, fitted, _) = batch.keys["users"], state.grouping
             members, segment = batch.cell_user @ group, priors.design.segment
             free = group if segment is None else group[segment[users] < 0]
             sizes = gamma(free.sum(0, keepdim=True) + 1, step.rng)
             drawn["group_share"] = sizes / sizes.sum(-1, keepdim=True)
-            fitted = state.notes["membership"]
             drawn["membership"] = state.values["membership"].index_copy(0, users, fitted)
         counts = priors.rate_posterior("gate", of_slot @ (members * gates), of_slot @ members)
         return state.moved(drawn | {"gate/rate": beta(*counts, step.rng)}), None
 
 
 @dataclass(frozen=True, eq=False)
-class SetDensity:
+class SetDensity(Kernel):
     """Random-walk steps on the density of one order's sets, given the rate of each.
 
     Sets with no rate of their own then get the prior's mean.
@@ -204,7 +120,11 @@ class SetDensity:
 
     name: str
 
-    def __call__(self, state: State, step: Step) -> tuple[State, Tensor]:
+    @property
+    def updates(self) -> list[str]:
+        return [f"{self.name}/density", f"{self.name}/rate"]
+
+    def __call__(self, state: State, step: Step) -> Move:
         rates, now = state.values[f"{self.name}/rate"][:-1], state.values[f"{self.name}/density"]
         inner = rates.double().clamp(1e-35, 1 - 1e-7)
         on, off, count = inner.log().sum(0), (-inner).log1p().sum(0), len(rates)
@@ -226,17 +146,20 @@ class SetDensity:
 
 
 @dataclass(frozen=True, eq=False)
-class CoinRates:
+class CoinRates(Kernel):
     """An exact draw of the rates of one order's coins from their Betas.
 
     Coins that have no say tell nothing of the rate and would only slow the chain, so
     the rate is drawn without them and they are then drawn afresh.
     """
 
-    target: Target
     order: int
 
-    def __call__(self, state: State, step: Step) -> tuple[State, None]:
+    @property
+    def updates(self) -> list[str]:
+        return [f"{SELECTIONS[self.order]}/rate", SELECTIONS[self.order]]
+
+    def __call__(self, state: State, step: Step) -> Move:
         target, name = self.target, SELECTIONS[self.order]
         coins, counted = state.values[name], coin_decides(target.scope(state), self.order)
         slots = target.priors.slots(name)

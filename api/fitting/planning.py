@@ -1,0 +1,162 @@
+"""The plan of a fit: every setting that the user left open, from the feedback and its size."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from bpfis.data.encoding.feedback import RATINGS, Feedback
+from bpfis.fitting.assembly import gibbs_needs, system_for
+from bpfis.inference.mcmc.full import DRAWS
+from bpfis.inference.svi.team import Team
+from bpfis.inference.svi.trainer import Plan
+from bpfis.model.sparse.batch import SETS
+from bpfis.model.sparse.design import Design, Observations
+from bpfis.model.sparse.matrix import spaced, sums_by
+from bpfis.model.system import System
+from bpfis.model.terms.networks import Interaction
+from bpfis.settings import PI1, RATED, Settings
+
+# A cell is one user's copy of a pair or a triple. The best supported sets stay in the model up to
+# FEW_CELLS in all. So do the first FEW_SETS, up to MOST_CELLS for each worker.
+FEW_SETS, FEW_CELLS, MOST_CELLS = 1_000, 2_000_000, 30_000_000
+SAMPLED_ENTRIES = 20_000_000  # of rows with a context, whose sets are counted
+# What chains need, as measured by benchmarks/scale.py: bytes for each row, for each entry of a set
+# in a row, and for each chain's copy of a cell. They may have this share of the machine's memory.
+ROW_BYTES, ENTRY_BYTES, CELL_BYTES, MEMORY_SHARE = 150, 20, 130, 0.8
+
+
+def resolved(
+    asked: Settings, feedback: Feedback, interaction: Interaction | None = None, stars: bool = False
+) -> Settings:
+    """All that does not depend on the size of the data. `stars` if ratings have few levels."""
+    lists = feedback.lists and not asked.preset
+    lists &= not feedback.responds or asked.likelihood in ("auto", *RATED)
+    if asked.history and not lists:
+        raise ValueError(
+            "`history=True` is for implicit feedback, or for ratings under the normal or the "
+            "ordinal likelihood, without a preset"
+        )
+    plain = asked.model == "bp-fm" and not (
+        interaction is not None or asked.preset or asked.share_selections
+    )
+    defaults = feedback.defaults | {"history": lists, "slab": "personal" if plain else "embedding"}
+    if asked.preset:
+        defaults |= {"kl_weight": 0.0, "learning_rate": 0.1}
+    elif stars:
+        defaults["likelihood"] = "ordinal"
+    settings = _filled(asked, defaults)
+    if settings.slab != "personal":  # which learns it unless it is given
+        settings = _filled(settings, {"pi1": PI1})
+    system = system_for(settings, interaction)
+    if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
+        return replace(settings, refine=None)
+    return settings
+
+
+def check(asked: Settings, interaction: Interaction | None) -> None:
+    """Refuse parts that cannot go together, as far as that is known before the data is."""
+    if interaction is not None and not isinstance(interaction, Interaction):
+        raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
+    resolved(replace(asked, history=None), RATINGS, interaction)
+
+
+class Sized(NamedTuple):
+    settings: Settings
+    kept_sets: dict[int, Tensor]  # as in `Design`
+    notes: list[str]  # for the user, on what the size has changed
+
+
+def sized(
+    settings: Settings,
+    system: System,
+    feedback: Feedback,
+    design: Design,
+    rows: Observations,
+    team: Team,
+) -> Sized:
+    """The rest of the plan. The size never changes the slab or the priors."""
+    count, users = (team.holders.total(size) for size in (len(rows), design.users))
+    own_weights = any(x.order > 1 and not x.multiplies for x in system.lookups)
+    kept, notes, entries, cells = dict[int, Tensor](), list[str](), 0.0, 0.0
+    for order in () if settings.preset else (1, *system.orders):
+        keys, support = _supports(design, rows, order, team)
+        # Under the softmax every user meets the whole catalogue.
+        each = -users * torch.expm1(-support / users) if feedback.responds else 0 * support + users
+        before, first = each.cumsum(0), torch.arange(len(keys)) < FEW_SETS
+        fits = (before <= FEW_CELLS) | (first & (before <= MOST_CELLS * team.size))
+        if order > 1 and own_weights and settings.pairs != "exact" and not fits.all():
+            kept[order] = keys[fits].sort().values.to(design.device)
+            notes.append(
+                f"Of {len(keys):,} {SETS[order]}, only the {int(fits.sum()):,} best supported are "
+                "in the model. `pairs='exact'` keeps them all, for more time and memory."
+            )
+            support, each = support[fits], each[fits]
+        if order == 1 or system.selects or system.listed_orders or len(system.orders) > 1:
+            entries, cells = entries + float(support.sum()), cells + float(each.sum())
+
+    if settings.refine == "auto":
+        weights = (
+            (design.users + design.items) * (system.k + 1) * (2 * DRAWS + 60 * settings.chains)
+        )
+        needed = ROW_BYTES * count + ENTRY_BYTES * entries + CELL_BYTES * settings.chains * cells
+        needed, memory = needed + weights, psutil.virtual_memory().total
+        settings = replace(
+            settings, refine="gibbs" if team.size == 1 and needed <= MEMORY_SHARE * memory else None
+        )
+        if team.size == 1 and not settings.refine:
+            notes.append(
+                f"Gibbs chains would need about {needed / 1e9:.0f} GB of this machine's "
+                f"{memory / 1e9:.0f}, so the fit is by SVI alone. Its probabilities are "
+                "less true."
+            )
+    # Before chains, SVI only has to find them a start, which with groups takes longer.
+    start = 20 if settings.groups or settings.segments else 5
+    pools = not own_weights and system.coin_orders and not settings.refine
+    defaults = {
+        "epochs": start if settings.refine else feedback.epochs,
+        "pairs": "pooled" if pools and cells > MOST_CELLS * team.size else "exact",
+        # The same on every device: fewer steps in an epoch would cost accuracy.
+        "batch_size": min(max(count // 5, 2048), feedback.most_in_batch),
+    }
+    if kept:
+        del defaults["pairs"]
+    settings = _filled(settings, defaults)
+    return Sized(
+        replace(settings, pairs="exact") if settings.refine and not kept else settings, kept, notes
+    )
+
+
+def _supports(design: Design, rows: Observations, order: int, team: Team) -> tuple[Tensor, Tensor]:
+    """On the host: the keys of the sets of one order, the best supported first; and their rows."""
+    if rows.gated.entries:
+        most = (
+            SAMPLED_ENTRIES
+            * len(rows)
+            // int(design.entry_counts(rows, range(order, order + 1)).sum())
+        )
+        sample = rows.take(spaced(torch.arange(len(rows), device=design.device), most))
+        keys, matrix = design.sets_in(design.gated(sample), order)
+        support = matrix.columns.bincount(minlength=len(keys)).double() * len(rows) / len(sample)
+    else:
+        keys, matrix = design.sets_in(design.item_gated, order)
+        counts = rows.item.bincount(minlength=design.items).double()
+        support = sums_by(matrix.columns, counts[matrix.rows], len(keys))
+    keys, place = team.holders.concatenate(keys).unique(return_inverse=True)
+    support, best = sums_by(place, team.holders.concatenate(support), len(keys)).sort(
+        descending=True, stable=True
+    )
+    return keys[best].cpu(), support.cpu()
+
+
+def _filled(settings: Settings, defaults: dict[str, Any]) -> Settings:
+    unset = {n: value for n, value in defaults.items() if getattr(settings, n) in (None, "auto")}
+    return replace(settings, **unset)
+
+
+def steps_of(settings: Settings) -> Plan:
+    assert settings.epochs and settings.learning_rate and settings.kl_weight is not None
+    steps = (settings.epochs, settings.learning_rate, settings.kl_weight, settings.seed)
+    return Plan(*steps, learn_priors=not settings.preset, alternate=bool(settings.preset))

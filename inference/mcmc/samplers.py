@@ -1,0 +1,132 @@
+"""The two samplers, as lists of kernels chosen by what sites a system has."""
+
+from bpfis.inference.mcmc.chain import Kernel
+from bpfis.inference.mcmc.kernels.choices import ChosenTastes, ChosenVectors
+from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
+from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
+from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
+from bpfis.inference.mcmc.kernels.own_likelihood import OwnTastes, OwnVectors
+from bpfis.inference.mcmc.kernels.population import Population
+from bpfis.inference.mcmc.kernels.priors import (
+    CoinRates,
+    GateRates,
+    ProfileSlopes,
+    Scales,
+    SetDensity,
+)
+from bpfis.inference.mcmc.kernels.regression import Offset, Regression
+from bpfis.inference.mcmc.kernels.selections import Switches
+from bpfis.inference.mcmc.kernels.sittings import SittingShift
+from bpfis.inference.mcmc.kernels.stretch import Stretch
+from bpfis.inference.mcmc.kernels.taste_scales import TasteScales
+from bpfis.inference.mcmc.kernels.tastes import NormalTastes
+from bpfis.inference.mcmc.kernels.users import UserStep
+from bpfis.inference.mcmc.loops.partners import entries_of
+from bpfis.inference.mcmc.target import Target
+from bpfis.model.likelihoods.bernoulli import Bernoulli
+from bpfis.model.likelihoods.normal import Normal
+from bpfis.model.likelihoods.ordinal import Ordinal
+from bpfis.model.sparse.batch import CELLS
+from bpfis.model.terms.scoring import SELECTIONS, USED
+
+
+def of_users(target: Target) -> list[Kernel]:
+    """Everything that belongs to users. Given what they share, they are independent.
+
+    A user's vector was fitted on the same rows as their selections and multiplies them, so
+    holding it at a point would make the inclusion probabilities overconfident.
+    """
+    noise = [Noise(target, ["user_noise"])] if "user_noise" in target.system.weights else []
+    return [*_augmentation(target), *noise, *_vectors(target), *_cells(target, learns=False)]
+
+
+def of_everything(target: Target) -> list[Kernel]:
+    """Full Bayes, for a conjugate likelihood and a Normal slab.
+
+    Cells come late, so that their conditionals still hold when a sweep is tallied. Kernels that
+    take turns only speed up what others also move, or move a few numbers that rows pin.
+    """
+    system, priors, cells = target.system, target.priors, _cells(target, learns=True)
+    with_cells = {name for kernel in cells for name in kernel.updates}
+    tables = dict.fromkeys((x.site, entries_of(x)) for x in system.lookups if not x.site.personal)
+    kernels = _augmentation(target)
+    if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:
+        kernels.insert(0, Widths(target, system.likelihood, period=9))
+    for site, entries in tables:
+        if site.name not in with_cells and target.batch.entries(entries).entries:
+            kernels.append(Regression(target, site, entries, period=2))
+    kernels.append(Offset(target, period=2))
+    populations = [site for name, site in system.weights.items() if name.endswith("population")]
+    if populations and "item" in system.weights:
+        kernels.append(Population(target, populations, period=4))
+    if "log_noise" in system.points:
+        names = ["log_noise", *(site.name for site in system.likelihood.parts)]
+        kernels.append(Noise(target, names, period=4))
+    for site in () if priors.holds_scales else system.tastes:
+        kernels.append(TasteScales(target, site, period=4 if site.space == "cells" else 12))
+    kernels += [
+        ProfileSlopes(target, system.weights[name], period=2) for name in priors.design.profiles
+    ]
+    for name in ("user", "item") if system.k else ():
+        kernels.append(Stretch(target, system.weights[name], period=4))
+    kernels += [Stretch(target, system.weights["item"], biases=True, period=4)]
+    kernels += [Scales(target, period=2), *_vectors(target), *cells]
+    if system.selects and priors.learns("gate") and "gate/rate" not in with_cells:
+        kernels.append(GateRates(target))
+    kernels += [SetDensity(target, x, period=6) for x in USED.values() if f"{x}/rate" in with_cells]
+    if priors.learns("coin2"):
+        kernels += [CoinRates(target, order) for order in system.coin_orders]
+    return kernels
+
+
+def _augmentation(target: Target) -> list[Kernel]:
+    """What makes the response Normal."""
+    likelihood, kernels = target.likelihood, list[Kernel]()
+    if isinstance(likelihood, Ordinal):
+        kernels.append(Latent(target, likelihood, period=3))
+    if isinstance(likelihood, Normal) and likelihood.heavy_tails:
+        kernels.append(RowWeights(target, period=3))
+    if isinstance(likelihood, Bernoulli):
+        kernels.append(ClickWeights(target))
+    return kernels
+
+
+def _collapses(target: Target) -> bool:
+    return target.likelihood.conjugate and target.system.selects and bool(target.system.tastes)
+
+
+def _vectors(target: Target) -> list[Kernel]:
+    """Users' biases and vectors, and their sittings'."""
+    likelihood, weights, kernels = target.likelihood, target.system.weights, list[Kernel]()
+    if site := weights.get("sitting"):
+        kernels.append(SittingShift(target, period=2))
+        kernels.append(
+            Regression(target, site, site.space, period=2)
+            if likelihood.conjugate
+            else OwnTastes(target, site)
+        )
+    if _collapses(target):
+        return [*kernels, *[GroupSwitch(target)] * (target.priors.groups > 1), UserStep(target)]
+    if likelihood.conjugate:
+        return [*kernels, Regression(target, weights["user"], "users")]
+    return [
+        *kernels,
+        (ChosenVectors if likelihood.chooses else OwnVectors)(target, weights["user"]),
+    ]
+
+
+def _cells(target: Target, learns: bool) -> list[Kernel]:
+    """Selections, own weights and groups."""
+    system, likelihood, kernels = target.system, target.likelihood, list[Kernel]()
+    own = {site.space: site for site in system.weights.values()}
+    for order in (1, *system.orders):
+        if (site := own.get(CELLS[order])) and likelihood.conjugate:
+            period = 1 if order == 1 else 4
+            kernels.append(NormalTastes(target, site, learns and bool(site.floor), period=period))
+        elif site:
+            kernels.append((ChosenTastes if likelihood.chooses else OwnTastes)(target, site))
+        elif SELECTIONS[order] in system.selections:
+            kernels.append(Switches(target, order))
+        if order == 1 and target.priors.groups > 1:
+            kernels.append(Groups(target, jumps=not _collapses(target)))
+    return kernels

@@ -1,0 +1,164 @@
+"""The collector of what sweeps say about selections, and the columns of tables that follow."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from bpfis.inference.mcmc.averages import Average, error, mean
+from bpfis.inference.mcmc.chain import Chain
+from bpfis.model.sparse.batch import CELLS, Batch
+from bpfis.model.sparse.matrix import sums_by, take
+from bpfis.model.system import System
+from bpfis.model.terms.parts import effects, mean_effects
+from bpfis.model.terms.scoring import SELECTIONS, Scope
+
+# By default an effect is negligible below this many standard deviations of the ratings, or this
+# much log-odds for clicks and choices.
+NEGLIGIBLE = 0.1
+# A cell has converged if this bounds the Monte Carlo errors of its probability and of its mean
+# effect, in the units of `Likelihood.floor_unit`. Of those with JUDGED_ROWS, such a share may fail.
+# The others mostly repeat their feature's rate.
+MOST_ERROR, TOLERATED, JUDGED_ROWS = 0.05, 0.05, 10
+INTERVAL_Z = 1.645  # of a 90% interval
+TINY = 1e-20
+Columns = dict[str, Tensor]
+T = TypeVar("T")
+
+
+class Moments(NamedTuple, Generic[T]):
+    """Functions of a cell's effect, each times the chance that it is on."""
+
+    on: T
+    first: T
+    second: T
+    up: T
+    large: T
+
+
+def moments(effect: Tensor, chance: Tensor | float, epsilon: float) -> Moments[Tensor]:
+    on = torch.full_like(effect, TINY).add_(chance)  # so that a cell that is never on has an effect
+    first, up = on * effect, effect.sign().mul_(on).relu_()
+    return Moments(on, first, first * effect, up, effect.abs().gt_(epsilon).mul_(on))
+
+
+class Tally:
+    """Conditional probabilities stand in for draws wherever they can."""
+
+    def __init__(self, system: System, epsilon: float) -> None:
+        self.system, self.epsilon, orders = system, epsilon, (1, *system.orders)
+        self.moments = {order: Moments(*(Average() for _ in Moments._fields)) for order in orders}
+        self.selections = {site: Average() for site in system.selections.values()}
+        self.gates, self.membership = Average(), Average()  # the first is of their draws
+
+    @property
+    def judged(self) -> list[Average]:
+        """Those whose errors are wanted."""
+        return [self.moments[1].first, *(x.on for x in self.moments.values())]
+
+    @property
+    def averages(self) -> list[Average]:
+        every = (x for of_order in self.moments.values() for x in of_order)
+        return [*every, *self.selections.values(), self.gates, self.membership]
+
+    def __call__(self, chain: Chain) -> None:
+        system, state = self.system, chain.state
+        scope = chain.target.scope(state.switched_on())
+        resting = {
+            x.space for x in system.sites.values() if x.personal and x.name not in chain.updated
+        }
+        for order, averages in self.moments.items():
+            if CELLS[order] in resting:
+                continue
+            chance = state.chances.get(order)
+            chance = scope.selection(order) if chance is None and system.selects else chance
+            effect = mean_effects(system.terms, scope, order)
+            found = moments(effect, 1.0 if chance is None else chance, self.epsilon)
+            for average, x in zip(averages, found, strict=True):
+                average.add(x)
+        for site, average in self.selections.items():
+            if site.space not in resting:
+                average.add(state.means[site])
+        if system.selects and not resting:
+            self.gates.add(state.values["gate"])
+        if state.grouping is not None:
+            self.membership.add(state.grouping.membership)
+
+
+def tables_of(tallies: Sequence[Tally], scope: Scope) -> dict[int, Columns]:
+    """By order, from some chains' tallies. `scope` has the shared weights that they had."""
+    system, batch, tables = tallies[0].system, scope.batch, dict[int, Columns]()
+    for order in tallies[0].moments:
+        each = Moments(*zip(*(tally.moments[order] for tally in tallies), strict=True))
+        found, coin = Moments(*(mean(*x) for x in each)), None
+        on, errors = found.on, error(*each.on)
+        if order in system.coin_orders:
+            coin = mean(*(x.selections[system.selections[SELECTIONS[order]]] for x in tallies))
+        if order > 1 and system.heredity:
+            rule, members, coins = (
+                system.heredity,
+                batch.parents(order),
+                0 if coin is None else coin,
+            )
+            parents = [take(tables[1]["probability"], member) for member in members]
+            if order not in system.used_orders:
+                # The rule at the smooth marginals, plus the dependence that the draws show, has far
+                # less noise than the share of draws in which the set was on.
+                drawn = [take(mean(*(x.gates for x in tallies)), member) for member in members]
+                on = (on + rule.select(parents, coins) - rule.select(drawn, coins)).clamp(0, 1)
+            if rule.none == rule.some == "off":
+                on = torch.minimum(on, torch.stack(parents).amin(0))
+        tables[order] = cell_columns(system, scope, order, on, coin, found) | {"error": errors}
+        chains = [tally.moments[order] for tally in tallies]
+        unit = system.likelihood.floor_unit
+        tables[order]["converged"] = converged(chains, unit) if order == 1 else errors <= MOST_ERROR
+    return tables
+
+
+def converged(chains: Sequence[Moments[Average]], unit: float) -> Tensor:
+    on, first = error(*(x.on for x in chains)), error(*(x.first for x in chains))
+    return on.maximum(first / unit) <= MOST_ERROR
+
+
+def cell_columns(
+    system: System,
+    scope: Scope,
+    order: int,
+    on: Tensor,
+    coin: Tensor | None,
+    found: Moments[Tensor],
+) -> Columns:
+    """A table, from each cell's probability and the means of its `moments`."""
+    effect, up, on = found.first / found.on, found.up / found.on, on.clamp(max=1)
+    half = INTERVAL_Z * (found.second / found.on - effect**2).clamp_min(0).sqrt()
+    population = effects(system.terms, scope, order, gated=False)[0].mean(1)
+    coin = torch.full_like(on, torch.nan) if coin is None else coin.clamp(max=1)
+    return {
+        "probability": on,
+        "effect": effect,
+        "matters": on * (found.large / found.on).clamp(max=1),
+        "lower": effect - half,
+        "upper": effect + half,
+        "sign": torch.where(effect > 0, up, 1 - up).clamp(0, 1),
+        "population": population,
+        "total": population + on * effect,
+    } | ({"coin": coin} if order > 1 else {})
+
+
+def add_counts(tables: dict[int, Columns], batch: Batch, expected_choices: Tensor | None) -> None:
+    """Add each table's keys, and how many of the user's rows bear on each."""
+    for order, table in tables.items():
+        table["key"], table["rows"] = batch.keys[CELLS[order]], rows_of(batch, order)
+        if expected_choices is not None:
+            table["expected"] = batch.cells[order].entries.T.pattern @ expected_choices
+
+
+def rows_of(batch: Batch, order: int) -> Tensor:
+    """(cells,): how many rows each has. Alternatives that were not chosen are none."""
+    entries = batch.cells[order].entries
+    if batch.exposure is None or batch.response is None:
+        return entries.columns.bincount(minlength=entries.width)
+    return (
+        sums_by(entries.columns, take(batch.response, entries.rows), entries.width).round().long()
+    )
