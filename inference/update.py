@@ -78,13 +78,14 @@ def reprofiled(old: Some, design: Design) -> Some:
     """Under a design with other profiles of who rated what, each member's slopes on them."""
     model, hypers = old.model.on(design), []
     sites = [old.system.weights[name] for name in design.profiles]
-    for hyper, means in zip(
-        old.hypers, old.means({site.space: old.keys[site.space] for site in sites}), strict=True
-    ):
+    found = old.marginals({site.space: old.keys[site.space] for site in sites})
+    for member, hyper in enumerate(old.hypers):
         hypers.append(dict(hyper))
         for site in sites:
             name, keys = f"{site.name}/slope", old.keys[site.space]
-            evidence = model.priors.slope_evidence(site, keys, means[site.name], hyper)
+            evidence = model.priors.slope_evidence(
+                site, keys, found[site.name][0][:, member], hyper
+            )
             blank = {name: evidence.new_zeros(len(evidence), site.width)}
             axes, mean, _ = slope_posterior(site, evidence, hyper | blank)
             hypers[-1][name] = axes @ mean

@@ -87,7 +87,12 @@ class Selections:
         posterior, epsilon, tallied = self.posterior, self.epsilon / self.labels.spread, users[:0]
         usual = self.source == "gibbs" and not self.sweeps and math.isclose(epsilon, NEGLIGIBLE)
         jobs: list[Callable[[], summary.Summary]] = []
-        if usual and isinstance(posterior, Draws) and posterior.tallies:
+        if (
+            usual
+            and isinstance(posterior, Draws)
+            and posterior.tallies
+            and posterior.design.features
+        ):
             tallied, most = posterior.tallies["users"], TALLIED_CELLS // posterior.design.features
             if len(ready := users[torch.isin(users, tallied)]):
                 parts = ready.split(max(most, 1))

@@ -9,6 +9,7 @@ import torch
 
 from bpfis.inference.devices import HOST, moved
 from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.kernels.noise import ClickWeights
 from bpfis.inference.mcmc.kernels.ordinal import Latent
 from bpfis.inference.mcmc.record import STRETCHES, Record, Verdict, posterior_of, verdict_of
 from bpfis.inference.mcmc.samplers import of_everything
@@ -153,7 +154,9 @@ def continued(old: Draws, warm_up: int, sweeps: int) -> tuple[Draws, Verdict]:
             values = old.draws(keys, [old.numbers[member]], places)
             # A new item's rows all look like outliers until it has moved, so it first moves
             # without their weights.
-            opening = [x for x in kernels if isinstance(x, Latent) or x.updates == ["item"]]
+            opening = [
+                x for x in kernels if isinstance(x, Latent | ClickWeights) or x.updates == ["item"]
+            ]
             chain = Chain(target, opening, values, (old.seed, len(old.rows), 2**33 + member))
             chain.run(1)
             chain.kernels = kernels

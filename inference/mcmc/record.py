@@ -40,9 +40,8 @@ class Record:
 
     def __init__(self, target: Target) -> None:
         system, self.target = target.system, target
-        selects = system.selects and target.priors.design.features
-        self.tally = Tally(system, NEGLIGIBLE) if selects else None
-        gated = CELLS.values() if selects else ()  # the tally has those
+        self.tally = Tally(system, NEGLIGIBLE) if system.selects else None
+        gated = CELLS.values() if system.selects else ()  # the tally has those
         names = (name for name, site in system.weights.items() if site.space not in gated)
         self.weights, self.scores = {name: Average() for name in ("offset", *names)}, Average()
         self.draws: list[Values] = []

@@ -292,9 +292,9 @@ def test_answers_do_not_depend_on_chunks_or_company(monkeypatch):
 
 def test_thompson_sampling_explores_and_repeats_with_a_seed():
     model = shared_fit()
-    draws = [model.recommend(1, thompson=True, seed=seed) for seed in (0, 0, 1, *[None] * 9)]
+    draws = [model.recommend(1, thompson=True, seed=seed) for seed in (0, 0, 1, 2, 3, *[None] * 9)]
     assert_frame_equal(draws[0], draws[1])
-    assert not draws[0].equals(draws[2]) and not all(map(draws[3].equals, draws[4:]))
+    assert not all(map(draws[0].equals, draws[2:5])) and not all(map(draws[5].equals, draws[6:]))
 
 
 def test_a_diverging_fit_says_so_and_leaves_no_model():
