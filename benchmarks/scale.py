@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py [PART ...] [--threads 2] [--device cuda]
 
-Run it with nothing else on the machine. It needs about 6 GB and a quarter of an hour.
+Run it with nothing else on the machine. It needs about 8 GB and half an hour.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import contextlib
 import io
 import logging
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -70,7 +69,7 @@ def write_tables(folder: Path, rows: int, features: tuple[int, int]) -> None:
 def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
     torch.set_num_threads(options.threads)
     started = time.perf_counter()
-    model = bpfis.Recommender(progress=False, epochs=1, device=options.device)
+    model = bpfis.Recommender(progress=False, epochs=1, refine=None, device=options.device)
     rows = len(ratings := read_table(folder / "ratings.csv"))
     model.fit(ratings, read_table(folder / "items.csv"))
     del ratings
@@ -93,32 +92,45 @@ def epoch(options: argparse.Namespace) -> None:
 
 
 def sweep_time(folder: Path, device: str, threads: int) -> tuple[float, float]:
-    """A sweep of one chain after warm-up, over a whole round of its kernels; and peak memory."""
-    from bpfis.fitting import reading, training
-    from bpfis.inference.mcmc import full
+    """A sweep of one chain after warm-up, over some rounds of its kernels; and peak memory."""
+    from bpfis.fitting import planning, reading, training
+    from bpfis.inference.mcmc.full import FullChains
     from bpfis.inference.posterior import Variational
     from bpfis.settings import Settings
 
     torch.set_num_threads(threads)
     tables = (read_table(folder / f"{name}.csv") for name in ("ratings", "items"))
     data = reading.read(Settings(), next(tables), next(tables), None)
-    settings = Settings(refine="gibbs", epochs=1).resolved("ratings")
+    settings = planning.resolved(Settings(epochs=1), data.encoding.feedback)
     _, _, rows, trainer = training.prepare(settings, training.Job(data, torch.device(device)))
     list(trainer.epochs())
     start = Variational.of(trainer.guide, rows, 0)
     del trainer, data
-    full.SWEEPS_AT_ONCE = 1
-    sweeps = full.FullChains(start, 1, 7).sweeps()
-    times = [timed(next, sweeps)[0] for _ in range(7)]
-    return statistics.mean(times[3:]), peak_memory()
+    chains = FullChains(start, 1, None)
+    del start
+    chains.chains[0].warm_up(4)
+    return timed(chains.chains[0].run, 12, chains.records[0], long=True)[0] / 12, peak_memory()
 
 
 def gibbs(options: argparse.Namespace) -> None:
-    for features, rows in ((GENRES, MILLION), (GENRES, 10 * MILLION), (TAGS, MILLION)):
+    for features in (GENRES, TAGS):
         with tempfile.TemporaryDirectory() as folder:
-            apart(write_tables, (Path(folder), rows, features))
+            apart(write_tables, (Path(folder), MILLION, features))
             [(seconds, peak)] = apart(sweep_time, (Path(folder), options.device, options.threads))
-        print(f"{rows:,} rows, {features[0]} features: {seconds:.2f} s, {peak:.2f} GB", flush=True)
+        print(f"1 million rows, {features[0]} features: {seconds:.2f} s, {peak:.2f} GB", flush=True)
+
+
+def _whole_fit(folder: Path, sweeps: int) -> str:
+    model, tables = bpfis.Recommender(progress=False, sweeps=sweeps), ("ratings", "items")
+    seconds, _ = timed(model.fit, *(read_table(folder / f"{name}.csv") for name in tables))
+    return f"{model.settings['refine']}, {sweeps} sweeps: {seconds:.0f} s, {peak_memory():.2f} GB"
+
+
+def whole(options: argparse.Namespace) -> None:
+    """Ten million rows, and the default fit but for its length. It keeps as many draws."""
+    with tempfile.TemporaryDirectory() as folder:
+        apart(write_tables, (Path(folder), 10 * MILLION, GENRES))
+        print(*apart(_whole_fit, (Path(folder), 14)), flush=True)
 
 
 def _write_folders(folder: Path, rows: int) -> None:
@@ -166,4 +178,4 @@ def shards(options: argparse.Namespace, rows: int = 8 * MILLION, epochs: int = 6
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"command": command, "epoch": epoch, "gibbs": gibbs, "shards": shards})
+    run_parts(__doc__, {part.__name__: part for part in (command, epoch, gibbs, whole, shards)})

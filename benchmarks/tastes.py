@@ -109,10 +109,16 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
         table = model.inclusion()
         claims = discoveries(table, 0.1)[["user", "feature"]].assign(discovered=1.0)
         table = table.merge(claims, how="left").query(f"rows >= {ROWS}")
+        table["guide"] = (
+            table[["user", "feature"]]
+            .merge(model.inclusion(source="guide"))["probability"]
+            .to_numpy()
+        )
         pairs, epsilon = model.pair_inclusion(), model.inclusion(model.users[0]).attrs["epsilon"]
         sure = pairs[pairs["probability"] > 0.9]
         table.attrs = {
             "test RMSE": rmse(model.predict(split.test)["mean"], split.test["rating"]),
+            "sweeps": model.settings["sweeps"] or 0,
             "pairs above 0.5": int((pairs["probability"] > 0.5).sum()),
             "pairs above 0.9": len(sure),
             "of those, negligible": int((sure["effect"].abs() < epsilon).sum()),
@@ -137,8 +143,10 @@ def figures(tables: list[pd.DataFrame], tastes: pd.DataFrame) -> dict[str, float
     if moves:
         found |= {
             "largest move": pd.concat(moves).max(),
-            "moves of 0.5": (pd.concat(moves) > 0.5).mean(),
-            "moves of 0.3": (pd.concat(moves) > 0.3).mean(),
+            "moves of 0.35": (pd.concat(moves) > 0.35).mean(),
+            "moves of 0.1": (pd.concat(moves) > 0.1).mean(),
+            "error": (pd.concat(tables)["error"] ** 2).mean() ** 0.5,
+            "error, by seeds": (pd.concat(moves) ** 2 / 2).mean() ** 0.5,
         }
     return found
 
@@ -156,13 +164,16 @@ def main() -> None:
     for dataset in options.datasets:
         data, rows = datasets.load(dataset), {}
         tastes = judged(random_split(data.interactions, 0).train, data.items)
+        chains = None
         for name in options.fits:
             paths = {
                 seed: options.out / f"{dataset}-{name}-{seed}.parquet" for seed in options.seeds
             }
-            rows[name] = figures(
-                [fitted(path, data, seed, FITS[name]) for seed, path in paths.items()], tastes
-            )
+            tables = [fitted(path, data, seed, FITS[name]) for seed, path in paths.items()]
+            rows[name], both = figures(tables, tastes), pd.concat(tables, ignore_index=True)
+            chains = both["probability"] if name == "default" else chains
+            for column in ("guide", "probability") if name == "svi" and chains is not None else ():
+                rows[name][f"{column}, correlated with the chains"] = both[column].corr(chains)
         print(f"{dataset}: {tastes['evident'].sum()} evident tastes")
         print(pd.DataFrame(rows).round(4).to_string(), flush=True)
 

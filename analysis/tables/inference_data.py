@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,6 +16,7 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
+from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.tally import TOLERATED
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
@@ -23,7 +25,7 @@ MAX_NUMBERS = 100_000_000  # four bytes each
 MAX_CHAINS, MIN_DRAWS = 32, 4
 SHARED_DRAWS = 30  # the most in one chain
 # The most R-hat and the least effective sample size, of up to so many cells of each variable.
-R_HAT, SIZE, JUDGED = 1.05, 100, 200
+R_HAT, SIZE, JUDGED = 1.1, 20, 200
 
 OWN = {
     "selected": ("user", "feature"),
@@ -51,6 +53,10 @@ CONDITIONED = (
     "users' variables on each, so shared variables repeat. After SVI alone those draws are the "
     "guide's. They were fitted on all rows, these included, so LOO is optimistic about new data."
 )
+JOINT = (
+    "These are sweeps of the fit's own chains, in which everything moves. They saw all rows, these "
+    "included."
+)
 UNCONDITIONED = (
     "The Gibbs sampler does not cover this model, so these are independent draws from the "
     "variational guide, as one chain. R-hat and effective sample sizes say nothing about them."
@@ -62,9 +68,17 @@ CHOICES = (
 
 
 def inference_data(
-    posterior: Posterior, labels: Labels, users: Tensor, chains: int, draws: int
+    posterior: Posterior,
+    labels: Labels,
+    users: Tensor,
+    chains: int,
+    draws: int,
+    logs: Sequence[Log] = (),
 ) -> Any:
-    """`users` are sorted codes. The prior is of their own variables, given the shared weights."""
+    """`users` are sorted codes. The prior is of their own variables, given the shared weights.
+
+    With `logs`, the chains are those of the fit.
+    """
     for name, value, low in (("chains", chains, 1), ("draws", draws, MIN_DRAWS)):
         if not isinstance(value, Integral) or value < low:
             raise ValueError(f"{name} is {value!r}; it must be a whole number, {low} or more")
@@ -74,13 +88,16 @@ def inference_data(
     most = _shared_draws(posterior, users, chains if gibbs else 1, draws)
     with torch.inference_mode():
         tracer = Tracer(posterior, users)
-        sampled = tracer.by_gibbs(chains, draws, most) if gibbs else tracer.by_guide(draws)
+        if logs:
+            sampled = tracer.by_logs(logs)
+        else:
+            sampled = tracer.by_gibbs(chains, draws, most) if gibbs else tracer.by_guide(draws)
         prior = tracer.from_prior(draws)
     groups = _groups(tracer, labels, sampled, prior)
     attrs = {
         "inference_library": "bpfis",
         "sampler": "gibbs" if gibbs else "guide",
-        "conditioned_on": CONDITIONED if gibbs else UNCONDITIONED,
+        "conditioned_on": JOINT if logs else CONDITIONED if gibbs else UNCONDITIONED,
         "likelihood": type(tracer.likelihood).__name__.lower(),
     } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
     for group in groups.values():

@@ -32,6 +32,12 @@ class Totals:
     def __init__(self, posterior: Posterior) -> None:
         self.posterior, system = posterior, posterior.system
         self.draws = posterior.numbers if posterior.members > 1 else [*range(GUIDE_DRAWS)]
+        # After the draws, which give the spread, come the means of every sweep, if there are any.
+        count, extra = (
+            len(self.draws),
+            posterior.averaged.members * (posterior.averaged is not posterior),
+        )
+        self.drawn, self.means, self.count = slice(count), slice(-extra, None), count + extra
         additive = system.network is None or system.network.includes_sum
         ungated = (t for t in system.terms if not any(x.gated for x in t.left))
         terms = tuple(term for term in ungated if additive or not term.has_embeddings)
@@ -59,7 +65,11 @@ class Totals:
 
     def _values(self, batch: Batch) -> Values:
         keys = {space: keys for space, keys in batch.keys.items() if space not in CELLS.values()}
-        return self.posterior.draws(keys, self.draws)
+        values = self.posterior.draws(keys, self.draws)
+        if self.count == len(self.draws):
+            return values
+        means = self.posterior.stacked_means(keys)
+        return {name: torch.cat([x, means[name]], 1) for name, x in values.items()}
 
     def _products(
         self, rows: Observations, weighted: sparse.csr_array
@@ -69,7 +79,7 @@ class Totals:
         Then each row's mean score; and by order, the sets' keys and their products with them.
         """
         posterior, means = self.posterior, []
-        shared = np.zeros((weighted.shape[1], len(self.draws), 1 + self.k))
+        shared = np.zeros((weighted.shape[1], self.count, 1 + self.k))
         found: dict[int, list] = {order: [] for order in posterior.system.orders}
         for start in range(0, len(rows), AT_ONCE):
             batch = make_batch(
@@ -81,7 +91,7 @@ class Totals:
             columns += [self.system.scope(batch, values).vector(ids.item(self.k))] if self.k else []
             table = torch.cat(columns, -1).cpu().numpy()
             shared += (part @ table.reshape(len(table), -1)).reshape(shared.shape)
-            means.append(table[..., 0].mean(1))
+            means.append(table[:, self.means, 0].mean(1))
             for order, parts in found.items():
                 product = (part @ _scipy(batch.entries(SETS[order]))).tocoo()
                 keys = batch.keys[SETS[order]].cpu().numpy()
@@ -98,7 +108,7 @@ class Totals:
 
     def _vectors(self, users: Tensor) -> np.ndarray:
         """(users, draws, 1 + k): a 1, and each one's vector."""
-        design, ones = self.posterior.design, np.ones((len(users), len(self.draws), 1))
+        design, ones = self.posterior.design, np.ones((len(users), self.count, 1))
         if not self.k:
             return ones
         rows = Observations.of(design, users, torch.full_like(users, -1))
@@ -118,8 +128,8 @@ class Totals:
         for start in range(0, len(users), AT_ONCE // 16):
             part = slice(start, start + AT_ONCE // 16)
             drawn = self._vectors(users[part]).swapaxes(0, 1) @ self.shared
-            total[part] += drawn.mean(0)
-            variance[part] += drawn.var(0)
+            total[part] += drawn[self.means].mean(0)
+            variance[part] += drawn[self.drawn].var(0, ddof=1)
         for order, (keys, products) in self.sets.items():
             owner, key = np.divmod(tables[order]["key"].cpu().numpy(), size**order)
             known = np.isin(key, keys)
@@ -136,7 +146,10 @@ class Totals:
             variance += (spread @ shares.power(2)).toarray()
         # A feature that the sample of rows lacks has only its own term to go by.
         missed = term.cpu().numpy().reshape(total.shape) * ~self.varies
-        population = self.population.mean(0) + missed, self.population.var(0) + self.luck
+        population = (
+            self.population[self.means].mean(0) + missed,
+            self.population[self.drawn].var(0, ddof=1) + self.luck,
+        )
         found: dict[str, np.ndarray] = {}
         for name, (mean, spread) in {
             "population": population,

@@ -1,6 +1,6 @@
 """Draw by draw, some users' own variables and what they imply for their rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from bpfis.inference.devices import moved
 from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.users import arrive, draws_for_chains, evidence_rows, users_chain
-from bpfis.inference.posterior import Posterior
+from bpfis.inference.nesting import nested
+from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
 from bpfis.model.rng import bernoulli, categorical, generator_for, normal
@@ -68,15 +70,30 @@ class Tracer:
         seen: list[Values] = []
 
         def collect(chain: Chain) -> None:
-            found = {
-                f"acceptance/{x.updates[0]}": rate[None] for x, rate in chain.acceptance.items()
-            }
+            found = nested(acceptance={name: x[None] for name, x in chain.acceptance.items()})
             state = moved(chain.state.switched_on(), self.users.device)
             seen.append(self._observe(state.values, state.score) | found)
 
         chain.run(sweeps := -(-draws // each), collect)
         trace, kept = _stacked(seen), np.arange(draws) * (each * sweeps) // draws
         return {n: x.reshape(count, each * sweeps, x.shape[2])[:, kept] for n, x in trace.items()}
+
+    def by_logs(self, logs: Sequence[Log]) -> Trace:
+        """The fit's own chains, in which everything moves."""
+        users, each = self.users.cpu(), []
+        for log in logs:
+            logged = moved(log.read(users), self.users.device)
+            keys = logged.keys
+            sites = {n: site for n, site in self.system.sites.items() if n in logged.values}
+            hyper = {name: x for name, x in logged.values.items() if name not in sites}
+            drawn = Draws(
+                self.posterior.model, keys, self.rows, self.posterior.seed, hyper, logged.values, 1
+            )
+            wanted = {space: codes for space, codes in self.keys.items() if space in keys}
+            values = drawn.draws(wanted, drawn.numbers)
+            seen = self._observe(values, logged.score, logged.pairs)
+            each.append(seen | nested(acceptance=logged.acceptance))
+        return {name: torch.stack([x[name].T for x in each]).cpu().numpy() for name in each[0]}
 
     def by_guide(self, draws: int) -> Trace:
         """One chain of independent draws, of the shared weights too."""
@@ -114,7 +131,8 @@ class Tracer:
         trace = _stacked([self._observe(one, self.system.score(self.batch, one)) for one in parts])
         return {name: np.concatenate(part)[None, :draws] for name, part in trace.items()}
 
-    def _observe(self, values: Values, score: Tensor) -> Values:
+    def _observe(self, values: Values, score: Tensor, pairs: Tensor | None = None) -> Values:
+        """`pairs` are as in `Logged`, for values that lack the pairs' cells."""
         seen, likelihood = self._shared(values), self.likelihood
         if self.posterior.design.features:
             scope = self.system.scope(self.batch, values, self.memo)
@@ -122,7 +140,7 @@ class Tracer:
             if self.system.selects:
                 seen["selected"] = values["gate"].int()
         if len(self.pair_keys):
-            seen["pair_selected"] = self._pair_selections(values).int()
+            seen["pair_selected"] = self._pair_selections(values, pairs).int()
         if not likelihood.chooses:  # a user's bias cancels in a softmax
             seen["user_bias"] = values["user"][..., 0].clone()
         if self.observed is not None:
@@ -161,7 +179,7 @@ class Tracer:
             seen["noise"] = (values["log_noise"] + own).exp()
         return seen
 
-    def _pair_selections(self, values: Values) -> Tensor:
+    def _pair_selections(self, values: Values, on: Tensor | None) -> Tensor:
         """(users × pairs, chains). A pair that a user never met follows its priors."""
         assert self.system.heredity is not None
         gates = values["gate"].view(len(self.users), self.batch.features, -1)
@@ -171,11 +189,16 @@ class Tracer:
 
         def switch(name: str) -> Tensor:
             prior = bernoulli(self.priors.rate(name, keys, values).expand_as(parents[0]), self.rng)
-            listed = name in self.system.selections
+            listed = name in self.system.selections and on is None
             return torch.where(found[:, None], values[name][place], prior) if listed else prior
 
         allowed = self.system.heredity.select(parents, switch("coin2"))
-        return allowed * switch("used2") if self.system.used_orders else allowed
+        drawn = allowed * switch("used2") if self.system.used_orders else allowed
+        if on is None:
+            return drawn
+        place, wanted = find(keys.sort().values, on[0])
+        drawn[found] = 0
+        return drawn.index_put_((keys.argsort()[place[wanted]], on[1, wanted]), drawn.new_ones(()))
 
 
 def _stacked(seen: list[Values]) -> Trace:

@@ -158,8 +158,8 @@ def parser() -> Parser:
     )
     run.add_argument("--users", nargs="+", metavar="ID", help="the users to draw")
     run.add_argument("--features", nargs="+", metavar="NAME", help="the features to draw")
-    drawn = "in each chain of posterior.nc (default: 240)"
-    run.add_argument("--draws", type=int, default=240, metavar="N", help=drawn)
+    drawn = "the most in each chain of posterior.nc (default: 480)"
+    run.add_argument("--draws", type=int, default=480, metavar="N", help=drawn)
     run.add_argument("--match-density", action="store_true", help="compare priors at equal density")
     run.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
     run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")

@@ -97,7 +97,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
 
     shared: dict[str, Any] = {"validation": split.validation, "context": []}
     shared["weight"] = "plays" if "plays" in data.interactions else None
-    shown: dict[str, Any] = shared | {"progress": not options.quiet}
+    shown: dict[str, Any] = shared | {"progress": not options.quiet, "traced": options.draws}
     comparison = None
     if len(priors) > 1:
         tables = (split.train, split.test, items, users)
@@ -327,7 +327,7 @@ def _write(
         save_figure(figure, out / f"{name}.png")
     exported = fit.known(users or fit.encoding.users[:3])
     chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
-    export = inference_data(fit.posterior, fit.labels, exported, chains, options.draws)
+    export = inference_data(fit.posterior, fit.labels, exported, chains, options.draws, fit.logs)
     write_netcdf(export, out / "posterior.nc")
     notes = [(level, in_flags(text)) for level, text in health(fit, warned)]
     write_report(replace(report, health=notes), out / "report.html")

@@ -17,6 +17,7 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.history import History
+from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.tally import NEGLIGIBLE
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
@@ -37,6 +38,8 @@ class Fit:
     history: History | None
     curves: pd.DataFrame  # by epoch: elbo, validation, temperature
     whole: bool = True  # False for a copy for serving, whose rows have no responses
+    # Its chains' sweeps, if they were logged. They hold for no fit that follows from this one.
+    logs: list[Log] = field(default_factory=list, init=False)
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:

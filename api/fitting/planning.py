@@ -112,8 +112,8 @@ def sized(
                 f"{memory / 1e9:.0f}, so the fit is by SVI alone. Its probabilities are "
                 "less true."
             )
-    # Before chains, SVI only has to find them a start, which with groups takes longer.
-    start = 20 if settings.groups or settings.segments else 5
+    # Before chains, SVI only has to find them a start, and under some slabs their groups.
+    start = 20 if (settings.groups or settings.segments) and not system.tastes else 5
     pools = not own_weights and system.coin_orders and not settings.refine
     defaults = {
         "epochs": start if settings.refine else feedback.epochs,

@@ -39,6 +39,7 @@ def fit_tables(
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
+    traced: int = 0,
     **options: Any,
 ) -> Fit:
     """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
@@ -58,7 +59,7 @@ def fit_tables(
         warnings.warn(sentence, stacklevel=4)
     if data.rows.weight is not None and not settings.history:
         warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=4)
-    job = Job(data, device, interaction, progress, team)
+    job = Job(data, device, interaction, progress, team, traced=traced)
     job.say(data.encoding.columns.to_string(index=False))
     if settings.groups == "auto":
         settings = replace(settings, groups=_best_groups(settings, job))

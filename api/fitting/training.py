@@ -44,6 +44,7 @@ class Job:
     progress: bool = False
     team: Team = SOLO
     checkpoint: Checkpoint | None = None
+    traced: int = 0  # how many sweeps of each chain to log, for an export
 
     def say(self, message: str) -> None:
         if self.progress and self.team.rank == 0:
@@ -115,13 +116,15 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     trainer.optimizer.moments.clear()  # chains on large data need the room
     of_svi = trainer.state() if job.checkpoint else {}
     del trainer, guide
+    logs = []
     if settings.refine:
-        chains = FullChains(posterior, settings.chains, settings.sweeps)
+        chains = FullChains(posterior, settings.chains, settings.sweeps, job.traced)
         del posterior
         _refine(chains, job, of_svi, under("gibbs", saved))
         settings = replace(settings, sweeps=chains.done)
         curves.attrs["gibbs"], ends = chains.verdict()._asdict(), chains.length.ends()
         posterior = draws = chains.posterior()
+        logs = chains.logs
         del chains
         if check is not None:
             losses = pd.Series(check.running(map(draws.at, range(len(ends)))))
@@ -131,6 +134,7 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     history = _history(posterior, job, tensorizer, slow) if settings.history else None
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, history, curves)
+    fit.logs.extend(logs)
     # Tables of selections flag their own cells, and warn when they are asked for.
     if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
         job.say(fit.method(advise=False)[1])

@@ -27,7 +27,7 @@ def write(
 ) -> None:
     # Checkpoints are written often and soon deleted, so they are not worth compressing.
     method = zipfile.ZIP_DEFLATED if kind == "model" else zipfile.ZIP_STORED
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", method, compresslevel=1) as out:
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", method, compresslevel=6) as out:
         out.writestr(HEADER, json.dumps({"kind": kind, "version": version, **meta}))
         out.comment = stamp.encode()
         for name, array in arrays.items():

@@ -61,6 +61,8 @@ def save(fit: Fit, path: archive.Path) -> None:
         tensors |= nested(profiles=vars(tensorizer.profiles))
     if history := fit.history:
         tensors |= nested(ease={"items": history.ease.items} | _matrix(history.ease.weights))
+        if torch.equal(weights := history.ease.weights.weights, weights.half().float()):
+            tensors["ease/values"] = weights.half()
         tensors |= nested(history={"share": history.share, "rise": history.rise})
 
     encoding, arrays = fit.encoding.state()
@@ -132,7 +134,8 @@ def _rebuilt(
 
     def matrix(name: str, width: int) -> Sparse:
         parts = tensors(name)
-        return Sparse(parts["starts"], parts["columns"], parts.get("values"), width)
+        values = parts["values"].float() if "values" in parts else None
+        return Sparse(parts["starts"], parts["columns"], values, width)
 
     asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
     encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))

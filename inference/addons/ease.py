@@ -82,5 +82,5 @@ class Cooccurrence:
         kept = min(NEIGHBOURS, size)
         columns = dense.abs().topk(kept, sorted=False).indices.sort().values
         starts = (torch.arange(size + 1, device=gram.device) * kept).int()
-        values = dense.gather(1, columns).flatten()
+        values = dense.gather(1, columns).flatten().half().float()  # as a file holds them
         return Ease(self.items, Sparse(starts, columns.flatten().int(), values, size))

@@ -29,6 +29,11 @@ class Kernel(ABC):
     def updates(self) -> list[str]:
         """The only ones of a state's values that it may change."""
 
+    @property
+    def label(self) -> str:
+        """Under which its rate of acceptance is reported."""
+        return self.updates[0].replace("/", "_")
+
     @abstractmethod
     def __call__(self, state: State, step: Step) -> Move: ...
 
@@ -51,8 +56,8 @@ class Chain:
                 rate = target.priors.rate(name, keys, values)
                 values[name] = bernoulli(rate.expand(len(keys), -1), rng)
         self.state = target.start(values)
-        # Of the last sweep: the values that it drew, and what each kernel that can reject took.
-        self.updated, self.acceptance = set[str](), dict[Kernel, Tensor]()
+        # The values that the last sweep drew, and what each kernel that can reject last accepted.
+        self.updated, self.acceptance = set[str](), Values()
 
     def run(self, sweeps: int, *collectors: Callable[["Chain"], None], long: bool = False) -> None:
         """Each collector is called after each sweep. In a `long` run, costly kernels take turns."""
@@ -78,9 +83,9 @@ class Chain:
     def _sweep(self, warm_up: bool = False, tempering: float = 0, long: bool = False) -> None:
         step = Step(generator_for(HOST, *self.seed, self.done), self.done, warm_up, tempering, long)
         kernels = [x for x in self.kernels if not long or not self.done % x.period]
-        self.updated, self.acceptance = {name for x in kernels for name in x.updates}, {}
+        self.updated = {name for kernel in kernels for name in kernel.updates}
         for kernel in kernels:
             self.state, accepted = kernel(self.state, step)
             if accepted is not None:
-                self.acceptance[kernel] = accepted
+                self.acceptance[kernel.label] = accepted
         self.done += 1

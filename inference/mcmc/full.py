@@ -9,8 +9,10 @@ import torch
 
 from bpfis.inference.devices import HOST, moved
 from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.grouping import first_groups
 from bpfis.inference.mcmc.kernels.noise import ClickWeights
 from bpfis.inference.mcmc.kernels.ordinal import Latent
+from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.record import STRETCHES, Record, Verdict, posterior_of, verdict_of
 from bpfis.inference.mcmc.samplers import of_everything
 from bpfis.inference.mcmc.state import Grouping, State
@@ -22,7 +24,7 @@ from bpfis.inference.threads import side_by_side
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.terms.scoring import Values
 
-DRAWS = 24  # kept, from all chains together
+DRAWS = 20  # kept, from all chains together
 # By default: the sweeps that are left out; those before the first check; and how often they double.
 WARM_UP, FIRST_CHECK, DOUBLINGS = 80, 120, 3
 ROWS_AT_ONCE = 1_000_000  # between two reports of progress
@@ -51,21 +53,24 @@ def _target(start: Posterior) -> Target:
 class FullChains:
     """Their whole state is `state()`, so they can stop at any report and go on as before.
 
-    With no `sweeps`, they double their length until they are precise.
+    With no `sweeps`, they double their length until they are precise. With `traced`, each also
+    logs about so many of its sweeps.
     """
 
-    def __init__(self, start: Posterior, count: int, sweeps: int | None) -> None:
+    def __init__(self, start: Posterior, count: int, sweeps: int | None, traced: int = 0) -> None:
         self.device, start = start.design.device, moved(start, HOST)
         warm_up, kept = (sweeps // 4, sweeps - sweeps // 4) if sweeps else (WARM_UP, FIRST_CHECK)
-        draws = STRETCHES * max(min(DRAWS // count, kept) // STRETCHES, 1)
+        draws = max(min(DRAWS // count, kept) // 2 * 2, STRETCHES)  # even, so that it halves
         self.length, self.most = (
             Length(warm_up, kept, draws),
             sweeps or warm_up + (kept << DOUBLINGS),
         )
         first, self.rows, self.seed = _target(start), start.rows, start.seed
         self.chains, self.records = list[Chain](), [Record(first) for _ in range(count)]
+        self.logs = [Log(first, traced) for _ in range(count * Log.suits(first, count * traced))]
+        groups = first_groups(first, start, warm_up)
         for number in range(count):
-            target, values = first.twin(), start.draws(first.batch.keys, [number])
+            target, values = first.twin(), start.draws(first.batch.keys, [number]) | groups
             self.chains.append(
                 Chain(target, of_everything(target), values, (start.seed, 2**32 + number))
             )
@@ -81,14 +86,19 @@ class FullChains:
             while self.done < self.length.ends()[-1] or self._lengthened():
                 stops = (self.length.warm_up, *self.length.ends())
                 stop = min(self.done + most, *(n for n in stops if n > self.done))
-                list(each(partial(self._run, stop), self.chains, self.records))
+                list(each(partial(self._run, stop), range(len(self.chains))))
                 yield
 
-    def _run(self, stop: int, chain: Chain, record: Record) -> None:
-        warm_up, kept, draws = self.length
+    def _run(self, stop: int, number: int) -> None:
+        (warm_up, kept, draws), chain, record = (
+            self.length,
+            self.chains[number],
+            self.records[number],
+        )
         if stop <= warm_up:  # in which no kernel rests: where pairs matter, their scale must climb
             return chain.warm_up(stop - chain.done)
-        chain.run(stop - chain.done, record, long=kept >= LONG * draws)
+        logs = [partial(self.logs[number], kept)] if self.logs else []
+        chain.run(stop - chain.done, record, *logs, long=kept >= LONG * draws)
         if stop in self.length.ends():
             record.keep(chain, draws)
 

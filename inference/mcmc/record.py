@@ -8,6 +8,7 @@ import torch
 from bpfis.inference.errors import Diverged
 from bpfis.inference.mcmc.averages import Average, error, mean
 from bpfis.inference.mcmc.chain import Chain
+from bpfis.inference.mcmc.grouping import GROUPED, renumbering
 from bpfis.inference.mcmc.tally import (
     JUDGED_ROWS,
     NEGLIGIBLE,
@@ -128,6 +129,7 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
             found |= nested(**{str(order): {n: _compact(x) for n, x in table.items()}})
         found["users"] = batch.keys["users"]
         if target.priors.groups > 1:
+            _number_alike(records, [tally.membership for tally in tallies])
             chance = mean(*(tally.membership for tally in tallies))
             found |= nested(membership={"key": batch.keys["users"], "chance": chance})
     states = [draw for record in records for draw in record.draws]
@@ -136,6 +138,16 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
     del tallies
     draws = Draws.of(target.model, batch.keys, rows, seed, states, len(records))
     return replace(draws, averages={name: _compact(x) for name, x in means.items()}, tallies=found)
+
+
+def _number_alike(records: list[Record], memberships: list[Average]) -> None:
+    """Groups have no names, unless they are segments, so chains can come to swap them."""
+    for record, membership in zip(records, memberships, strict=True):
+        if record.target.priors.design.segment is None:
+            order = renumbering(mean(memberships[0]), mean(membership))
+            membership.total = membership.total[..., order]
+            for draw in record.draws:
+                draw |= {name: draw[name][..., order] for name in GROUPED}
 
 
 def _compact(x: torch.Tensor) -> torch.Tensor:

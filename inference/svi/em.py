@@ -108,7 +108,7 @@ def update_groups(guide: Guide, team: Team, rng: torch.Generator, restart: bool)
 
     starts = [hyper["gate/rate"]]
     starts += [0.25 + 0.5 * uniform(starts[0], rng) for _ in range(8 * restart)]
-    results = [improve(start, 20 if restart else 2) for start in starts]
+    results = [improve(start, 60 if restart else 2) for start in starts]
     _, hyper["gate/rate"], members = max(results, key=lambda result: result[0])
     sizes = team.sum(members.sum(0, keepdim=True)) + 1
     hyper["group_share"] = sizes / sizes.sum()

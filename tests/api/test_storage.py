@@ -204,14 +204,14 @@ def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback,
 
 
 @pytest.mark.filterwarnings("ignore:Fitted by SVI")
-@pytest.mark.parametrize(("stop", "groups"), [(1, None), (6, 2), (15, None)])
+@pytest.mark.parametrize(("stop", "groups"), [(1, None), (6, 2), (14, None)])
 def test_the_gibbs_stage_resumes(interrupted, monkeypatch, stop, groups):
     """After its warm-up, among its draws, and after it has doubled its length."""
     for name, value in {"WARM_UP": 3, "FIRST_CHECK": 12, "DOUBLINGS": 1, "LONG": 1}.items():
         monkeypatch.setattr(f"bpfis.inference.mcmc.full.{name}", value)
     run, offers = interrupted("ratings", "gibbs", stop, sweeps=None, epochs=10, groups=groups)
     resumed, whole = run(), run(checkpoint=None)
-    assert offers == ["svi"] * 10 + ["gibbs"] * (1 + 12 + 6)
+    assert offers == ["svi"] * 10 + ["gibbs"] * (1 + 10 + 5)
     np.testing.assert_array_equal(resumed.scores(whole.users), whole.scores(whole.users))
     pd.testing.assert_frame_equal(resumed.inclusion(), whole.inclusion())
 

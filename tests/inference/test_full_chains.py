@@ -11,9 +11,13 @@ from worlds import QUICK, world
 
 import bpfis
 from bpfis.analysis.metrics import auc
+from bpfis.analysis.tables.inference_data import inference_data
 from bpfis.fitting import planning
+from bpfis.fitting.tables import fit_tables
 from bpfis.inference.mcmc import full, record
 from bpfis.model.rng import polya_gamma
+from bpfis.serving.predictions import predict
+from bpfis.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
 
@@ -58,6 +62,25 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
 
 
+def test_a_fit_s_logged_sweeps_export_the_posterior_that_its_tables_tally():
+    settings = Settings(k=4, epochs=3, sweeps=160, min_support=5, pair_rate=0.3, history=False)
+    fit = fit_tables(settings, world().train, world().items, traced=120)
+    users = fit.known([3, 1])
+    data = inference_data(fit.posterior, fit.labels, users, 2, 120, fit.logs)
+    drawn, table = data.posterior, fit.selections().table(users, 1).set_index(["user", "feature"])
+    assert (drawn.sizes["chain"], drawn.sizes["draw"]) == (2, 120)
+    assert len(np.unique(drawn["population"][0, :, 0])) > full.DRAWS  # kept draws would repeat
+    own = (drawn["selected"] * drawn["effect"]).mean(("chain", "draw")).to_series()[table.index]
+    np.testing.assert_allclose(own, table["probability"] * table["effect"], atol=0.05)
+    pairs = fit.selections().table(users, 2)
+    pairs.index = [pairs["user"], pairs["feature_a"] + " × " + pairs["feature_b"]]
+    on = drawn["pair_selected"].mean(("chain", "draw")).to_series()[pairs.index]
+    np.testing.assert_allclose(on, pairs["probability"], atol=0.1)
+    predicted = data.posterior_predictive["rating"].mean(("chain", "draw"))
+    rows = pd.DataFrame({x: data.constant_data[f"row_{x}"] for x in ("user", "item")})
+    np.testing.assert_allclose(predicted, predict(fit, rows, 0.9)["mean"], atol=0.25)
+
+
 def test_means_are_those_of_every_sweep_though_few_draws_are_kept(monkeypatch):
     def answers(draws):
         monkeypatch.setattr(full, "DRAWS", draws)
@@ -96,7 +119,7 @@ def test_chains_double_until_they_are_precise_and_otherwise_stop_at_the_cap(monk
     monkeypatch.setattr(record, "converged", lambda x, _: x[0].on.total[:, 0] >= 0)
     model = bpfis.Recommender(**settings).fit(told.train, told.items, validation=told.test)
     assert "2 full Gibbs chains, which converged in 28 sweeps" in capsys.readouterr().err
-    assert model.curves.attrs["chains"]["sweep"] == list(range(6, 29, 2))
+    assert model.curves.attrs["chains"]["sweep"] == [4 + 24 * n // 10 for n in range(1, 11)]
 
 
 def test_kept_draws_are_the_chains_own_states(monkeypatch):

@@ -330,6 +330,5 @@ def test_each_kernel_moves_what_it_declares_and_keeps_the_scores_true(case):
         assert all(torch.equal(before[name], old.values[name]) for name in before), kernel
     assert chain.updated >= {*joint.system.sites, *joint.system.points}
     assert_close(state.score, joint.system.score(joint.batch, state.values), atol=5e-3, rtol=1e-3)
-    rates = {type(kernel).__name__: rate.mean() for kernel, rate in chain.acceptance.items()}
-    assert joint.clicks or 0.8 < rates["Noise"] < 1
-    assert bool({"Groups", "GroupSwitch"} & rates.keys()) == ("groups" in CASES[case])
+    assert joint.clicks or 0.8 < chain.acceptance["log_noise"].mean() < 1
+    assert ("group" in chain.acceptance) == ("groups" in CASES[case])

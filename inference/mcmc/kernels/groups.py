@@ -48,6 +48,8 @@ class GroupSwitch(UserStep):
     passage is then its ratio (Neal, 2005).
     """
 
+    label = "group"
+
     def __call__(self, state: State, step: Step) -> Move:
         if state.grouping is None:
             return state, None
@@ -71,6 +73,7 @@ class Groups(Kernel):
     """
 
     jumps: bool
+    label = "group"
 
     @property
     def updates(self) -> list[str]:
