@@ -145,8 +145,8 @@ def figures(tables: list[pd.DataFrame], tastes: pd.DataFrame) -> dict[str, float
             "largest move": pd.concat(moves).max(),
             "moves of 0.35": (pd.concat(moves) > 0.35).mean(),
             "moves of 0.1": (pd.concat(moves) > 0.1).mean(),
-            "error": (pd.concat(tables)["error"] ** 2).mean() ** 0.5,
-            "error, by seeds": (pd.concat(moves) ** 2 / 2).mean() ** 0.5,
+            "mcse": (pd.concat(tables)["mcse"] ** 2).mean() ** 0.5,
+            "the error that seeds show": (pd.concat(moves) ** 2 / 2).mean() ** 0.5,
         }
     return found
 

@@ -47,7 +47,7 @@ class Summary:
 
     Order 1 has a row for every (user, gated feature). Orders 2 and 3 have one for each set that
     occurs in the user's rows, and a column coin. Implicit feedback adds a column expected, and the
-    sampler the columns error and converged.
+    sampler the columns mcse and converged.
     """
 
     users: Tensor
@@ -106,7 +106,7 @@ def by_tallies(posterior: Draws, users: Tensor) -> Summary:
     rates = posterior.model.priors.rate("gate", keys, values).expand(len(keys), -1)
     rate, errors = rates.mean(1), error(Average(rates, 1))
     prior = drawn_columns(system, scope, 1, rate, None, NEGLIGIBLE)
-    prior |= {"key": keys, "rows": torch.zeros_like(keys), "error": errors, "converged": keys >= 0}
+    prior |= {"key": keys, "rows": torch.zeros_like(keys), "mcse": errors, "converged": keys >= 0}
     population = posterior.stacked_means({"features": batch.keys["features"]}).get("population")
     if population is not None:  # as in the cells that have rows
         prior["population"] = take(population.mean((1, 2)), keys % size).half().float()

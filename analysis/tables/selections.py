@@ -30,7 +30,7 @@ TALLIED_CELLS = 10_000  # that are read at once
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 TOTALS = [f"{name}{end}" for name in ("population", "total") for end in ("", "_lower", "_upper")]
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
-COLUMNS += ["lower", "upper", "sign", *TOTALS, "error", "converged"]
+COLUMNS += ["lower", "upper", "sign", *TOTALS, "mcse", "converged"]
 IN_UNITS = ["effect", "lower", "upper", *TOTALS]
 MOST_DOUBT = 1.5  # of one discovery, in multiples of the false-discovery rate
 
@@ -203,7 +203,7 @@ class Selections:
         scope, epsilon = posterior.system.scope(batch, draws), self.epsilon / self.labels.spread
         columns |= summary.drawn_columns(posterior.system, scope, order, on, coins, epsilon)
         if "converged" in first:
-            columns["error"] = first["error"][batch.parents(order)].amax(0) * on
+            columns["mcse"] = first["mcse"][batch.parents(order)].amax(0) * on
             columns["converged"] = first["converged"][batch.parents(order)].all(0)
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])

@@ -25,7 +25,7 @@ FEW_SETS, FEW_CELLS, MOST_CELLS = 1_000, 2_000_000, 30_000_000
 SAMPLED_ENTRIES = 20_000_000  # of rows with a context, whose sets are counted
 # What chains need, as measured by benchmarks/scale.py: bytes for each row, for each entry of a set
 # in a row, and for each chain's copy of a cell. They may have this share of the machine's memory.
-ROW_BYTES, ENTRY_BYTES, CELL_BYTES, MEMORY_SHARE = 150, 20, 130, 0.8
+ROW_BYTES, ENTRY_BYTES, CELL_BYTES, MEMORY_SHARE = 400, 20, 350, 0.9
 
 
 def resolved(
@@ -121,12 +121,11 @@ def sized(
         # The same on every device: fewer steps in an epoch would cost accuracy.
         "batch_size": min(max(count // 5, 2048), feedback.most_in_batch),
     }
+    if settings.refine:  # chains draw every coin
+        settings = replace(settings, pairs="auto")
     if kept:
         del defaults["pairs"]
-    settings = _filled(settings, defaults)
-    return Sized(
-        replace(settings, pairs="exact") if settings.refine and not kept else settings, kept, notes
-    )
+    return Sized(_filled(settings, defaults), kept, notes)
 
 
 def _supports(design: Design, rows: Observations, order: int, team: Team) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,6 @@ def _errors(arrays: dict[str, np.ndarray], members: int) -> dict[str, np.ndarray
         key = torch.from_numpy(arrays[f"tallies/{order}/key"])
         parents = key // size**order * size + set_members(key, size, order)
         errors = of_gates[np.searchsorted(keys, parents)].amax(0).numpy()
-        found[f"tallies/{order}/error"] = errors.astype(np.float16)
+        found[f"tallies/{order}/mcse"] = errors.astype(np.float16)
         found[f"tallies/{order}/converged"] = errors <= MOST_ERROR
     return found

@@ -109,7 +109,7 @@ def tables_of(tallies: Sequence[Tally], scope: Scope) -> dict[int, Columns]:
                 on = (on + rule.select(parents, coins) - rule.select(drawn, coins)).clamp(0, 1)
             if rule.none == rule.some == "off":
                 on = torch.minimum(on, torch.stack(parents).amin(0))
-        tables[order] = cell_columns(system, scope, order, on, coin, found) | {"error": errors}
+        tables[order] = cell_columns(system, scope, order, on, coin, found) | {"mcse": errors}
         chains = [tally.moments[order] for tally in tallies]
         unit = system.likelihood.floor_unit
         tables[order]["converged"] = converged(chains, unit) if order == 1 else errors <= MOST_ERROR
