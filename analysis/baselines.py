@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis.evaluation import Scorer
+from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.analysis.metrics import rmse
 from bpfis.data.errors import DataError
 

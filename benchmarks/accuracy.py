@@ -22,7 +22,8 @@ import peers
 from peers import Problem
 
 import bpfis
-from bpfis.analysis.evaluation import Scorer, as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError

@@ -20,7 +20,8 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from bpfis.analysis import baselines
-from bpfis.analysis.evaluation import Scorer, rank_held_out, ranking_metrics
+from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
+from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.data.splits import Split
 
 Predictor = Callable[[pd.DataFrame], np.ndarray]

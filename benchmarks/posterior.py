@@ -142,7 +142,7 @@ def groups(seed: int) -> Figures:
     ratings, few = planted.ratings, planted.ratings["user"] % 2 == 0
     held, figures = ratings.groupby("user").cumcount() >= np.where(few, 10, 50), {}
     for count in (None, 4):
-        model = fitted(ratings[~held], planted.items, seed=seed, groups=count, **SHORT)
+        model = fitted(ratings[~held], planted.items, seed=seed, groups=count)
         found = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
         if count:
             group = membership(model, model.known(None))["probability"].to_numpy()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -304,7 +304,12 @@ class Draws(Posterior):
                 n: run_means(x, averages["offset"].shape[1]) for n, (x, _) in marginals.items()
             }
             averages = self._merged(keys, averages, means)[1]
-        changed = {"hyper": hyper, "tables": tables, "averages": averages, "tallies": tallies}
+        changed: dict[str, Any] = {
+            "hyper": hyper,
+            "tables": tables,
+            "averages": averages,
+            "tallies": tallies,
+        }
         return replace(self, keys=merged, **changed)
 
     def at(self, position: int) -> Self:

@@ -4,7 +4,6 @@
 """
 
 import math
-from copy import deepcopy
 from dataclasses import replace
 from typing import TypeVar
 
@@ -50,17 +49,8 @@ def by_svi(
         theirs = rows.take(torch.isin(rows.item, items).nonzero()[:, 0])
         old = fold_in.by_svi(old, theirs, replace(own, only="items"))
     # Training works in place, and readers may still hold the old posterior.
-    guide, system = old.guide, old.system
-    model = replace(old.model, system=replace(system, network=deepcopy(system.network)))
-    blocks = Blocks(model, rows, size, SOLO)
-    guide = replace(
-        guide,
-        model=model,
-        hyper={name: value.clone() for name, value in guide.hyper.items()},
-        keys=blocks.keys,
-        tables=guide.rows(blocks.keys),
-        pair_guide=deepcopy(guide.pair_guide),
-    )
+    blocks = Blocks(old.model, rows, size, SOLO)
+    guide = old.guide.copy(blocks.keys)
     epochs = EPOCHS + math.floor(MORE_EPOCHS * share)
     for _ in Trainer(guide, blocks, replace(plan, epochs=epochs, learning_rate=RATE)).epochs():
         pass

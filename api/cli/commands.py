@@ -16,6 +16,7 @@ import torch
 from bpfis.analysis import evaluation
 from bpfis.analysis.baselines import biases, popularity
 from bpfis.analysis.evaluation.inputs import interactions
+from bpfis.analysis.evaluation.systems import System
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.cli.flags import ROLES
 from bpfis.cli.outputs import check_writable, taking_turns
@@ -306,7 +307,7 @@ def evaluate(options: Namespace) -> None:
         roles = {folded(names[role]): role for role in ("user", "item")}
         kinds = {roles.get(folded(column), column): kind for column, kind in kinds.items()}
 
-    def system(name: str) -> evaluation.System:
+    def system(name: str) -> System:
         chosen: dict[str, Any] = settings | {"model": name}
         chosen |= {} if rated else {"likelihood": "softmax"}
         Recommender(**chosen)  # a bad setting fails before any fit
@@ -324,7 +325,7 @@ def evaluate(options: Namespace) -> None:
 
         return fitted
 
-    systems: dict[str, evaluation.System] = {"popularity": popularity}
+    systems: dict[str, System] = {"popularity": popularity}
     systems |= {"biases": biases} if rated else {}
     systems |= {name: system(name) for name in settings.get("model", ["bp-fm"])}
     systems |= {name: _imported(name) for name in options.scorer}
@@ -342,7 +343,7 @@ def evaluate(options: Namespace) -> None:
     write_csv(summary, sys.stdout)
 
 
-def _imported(name: str) -> evaluation.System:
+def _imported(name: str) -> System:
     module, _, function = name.partition(":")
     sys.path.append(os.getcwd())
     try:

@@ -17,7 +17,8 @@ import pandas as pd
 
 from bpfis.analysis import plots
 from bpfis.analysis.baselines import popularity
-from bpfis.analysis.evaluation import Scorer, as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
+from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.cli.run import save_figure
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets

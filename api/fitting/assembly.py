@@ -12,10 +12,10 @@ from torch import Tensor
 from bpfis.data.columns import folded
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
+from bpfis.fitting.preset import PairGuide, PaperGuide
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons import clusters
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.paper_guide import PairGuide
 from bpfis.model import names, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
@@ -167,7 +167,8 @@ def empty_guide(
     guide = Guide(model, priors.start(model.system), {}, {})
     if settings.preset:
         with seeded(settings.seed):
-            guide.pair_guide = PairGuide(design.features, settings.k, "nfm" in settings.model)
+            pairs = PairGuide(design.features, settings.k, "nfm" in settings.model)
+        guide = PaperGuide(model, guide.hyper, {}, {}, pairs)
         for name in model.system.weights:
             guide.hyper[f"{name}/scale"].fill_(1)
     for module in guide.modules().values():

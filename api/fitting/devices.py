@@ -4,6 +4,8 @@ import os
 
 import torch
 
+from bpfis.model.process import TURN
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -16,6 +18,14 @@ def choose_device(name: str) -> torch.device:
         raise ValueError(f"device is {name!r}; it must be auto, cpu, cuda or cuda:N") from error
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {name!r}, but PyTorch finds no such GPU; use cpu or auto")
+    return device
+
+
+def readied(device: torch.device) -> torch.device:
+    """CUDA's linear algebra loads on its first use, and fails if two threads make that call."""
+    if device.type == "cuda":
+        with TURN:
+            torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
     return device
 
 

@@ -16,7 +16,7 @@ from bpfis.analysis.tables.selections import Selections
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
-from bpfis.inference.addons.history import History
+from bpfis.history.history import History
 from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.tally import NEGLIGIBLE
 from bpfis.inference.posterior import Posterior

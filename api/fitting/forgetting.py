@@ -10,7 +10,8 @@ from torch import Tensor
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit, listed
-from bpfis.inference.addons.history_fit import refreshed
+from bpfis.fitting.preset import PaperGuide
+from bpfis.history.fitting import refreshed
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.model.sparse.batch import CELLS, ORDER, PERSONAL
 from bpfis.model.sparse.design import Design, set_keys, set_members
@@ -81,13 +82,13 @@ class Renumbering:
             return tables | {n: tables[n][found[site.space][1]] for n, site in of.items() if site}
 
         if isinstance(old, Draws):
-            tables = {"tables": rows(old.tables), "averages": rows(old.averages)}
+            tables: dict[str, Any] = {"tables": rows(old.tables), "averages": rows(old.averages)}
             new: Posterior = replace(old, keys=keys, tallies=self._tallies(old.tallies), **tables)
         else:
             assert isinstance(old, Variational)
             guide = replace(old.fitted, keys=keys, tables=rows(old.fitted.tables))
-            if guide.pair_guide:
-                guide.pair_guide = pairs = deepcopy(guide.pair_guide)
+            if isinstance(guide, PaperGuide):
+                guide.pairs = pairs = deepcopy(guide.pairs)
                 pairs.embedding = torch.nn.Parameter(pairs.embedding.detach()[self.features])
             new = replace(old, keys=keys, fitted=guide)
         hypers = [dict(hyper) for hyper in old.hypers]

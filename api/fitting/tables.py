@@ -13,7 +13,7 @@ import torch
 from bpfis.data.encoding import Tables
 from bpfis.data.tables.partitions import Partitions
 from bpfis.fitting import assembly, planning, reading
-from bpfis.fitting.devices import choose_device, worker_device
+from bpfis.fitting.devices import choose_device, readied, worker_device
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import few_levels
 from bpfis.fitting.training import Job, train
@@ -46,7 +46,7 @@ def fit_tables(
     named = isinstance(ratings, str | os.PathLike) and Path(ratings).expanduser().is_dir()
     folder = Partitions(ratings) if named else None
     team = _team(asked, folder is not None) if distributed else SOLO
-    device = (worker_device if distributed else choose_device)(asked.device)
+    device = readied((worker_device if distributed else choose_device)(asked.device))
     if folder and team.sharded:
         data = reading.read_shard(asked, folder, item_features, user_features, team, **options)
     else:

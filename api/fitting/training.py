@@ -14,9 +14,9 @@ from bpfis.fitting import assembly, planning
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
+from bpfis.history.fitting import fit_history, set_aside
+from bpfis.history.history import History
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.addons.history import History
-from bpfis.inference.addons.history_fit import fit_history, set_aside
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.nesting import nested, under

@@ -11,8 +11,8 @@ from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly, folding, planning
 from bpfis.fitting.fit import Fit
+from bpfis.history.fitting import refreshed
 from bpfis.inference import update
-from bpfis.inference.addons.history_fit import refreshed
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.posterior import Draws, Variational
 from bpfis.serving.predictions import row_counts

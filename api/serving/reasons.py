@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bpfis.analysis.tables import explanation
 from bpfis.fitting.fit import Fit
-from bpfis.inference.addons.history import History
+from bpfis.history.history import History
 from bpfis.model.sparse.design import Observations
 from bpfis.serving import chances
 from bpfis.serving.resemblance import resembling

@@ -12,11 +12,11 @@ from torch import Tensor
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
-from bpfis.fitting.devices import choose_device
+from bpfis.fitting.devices import choose_device, readied
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tensorizer import Tensorizer
-from bpfis.inference.addons.ease import Ease
-from bpfis.inference.addons.history import History, HistorySettings
+from bpfis.history.ease import Ease
+from bpfis.history.history import History, HistorySettings
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
@@ -96,7 +96,7 @@ def _own(interaction: Any, likelihood: Any, slab: Any) -> dict[str, str]:
 
 def load(path: archive.Path, device: str, **parts: Any) -> Fit:
     """`parts` are the user's own interaction, likelihood and slab, where it needs them."""
-    place = choose_device(device)
+    place = readied(choose_device(device))
     if any(Path(path).glob(shards.PATTERN)):
         raise DataError(
             f"{path}: this model is in shards; name one of its files, or go through bpfis.shards"

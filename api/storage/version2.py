@@ -30,7 +30,7 @@ def upgraded(
 def _errors(arrays: dict[str, np.ndarray], members: int) -> dict[str, np.ndarray]:
     """Its tallies have none. The kept gates bound them, and a set follows its features."""
     gates = np.stack([arrays[f"member{number}/gate"] for number in range(members)], 1)
-    keys, size, found = arrays["keys/cells"], len(arrays["gated"]), {}
+    keys, size, found = arrays["keys/cells"], len(arrays["gated"]), dict[str, np.ndarray]()
     of_gates = error(Average(torch.from_numpy(gates).float(), 1))
     for order in (order for order in CELLS if f"tallies/{order}/key" in arrays):
         key = torch.from_numpy(arrays[f"tallies/{order}/key"])

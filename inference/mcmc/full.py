@@ -29,7 +29,6 @@ DRAWS = 20  # kept, from all chains together
 WARM_UP, FIRST_CHECK, DOUBLINGS = 80, 120, 3
 ROWS_AT_ONCE = 1_000_000  # between two reports of progress
 LONG = 8  # a run is long enough for kernels to take turns, at so many sweeps between kept draws
-ROWS_STATE = ("latent", "row_noise")  # which outlast a sweep
 
 
 class Length(NamedTuple):
@@ -123,7 +122,8 @@ class FullChains:
         for number, (chain, record) in enumerate(zip(self.chains, self.records, strict=True)):
             now = chain.state
             mine = nested(values=now.values, record=record.state()) | {"score": now.score}
-            mine |= {name: x for name in ROWS_STATE if (x := getattr(now, name)) is not None}
+            rows = {"latent": now.latent, "row_noise": now.row_noise}  # which outlast a sweep
+            mine |= {name: x for name, x in rows.items() if x is not None}
             mine |= nested(grouping=now.grouping._asdict() if now.grouping else {})
             state |= nested(**{str(number): mine})
         return state
@@ -134,15 +134,8 @@ class FullChains:
         for number, (chain, record) in enumerate(zip(self.chains, self.records, strict=True)):
             mine = under(str(number), moved(state, HOST))
             grouping = Grouping(**parts) if (parts := under("grouping", mine)) else None
-            chain.state, chain.done = (
-                State(
-                    under("values", mine),
-                    mine["score"],
-                    *map(mine.get, ROWS_STATE),
-                    grouping=grouping,
-                ),
-                done,
-            )
+            rows = mine["score"], mine.get("latent"), mine.get("row_noise")
+            chain.state, chain.done = State(under("values", mine), *rows, grouping=grouping), done
             record.restore(under("record", mine))
 
 

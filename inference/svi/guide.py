@@ -1,8 +1,9 @@
 """The mean-field guide: a table of parameters for each site of the model."""
 
-import math
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import pyro
 import pyro.distributions as dist
@@ -10,13 +11,11 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.svi.elbo import Weights
-from bpfis.inference.svi.paper_guide import START_INCLUSION, START_SCALE, PairGuide
 from bpfis.model.generative import Model
 from bpfis.model.priors import logit
 from bpfis.model.rng import generator_for, normal
 from bpfis.model.selection import RelaxedSelection
 from bpfis.model.sparse.batch import Keys
-from bpfis.model.sparse.design import set_members
 from bpfis.model.sparse.matrix import find, like, take
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
@@ -51,13 +50,11 @@ class Guide:
     hyper: Values
     keys: Keys  # space: sorted keys
     tables: Values  # site: rows
-    pair_guide: PairGuide | None = None
 
     @cached_property
     def sites(self) -> dict[str, Site]:
         """The sites that have a table."""
-        derived = ("pair_weight", "coin2") if self.pair_guide else ()
-        return {n: site for n, site in self.model.system.sites.items() if n not in derived}
+        return self.model.system.sites
 
     def __call__(self, keys: Keys, rows: Values, temperature: float, rng: torch.Generator) -> None:
         """The Pyro guide for some keys, whose rows of the tables are given."""
@@ -73,11 +70,7 @@ class Guide:
         """Start with small, distinct embeddings and with no evidence on selections but tastes'."""
         for name, site in self.sites.items():
             self.tables[name] = self.prior_rows(site, self.keys[site.space])
-            if self.pair_guide:
-                self._start_as_the_paper(
-                    site, generator_for(self.model.design.device, seed, *name.encode())
-                )
-            elif name == "gate" and name in self.model.system.switches.values():
+            if name == "gate" and name in self.model.system.switches.values():
                 self.tables[name] += START_EVIDENCE
             elif site.width:
                 log_scale = self.tables[name][:, 1]
@@ -87,14 +80,6 @@ class Guide:
                 rng = generator_for(spread.device, seed, *name.encode())
                 loc = spread * normal(log_scale, rng)
                 self.tables[name] = torch.stack([loc, log_scale - 1.5], 1)
-
-    def _start_as_the_paper(self, site: Site, rng: torch.Generator) -> None:
-        table = self.tables[site.name]
-        if site.width:
-            table[:, 0], table[:, 1] = START_SCALE * normal(table[:, 0], rng), math.log(START_SCALE)
-        else:
-            prior = self.model.priors.rate(site.name, self.keys[site.space], self.hyper)
-            table += logit(torch.full_like(table, START_INCLUSION)) - logit(prior)
 
     def prior_rows(self, site: Site, keys: Tensor) -> Tensor:
         if not site.width:
@@ -112,20 +97,12 @@ class Guide:
         }
 
     def parameters(self, keys: Keys, rows: Values) -> Values:
-        """`rows`, with evidence turned into log-odds and the derived sites filled in."""
+        """`rows`, with evidence turned into log-odds."""
         model, parameters = self.model, dict(rows)
         for name, site in self.sites.items():
             if not site.width and name in rows:
                 prior = model.priors.rate(name, keys[site.space], self.hyper)
                 parameters[name] = rows[name] + logit(prior)
-        if self.pair_guide and "pairs" in keys:
-            size = model.design.features
-            parameters["pair_weight"] = self.pair_guide(set_members(keys["pairs"], size, 2))
-            if model.system.coin_orders and "pair_cells" in keys:
-                first = keys["pair_cells"] // size
-                second = first // size * size + keys["pair_cells"] % size
-                cells = torch.searchsorted(keys["cells"], torch.stack([first, second]))
-                parameters["coin2"] = logit(parameters["gate"].sigmoid()[cells].prod(0))
         return parameters
 
     def probability(self, name: str) -> Tensor:
@@ -134,8 +111,18 @@ class Guide:
         return (self.tables[name] + logit(prior)).sigmoid()
 
     def modules(self) -> dict[str, torch.nn.Module]:
-        modules = {"network": self.model.system.network, "pair_guide": self.pair_guide}
-        return {name: module for name, module in modules.items() if module is not None}
+        network = self.model.system.network
+        return {} if network is None else {"network": network}
+
+    def whole_kls(self, rng: torch.Generator) -> Values:
+        """By space: the KL of all its weights, where that is not shared out among batches."""
+        return {}
+
+    def copy(self, keys: Keys) -> Self:
+        """With rows for these keys. Training it leaves this one as it is."""
+        system, hyper = self.model.system, {name: x.clone() for name, x in self.hyper.items()}
+        model = replace(self.model, system=replace(system, network=deepcopy(system.network)))
+        return replace(self, model=model, hyper=hyper, keys=keys, tables=self.rows(keys))
 
     def state(self) -> Values:
         """Every fitted tensor but the keys, by name. They are not copies."""

@@ -100,16 +100,15 @@ class Trainer:
         for leaf in leaves.values():
             leaf.requires_grad_()
         shares = {space: place.share for space, place in places.items()} | {"shared": part}
-        if guide.pair_guide:
-            shares["pairs"] = 0.0  # the estimate below covers every pair
+        whole = guide.whole_kls(rng)
+        shares |= dict.fromkeys(whole, 0.0)
         estimate = elbo(
             lambda: guide.model(batch, guide.hyper, shares),
             lambda: guide(batch.keys, rows, temperature, rng),
             guide.model.system.switches,
         )
-        if guide.pair_guide:
-            of_pairs = part * guide.pair_guide.total_kl(4096, rng)
-            estimate = estimate._replace(weights_kl=estimate.weights_kl + of_pairs)
+        for divergence in whole.values():
+            estimate = estimate._replace(weights_kl=estimate.weights_kl + part * divergence)
         draws = {name: draw for name, draw in estimate.weights.items() if name in leaves}
         wanted = [*leaves.values(), *draws.values()]
         found = torch.autograd.grad(estimate.tempered(kl_weight), wanted, materialize_grads=True)

@@ -11,6 +11,9 @@ from torch.nn.functional import pad
 
 from bpfis.model.compiled import compiled, serves
 
+# A GPU adds up each row of a product on one thread, so longer rows are cut into pieces.
+LONG_ROW = 64
+
 
 def starts_of(lengths: Tensor) -> Tensor:
     """Where each of a run of segments starts, and then where the last one ends."""
@@ -137,6 +140,17 @@ class Sparse:
         return Sparse.from_entries(self.columns, self.rows, self.values, (self.width, len(self)))
 
     @cached_property
+    def pieces(self) -> tuple["Sparse", "Sparse"]:
+        """Two matrices of short rows whose product is this one, the right-hand one first."""
+        cuts = torch.arange(
+            LONG_ROW, self.entries, LONG_ROW, dtype=torch.int32, device=self.starts.device
+        )
+        starts = torch.cat([self.starts, cuts]).sort().values
+        each = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
+        first = each[: len(self) + 1] + torch.searchsorted(cuts, self.starts, out_int32=True)
+        return replace(self, starts=starts), Sparse(first, each[:-1], None, len(starts) - 1)
+
+    @cached_property
     def dense(self) -> Tensor:
         table = self.weights.new_zeros(len(self), self.width)
         return table.index_put_((self.rows, self.columns), self.weights)
@@ -230,6 +244,9 @@ def _bag(matrix: Sparse, table: Tensor) -> Tensor:
         starts, columns, *rest = (part.contiguous().numpy() for part in parts)
         _times_column(starts.view(np.uint32), columns.view(np.uint32), *rest)
         return out
+    if not serves(table.device) and matrix.entries > LONG_ROW * len(matrix) + LONG_ROW:
+        pieces, of_rows = matrix.pieces
+        return _bag(of_rows, _bag(pieces, table))
     # The operator itself, in mode 0 (sum): its Python wrapper's checks outweigh a small product.
     return torch.embedding_bag(
         table, matrix.columns, matrix.starts, False, 0, False, weights, True

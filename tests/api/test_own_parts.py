@@ -89,3 +89,16 @@ def test_an_impossible_response_is_refused_by_its_row(counted):
 def test_refusals(settings, message):
     with pytest.raises(ValueError, match=message):
         bpfis.Recommender(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:.*chains disagree")
+def test_a_likelihood_of_your_own_samples_sittings():
+    rows = world().train.assign(rating=world().train["rating"].clip(0).round())
+    rows["timestamp"] = 1.6e9 + np.arange(len(rows)) // 8 * 1e5
+    model = bpfis.Recommender(k=2, min_support=5, epochs=20, progress=False, likelihood=Counts())
+    assert "sitting" in model.fit(rows, world().items).to_pyro(rows.head()).index
+    model.fold_in(rows.head(16).assign(user="new", rating=30))
+    assert model.predict(rows.head(16).assign(user="new"))["mean"].mean() == pytest.approx(
+        30, rel=0.3
+    )
+    assert model.inclusion(0, sweeps=4)["probability"].between(0, 1).all()

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bpfis.inference.addons.ease import Cooccurrence
-from bpfis.inference.addons.history import OLDEST, History, HistorySettings, later_rows
-from bpfis.inference.addons.history_fit import set_aside
+from bpfis.history.ease import Cooccurrence
+from bpfis.history.fitting import set_aside
+from bpfis.history.history import OLDEST, History, HistorySettings, later_rows
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
 

@@ -12,6 +12,7 @@ from pyro.infer import TraceMeanField_ELBO
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
+from bpfis.fitting.preset import PairGuide
 from bpfis.inference.posterior import Variational
 from bpfis.inference.svi import blocks as blocks_module
 from bpfis.inference.svi import optimizer
@@ -19,7 +20,6 @@ from bpfis.inference.svi import trainer as svi
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.elbo import elbo
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.paper_guide import PairGuide
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.inference.validation import Validation

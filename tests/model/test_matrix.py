@@ -80,6 +80,16 @@ def test_no_row_holds_two_columns_of_one_colour(matrix):
         assert len(colour[row != 0].unique()) == row.count_nonzero()
 
 
+@pytest.mark.parametrize("lengths", [[5000], [0, 64, 0, 0, 900, 128, 1, 0], [64] * 3 + [1000]])
+def test_long_rows_in_pieces_give_the_same_product(monkeypatch, lengths):
+    monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
+    matrix = torch.randn(len(lengths), 5000, generator=seeded(0))
+    matrix *= torch.arange(5000) < torch.tensor(lengths)[:, None]
+    table, compressed = torch.randn(5000, 3, generator=seeded(1)), sparse(matrix)
+    assert_close(compressed @ table, matrix @ table, atol=1e-3, rtol=1e-4)
+    assert "pieces" in vars(compressed) and compressed.pieces[0].lengths.max() <= 64
+
+
 @given(seeds, st.sampled_from([1, 7, 100, 333]), st.integers(1, 12), st.sampled_from([2, 9, 999]))
 def test_top_is_a_stable_sort(seed, rows, k, levels):
     generator = seeded(seed)

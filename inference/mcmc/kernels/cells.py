@@ -124,17 +124,13 @@ class CellKernel(Kernel):
             cases = system.heredity.none, *[system.heredity.some] * (order - 1), system.heredity.all
             gates, rule = state.values["gate"], [("off", "coin", "on").index(x) for x in cases]
             parents = target.once(("parents", order), lambda: indices(target.batch.parents(order)))
-        prior = (part[..., 0] for part in target.prior(state, self.site))
-        cells = CellArrays(
-            *map(copy_by_chain, (weight, *switches)),
-            normal_by_chain(weight, rng),
-            uniform(weight.T, rng).numpy(),
-            np.empty((3, *weight.T.shape), np.float32),
-            *map(one_or_each, (*prior, borrowed, *rates)),
-            by_chain(gates),
-            parents,
-            np.array(rule),
-        )
+        (used, coin), (rate, coin_rate) = map(copy_by_chain, switches), map(one_or_each, rates)
+        loc, scale = (one_or_each(part[..., 0]) for part in target.prior(state, self.site))
+        draws = normal_by_chain(weight, rng), uniform(weight.T, rng).numpy()
+        means = np.empty((3, *used.shape), np.float32)
+        prior = loc, scale, one_or_each(borrowed), rate, coin_rate
+        heredity = by_chain(gates), parents, np.array(rule)
+        cells = CellArrays(copy_by_chain(weight), used, coin, *draws, means, *prior, *heredity)
         return cells, links_of(target, state) if order == 1 and system.selects else NO_LINKS
 
     def drawn(self, state: State, cells: CellArrays, score: Tensor) -> State:
@@ -167,7 +163,8 @@ def links_of(target: Target, state: State) -> CellLinks:
 
 
 def _links(target: Target, state: State) -> CellLinks:
-    system, scope, gates, links, jumps, rows = target.system, target.scope(state), [], [], [], []
+    system, scope, gates, links, jumps = target.system, target.scope(state), [], [], []
+    rows: list[Sparse] = []
     assert system.heredity is not None
     for order in system.orders:
         weight = scope.if_used(effects(system.terms, scope, order)[0], order)
@@ -175,7 +172,7 @@ def _links(target: Target, state: State) -> CellLinks:
         coin = take(scope.coin(order), live) if order in system.coin_orders else 0.0
         none, some, every = system.heredity.levels(coin)
         each, parents = (
-            torch.arange(len(live)) + sum(map(len, rows)),
+            torch.arange(len(live)) + sum(len(x) for x in rows),
             scope.batch.parents(order)[:, live],
         )
         for member, *others in (parents.roll(shift, 0) for shift in range(order)):

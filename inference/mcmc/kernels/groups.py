@@ -55,7 +55,9 @@ class GroupSwitch(UserStep):
             return state, None
         target, old = self.target, state.grouping.group
         group, log_prior = _draw((1 - old).log(), step), _log_prior(target, state)
-        new, ratio = self.carry(state, step, *(target.group_rates(state, x) for x in (old, group)))
+        new, ratio = self.carry(
+            state, step, target.group_rates(state, old), target.group_rates(state, group)
+        )
         after, before = (log_prior.gather(2, x.argmax(2, True))[..., 0] for x in (group, old))
         accepted = uniform(ratio, step.rng).log() < ratio + after - before
         grouping = state.grouping._replace(group=torch.where(accepted[..., None], group, old))

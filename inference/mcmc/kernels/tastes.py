@@ -153,7 +153,9 @@ class NormalTastes(CellKernel):
                 [on - off, stride, *(uniform(each, rng).log() for _ in range(2))], -1
             )
         draws = self.shared and (self.order == 1 or step.warm_up or not step.number % SHIFT_PERIOD)
-        table = table_of(target, state, self.shared, step) if draws else Table(*[none] * 4)
+        table = (
+            table_of(target, state, self.shared, step) if draws else Table(none, none, none, none)
+        )
         vectors, user = none, torch.zeros(0)
         if any(site.k for site in self.shared):
             vectors, user = lanes_by_chain(values["user"][..., 1:]), batch.cell_user.columns

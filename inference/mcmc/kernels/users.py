@@ -1,12 +1,4 @@
-"""The kernel that draws a user's gates with their bias, vector and own weights summed out.
-
-Write ω for the bias and vector less their prior's mean, and t for an extra effect of each feature.
-With ω and the own weights summed out under a tilt exp(λ · ω), the log-likelihood is a quadratic
-z M z / 2 + h · z in z = (λ, t). Turning feature j on adds v_j · ω + a_j to t_j. That convolves the
-likelihood with a Gaussian whose "covariance" along t_j and v_j is [[τ², 1], [1, 0]], which changes
-M by rank 2. Turning it off is the same with the sign reversed. At z = 0, M and h then give the
-posterior of all that was summed out.
-"""
+"""The kernel that draws a user's gates with their bias, vector and own weights summed out."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +11,7 @@ from torch import Tensor
 from bpfis.inference.mcmc.chain import Kernel, Move
 from bpfis.inference.mcmc.kernels.cells import CellLinks, bayes_factor, jump_of, links_of
 from bpfis.inference.mcmc.kernels.regression import Table, table_of
-from bpfis.inference.mcmc.loops.algebra import JITTER, add_row, dot, gram_of
+from bpfis.inference.mcmc.loops.algebra import dot, gram_of
 from bpfis.inference.mcmc.loops.arrays import (
     Runs,
     by_chain,
@@ -31,13 +23,12 @@ from bpfis.inference.mcmc.loops.arrays import (
 from bpfis.inference.mcmc.loops.lanes import (
     AHEAD,
     LANES,
-    load,
     padded,
-    plus,
     prefetch,
     store,
     zeros,
 )
+from bpfis.inference.mcmc.loops.marginal import convolve, draw, flip_of, inner, relax, sum_out
 from bpfis.inference.mcmc.loops.partners import Partners, partners_of, put_partner
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
@@ -139,7 +130,10 @@ def _sweep(
     gram: np.ndarray,
     room: np.ndarray,
 ) -> None:
-    """`matrix` is M, with h after its last column. `point` is (ω, what each feature now adds)."""
+    """`matrix` is the M of `marginal.py`, with h after its last column.
+
+    `point` is ω, and then what each feature now adds.
+    """
     (chains, users, width), size, of_rows = table.value.shape, slopes.shape[1], partners.cells
     matrix, covariance, spare = room[:size], room[size : 2 * size], room[2 * size :]
     point, change, weights, items = spare[3], gram[size], gates.weights, partners.of_items
@@ -173,16 +167,14 @@ def _sweep(
             for d in range(width):
                 point[d] = value[d] - loc[d]
             for j, cell in enumerate(cells):
-                borrowed = _inner(gates.embeddings[c, partners.feature[cell]], value)
+                borrowed = inner(gates.embeddings[c, partners.feature[cell]], value)
                 point[width + j] = on[cell] * (borrowed + weights.value[c, cell, 0])
-            _sum_out(
-                gram, point, table.scale[c, row_of(table.scale, user)], total, matrix, spare[0]
-            )
+            sum_out(gram, point, table.scale[c, row_of(table.scale, user)], total, matrix, spare[0])
 
             for turn in range(2 * len(cells)):  # first turn on those that are, and then draw each
                 j, draws = turn % len(cells), turn >= len(cells)
                 if turn == len(cells):
-                    _relax(table, c, user, point, matrix, total, covariance)
+                    relax(table.drawn[c, user], table.memory, point, matrix, total, covariance)
                 j = len(cells) - 1 - j if gates.backwards else j
                 cell, flips = cells[j], True
                 if not draws and not on[cell]:
@@ -193,16 +185,16 @@ def _sweep(
                 )
                 sign, mean = (
                     1 - 2 * on[cell] * draws,
-                    weights.loc[c, row_of(weights.loc, cell), 0] + _inner(vector, loc),
+                    weights.loc[c, row_of(weights.loc, cell), 0] + inner(vector, loc),
                 )
-                flip = _flip(matrix, total, width + j, vector, scale, mean, sign, spare)
+                flip = flip_of(matrix, total, width + j, vector, scale, mean, sign, spare)
                 if draws:
                     flips = _draw_gate(gates, links, c, user, cell, bayes_factor(sign * flip[0]))
                 if flips:
-                    _convolve(matrix, total, flip[1], flip[2], flip[3], sign * mean, spare)
+                    convolve(matrix, total, flip[1], flip[2], flip[3], sign * mean, spare)
 
             if not len(cells):
-                _relax(table, c, user, point, matrix, total, covariance)
+                relax(table.drawn[c, user], table.memory, point, matrix, total, covariance)
             for d in range(width):
                 spare[0, d], spare[1, d], spare[2, d] = d, 1, table.drawn[c, user, d]
                 table.drawn[c, user, d] = loc[d] + matrix[d, total]
@@ -213,7 +205,7 @@ def _sweep(
                     weights.scale[c, row_of(weights.scale, cell), 0] ** 2,
                 )
                 spare[2, count], count = weights.drawn[c, cell, 0], count + int(on[cell])
-            _draw(matrix, total, width, count, covariance, spare)
+            draw(matrix, total, width, count, covariance, spare)
             change[:], count = 0, width
             for d in range(width):
                 value[d], change[d] = loc[d] + spare[2, d], spare[2, d] - point[d]
@@ -224,105 +216,11 @@ def _sweep(
                 weight = weights.loc[c, row_of(weights.loc, cell), 0] + (
                     spare[2, count] if on[cell] else unused
                 )
-                borrowed = _inner(gates.embeddings[c, partners.feature[cell]], value)
+                borrowed = inner(gates.embeddings[c, partners.feature[cell]], value)
                 change[width + j] = on[cell] * (borrowed + weight) - point[width + j]
                 weights.value[c, cell, 0], count = weight, count + int(on[cell])
             for n, row in enumerate(mine):
                 residuals[c, row] -= dot(slopes, n, change[: total + -total % LANES]) / slopes[n, 0]
-
-
-@compiled
-def _inner(embedding: np.ndarray, vector: np.ndarray) -> float:
-    """`vector` has a bias before its embedding."""
-    total = 0.0
-    for d in range(len(embedding)):
-        total += embedding[d] * vector[1 + d]
-    return total
-
-
-@compiled
-def _sum_out(
-    gram: np.ndarray,
-    point: np.ndarray,
-    scale: np.ndarray,
-    total: int,
-    matrix: np.ndarray,
-    pivot: np.ndarray,
-) -> None:
-    """Write M and h for every gate off, from the Gram matrix and the gradient at `point`."""
-    for i in range(total):
-        matrix[i, i], matrix[i, total] = -gram[i, i] * JITTER, gram[i, total]
-        for j in range(np.uint64(i)):
-            matrix[i, j] = matrix[j, i] = -gram[j, i]
-    pivot[:] = 0
-    for i in range(total):
-        add_row(pivot[: total + 1], point[i], matrix, i)
-    for i in range(total):
-        matrix[i, total] -= pivot[i]
-    for i in range(len(scale)):
-        variance = 1 / (np.float64(scale[i]) ** -2 - matrix[i, i])
-        for j in range(np.uint64(total + 1)):
-            pivot[j], matrix[i, j] = matrix[i, j], 0
-        pivot[i] = 1
-        for j in range(total):
-            at, factor = j * matrix.shape[1], pivot[j] * variance
-            for lane in range(0, total + 1, LANES):
-                store(matrix, at + lane, plus(load(matrix, at + lane), factor, load(pivot, lane)))
-            matrix[j, i] = factor
-
-
-@compiled
-def _flip(
-    matrix: np.ndarray,
-    total: int,
-    j: int,
-    vector: np.ndarray,
-    scale: float,
-    mean: float,
-    sign: float,
-    along: np.ndarray,
-) -> tuple[float, float, float, float]:
-    """What a flip gains in log-likelihood, and the symmetric 2 × 2 matrix of its change to M.
-
-    It writes the rows of M along t_j and along v_j.
-    """
-    for n in range(np.uint64(total + 1)):
-        along[0, n], along[1, n] = matrix[j, n], 0
-    for d in range(len(vector)):
-        add_row(along[1, : total + 1], vector[d], matrix, 1 + d)
-    tt, tv, vv, shift = along[0, j], along[1, j], _inner(vector, along[1]), sign * mean
-    gain = shift * (along[0, total] + shift * tt / 2)
-    along[0, total] += shift * tt
-    along[1, total] += shift * tv
-    variance, kept = np.float64(scale) ** 2, 1 - sign * tv
-    determinant = kept * kept - tt * (sign * variance + vv)
-    first, cross, last = (
-        (sign * variance + vv) / determinant,
-        sign * kept / determinant,
-        tt / determinant,
-    )
-    a, b = along[0, total], along[1, total]
-    gain += (first * a * a + 2 * cross * a * b + last * b * b - math.log(determinant)) / 2
-    return gain, first, cross, last
-
-
-@compiled
-def _convolve(
-    matrix: np.ndarray,
-    total: int,
-    first: float,
-    cross: float,
-    last: float,
-    shift: float,
-    along: np.ndarray,
-) -> None:
-    for i in range(total):
-        a, b = first * along[0, i] + cross * along[1, i], cross * along[0, i] + last * along[1, i]
-        for lane in range(0, total + 1, LANES):
-            at = i * matrix.shape[1] + lane
-            row = plus(load(matrix, at), a, load(along, lane))
-            store(matrix, at, plus(row, b, load(along, along.shape[1] + lane)))
-        matrix[i, total] += shift * along[0, i]
 
 
 @compiled
@@ -344,70 +242,3 @@ def _draw_gate(gates: Gates, links: CellLinks, c: int, user: int, cell: int, fac
     if not held:
         gates.on[c, cell] = gates.uniform[c, cell] * (1 - new + new * on) < new * on
     return gates.on[c, cell] != was
-
-
-@compiled
-def _relax(
-    table: Table,
-    c: int,
-    user: int,
-    point: np.ndarray,
-    matrix: np.ndarray,
-    total: int,
-    room: np.ndarray,
-) -> None:
-    """Mix into the Normal draws for ω those with which `_draw` would give the present one.
-
-    They are independent of the gates, so they can be carried over while those change.
-    """
-    drawn, spread = table.drawn[c, user], math.sqrt(1 - table.memory**2)
-    width = len(drawn) if table.memory else 0
-    for i in range(width):
-        for j in range(i + 1):
-            room[i, j] = matrix[i, j]
-        room[width, i] = matrix[i, total]
-    for i in range(width):
-        variance, step = max(room[i, i], 1e-30), point[i] - room[width, i]
-        drawn[i] = table.memory * step / math.sqrt(variance) + spread * drawn[i]
-        _condition(room, i, width, step, variance)
-
-
-@compiled
-def _condition(room: np.ndarray, i: int, count: int, step: float, variance: float) -> None:
-    """On coordinate i being `step` from its mean. room: a lower triangle, and then the means."""
-    for j in range(i + 1, count):
-        room[count + 1, j] = room[j, i]
-    for j in range(i + 1, count + 1):
-        add_row(
-            room[j, : j + 1],
-            (step if j == count else -room[count + 1, j]) / variance,
-            room,
-            count + 1,
-        )
-
-
-@compiled
-def _draw(
-    matrix: np.ndarray,
-    total: int,
-    width: int,
-    count: int,
-    covariance: np.ndarray,
-    parts: np.ndarray,
-) -> None:
-    """ω and the weights that are on, each given those before it.
-
-    parts: each one's place in M; its τ², or 1 in ω; and Normal draws, which become the result.
-    """
-    place, unit, drawn = parts[0], parts[1], parts[2]
-    for i in range(count):
-        row = matrix[int(place[i])]
-        for j in range(i + 1):
-            covariance[i, j] = unit[i] * unit[j] * row[int(place[j])]
-        covariance[i, i] += unit[i] * (i >= width)
-        covariance[count, i] = unit[i] * row[total]
-    for i in range(count):
-        variance = max(covariance[i, i], 1e-30)
-        step = drawn[i] * math.sqrt(variance)
-        drawn[i] = covariance[count, i] + step
-        _condition(covariance, i, count, step, variance)

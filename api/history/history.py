@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from bpfis.inference.addons.ease import Ease
+from bpfis.history.ease import Ease
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpfis.inference.addons.ease import Cooccurrence
-from bpfis.inference.addons.history import History, HistorySettings, later_rows, popularity
+from bpfis.history.ease import Cooccurrence
+from bpfis.history.history import History, HistorySettings, later_rows, popularity
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.inference.svi.team import SOLO, Team
