@@ -16,6 +16,7 @@ from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import find, like, run_means
+from bpfis.model.system import System
 
 # Chains, warm-up sweeps and kept sweeps. A conjugate likelihood draws the user's vector exactly,
 # and under the softmax Newton's method starts it almost as well, so those need few.
@@ -25,8 +26,8 @@ EXACT, CHOSEN, OTHER = (16, 3, 6), (4, 1, 3), (16, 8, 12)
 class OwnMoments:
     """The collector of users' own variables: their conditional means, draws and squares."""
 
-    def __init__(self, chain: Chain) -> None:
-        sites = (site for site in chain.target.system.sites.values() if site.personal)
+    def __init__(self, system: System) -> None:
+        sites = (site for site in system.sites.values() if site.personal)
         self.sites = {site: (Average(), Average(), Average()) for site in sites}
         self.membership = Average()
 
@@ -63,7 +64,7 @@ def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = 
     chain.approach()
     chain.warm_up(warm_up * (3 if priors.groups > 1 else 1), tempered=True)
     chain.kernels = unshifted
-    chain.run(kept, found := OwnMoments(chain))
+    chain.run(kept, found := OwnMoments(posterior.system))
 
     def of_members(average: Average) -> Tensor:
         return moved(run_means(average.stretches(), members), users.device)

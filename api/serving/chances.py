@@ -51,7 +51,7 @@ def _item_noise(fit: Fit) -> Tensor:
     """(items + 1,): what each item's features add to the log of the noise; last, 0 for code −1."""
     design = fit.posterior.design
     features = torch.arange(design.features, device=fit.device)
-    means = fit.posterior.stacked_means({"features": features})["feature_noise"]
+    means = fit.posterior.marginals({"features": features})["feature_noise"][0]
     return pad(design.item_gated @ means.mean((1, 2)), (0, 1))
 
 

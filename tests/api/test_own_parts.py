@@ -94,7 +94,7 @@ def test_refusals(settings, message):
 @pytest.mark.filterwarnings("ignore:.*chains disagree")
 def test_a_likelihood_of_your_own_samples_sittings():
     rows = world().train.assign(rating=world().train["rating"].clip(0).round())
-    rows["timestamp"] = 1.6e9 + np.arange(len(rows)) // 8 * 1e5
+    rows["timestamp"] = 1.6e9 + rows.groupby("user").cumcount() // 8 * 1e6
     model = bpfis.Recommender(k=2, min_support=5, epochs=20, progress=False, likelihood=Counts())
     assert "sitting" in model.fit(rows, world().items).to_pyro(rows.head()).index
     model.fold_in(rows.head(16).assign(user="new", rating=30))

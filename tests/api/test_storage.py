@@ -246,7 +246,7 @@ def test_a_failed_save_keeps_the_checkpoint(tmp_path, monkeypatch):
         assert main(command) == 1
     assert (tmp_path / "model.checkpoint").exists()
     assert main(command) == 0
-    assert {path.name for path in tmp_path.iterdir()} == {"ratings.csv", "model"}
+    assert {path.name for path in tmp_path.iterdir()} == {"ratings.csv", "model", ".model.lock"}
 
 
 def test_running_out_of_memory_on_loading_is_not_called_damage(saved, monkeypatch):

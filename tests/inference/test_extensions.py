@@ -88,7 +88,7 @@ def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1
 def test_a_pooled_fit_learns_the_coins_rate(pi2):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 2}
     planted = bpfis.plant(**sizes, pi2=pi2, pair_scale=1.5, noise=0.5)
-    model = bpfis.Recommender(**QUICK, learn_rates="overall", pairs="pooled")
+    model = bpfis.Recommender(**QUICK, learn_rates="overall", pairs="pooled", slab="embedding")
     learned = model.fit(planted.ratings, planted.items).rates().attrs["pi2"]
     assert learned == pytest.approx(pi2, abs=0.2)
 

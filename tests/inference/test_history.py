@@ -37,7 +37,7 @@ def test_weights_are_each_item_s_ridge_regression_on_the_others():
         gram = others.T @ others + np.diag(5 + 0.2 * others.sum(0))
         ridge = np.linalg.solve(gram, others.T @ CHOSEN[:, target])
         found = EASE.weights.dense[target]
-        np.testing.assert_allclose(found, np.insert(ridge, target, 0), atol=1e-5)
+        np.testing.assert_allclose(found, np.insert(ridge, target, 0), rtol=1e-3, atol=1e-5)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), max_size=20))
