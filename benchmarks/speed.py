@@ -89,10 +89,10 @@ def to_ndcg(options: argparse.Namespace) -> None:
 def to_rmse(options: argparse.Namespace) -> None:
     """myFM makes no lists and takes no validation rows, so here neither do we."""
     bare = {"history": False, "validate": False}
-    plans = [{"sweeps": sweeps} | bare for sweeps in (12, 16, 20, 24, 28, 32, 40, 50, 100)]
+    plans = [{"sweeps": sweeps} | bare for sweeps in (16, 24, 32, 40, 50, 100)]
     myfm = partial(peers.myfm, threads=options.threads, **MYFM)
     seconds = race(RATINGS, myfm, plans, options.device)
-    ours, model = quickest(accuracy.ours, accuracy.prepare(RATINGS, 0)[0], 0, device=options.device)
+    ours, model = timed(accuracy.ours, accuracy.prepare(RATINGS, 0)[0], 0, device=options.device)
     print(f"default: {-figure(RATINGS, model):.4f} in {ours:.1f} s; ratio {ours / seconds:.2f}")
 
 

@@ -170,10 +170,15 @@ def choose_users(
 
 
 def _surest(pairs: pd.DataFrame, tastes: Tastes) -> pd.Series | None:
-    """Of these users' and features' pairs that probably matter, the surest and best observed."""
+    """Of these users' and features' pairs that probably matter, the surest and best observed.
+
+    One on which the chains disagree is not sure.
+    """
     if "matters" not in pairs:
         return None
-    pairs = pairs[(pairs["matters"] > 0.5) & (evidence(pairs) >= FEW_ROWS)]
+    pairs = pairs[
+        (pairs["matters"] > 0.5) & (evidence(pairs) >= FEW_ROWS) & pairs.get("converged", True)
+    ]
     pairs = pairs[pairs["user"].isin(tastes.users) & pairs[PAIR].isin(tastes.features).all(axis=1)]
     rows = evidence(pairs)
     worth = pairs["matters"].to_numpy(float) ** 2 * rows / (rows + HALF_WEIGHT_ROWS / 2)

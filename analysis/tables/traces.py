@@ -176,6 +176,10 @@ class Tracer:
                 seen[name] = values[f"{site}/scale"][..., 0]
         if "log_noise" in values and self.likelihood.standardised:
             own = values.get("user_noise", torch.zeros_like(values["user"]))[..., 0]
+            if "feature_noise" in values:  # only a row's whole noise is well determined
+                users = self.batch.entries("users").T
+                of_rows = self.batch.entries("features") @ values["feature_noise"][..., 0]
+                own = own + (users @ of_rows) / users.lengths.clamp_min(1)[:, None]
             seen["noise"] = (values["log_noise"] + own).exp()
         return seen
 

@@ -121,6 +121,7 @@ def _run(options: Namespace, warned: list[str]) -> None:
         settings = replace(settings, history=False) if rated else settings
         dense = fit_tables(settings, split.train, items, users, **shared)
         results["everything_selected"] = accuracy(dense, split.train, split.test, split.validation)
+        del dense
 
     out.mkdir(parents=True, exist_ok=True)
     for name in OCCASIONAL if options.overwrite else ():

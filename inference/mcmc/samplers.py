@@ -51,7 +51,7 @@ def of_everything(target: Target) -> list[Kernel]:
     tables = dict.fromkeys((x.site, entries_of(x)) for x in system.lookups if not x.site.personal)
     kernels = _augmentation(target)
     if isinstance(system.likelihood, Ordinal) and system.likelihood.widths:
-        kernels.insert(0, Widths(target, system.likelihood, period=9))
+        kernels.insert(0, Widths(target, system.likelihood, period=12))
     for site, entries in tables:
         if site.name not in with_cells and target.batch.entries(entries).entries:
             kernels.append(Regression(target, site, entries, period=2))
@@ -61,7 +61,7 @@ def of_everything(target: Target) -> list[Kernel]:
         kernels.append(Population(target, populations, period=4))
     if "log_noise" in system.points:
         names = ["log_noise", *(site.name for site in system.likelihood.parts)]
-        kernels.append(Noise(target, names, period=4))
+        kernels.append(Noise(target, names, period=2))
     for site in () if priors.holds_scales else system.tastes:
         kernels.append(TasteScales(target, site, period=4 if site.space == "cells" else 12))
     kernels += [
@@ -83,9 +83,9 @@ def _augmentation(target: Target) -> list[Kernel]:
     """What makes the response Normal."""
     likelihood, kernels = target.likelihood, list[Kernel]()
     if isinstance(likelihood, Ordinal):
-        kernels.append(Latent(target, likelihood, period=3))
+        kernels.append(Latent(target, likelihood, period=2))
     if isinstance(likelihood, Normal) and likelihood.heavy_tails:
-        kernels.append(RowWeights(target, period=3))
+        kernels.append(RowWeights(target, period=2))
     if isinstance(likelihood, Bernoulli):
         kernels.append(ClickWeights(target))
     return kernels
