@@ -69,8 +69,9 @@ def write_tables(folder: Path, rows: int, features: tuple[int, int]) -> None:
 def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
     torch.set_num_threads(options.threads)
     started = time.perf_counter()
-    model = bpfis.Recommender(progress=False, epochs=1, refine=None, device=options.device)
     rows = len(ratings := read_table(folder / "ratings.csv"))
+    pairs = {"pairs": "pooled", "slab": "embedding"} if rows > MILLION else {"pairs": "exact"}
+    model = bpfis.Recommender(progress=False, epochs=1, refine=None, device=options.device, **pairs)
     model.fit(ratings, read_table(folder / "items.csv"))
     del ratings
     seconds = time.perf_counter() - started
