@@ -1,4 +1,4 @@
-"""The models that any recommender must beat: biases for ratings, popularity for rankings."""
+"""The models that any recommender must beat: biases, popularity, and one logit for everyone."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.optimize import minimize
 
 from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.analysis.metrics import rmse
+from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 
 PENALTIES = (0.5, 1.0, 2.0, 3.0, 5.0, 8.0, 15.0, 30.0, 100.0)
@@ -112,3 +115,60 @@ def popularity(
 def _lookup(values: pd.Series, ids: Any) -> np.ndarray:
     """The value of each id; an unknown id's position, -1, picks the appended zero."""
     return np.append(values.to_numpy(float), 0.0)[values.index.get_indexer(pd.Index(ids))]
+
+
+def own_frequency(
+    train: pd.DataFrame,
+    item_features: pd.DataFrame | None = None,
+    user_features: pd.DataFrame | None = None,
+    seed: int = 0,
+) -> Scorer:
+    """Score an item by how many of the user's rows have it. Popularity breaks ties."""
+    (user, users), (item, items) = (pd.factorize(train[role]) for role in ("user", "item"))
+    # The last row and column are for strangers.
+    counts = sparse.csr_array((np.ones(len(train)), (user, item)), (len(users) + 1, len(items) + 1))
+    share = (counts > 0).sum(0) / (len(users) + 1)
+
+    def score(asked: Sequence[Any], among: Sequence[Any]) -> np.ndarray:
+        return (counts[users.get_indexer(asked)].toarray() + share)[:, items.get_indexer(among)]
+
+    return score
+
+
+@dataclass(frozen=True)
+class PooledLogit:
+    """One multinomial logit for everyone, on the features and any items' ids."""
+
+    encoding: Encoding
+    weights: np.ndarray
+
+    @classmethod
+    def fit(cls, encoding: Encoding, rows: Rows) -> "PooledLogit":
+        """Its weights have a standard Normal prior."""
+        x, chosen = _offers(encoding, rows), np.asarray(rows.response)
+        picks = pd.Series(chosen).groupby(rows.choice).transform("sum").to_numpy()
+
+        def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            chance = _softmax(x @ weights, rows)
+            value = weights @ weights / 2 - chosen @ np.log(chance.clip(1e-300))
+            return value, weights - x.T @ (chosen - picks * chance)
+
+        return cls(encoding, minimize(loss, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B").x)
+
+    def chances(self, rows: Rows) -> np.ndarray:
+        return _softmax(_offers(self.encoding, rows) @ self.weights, rows)
+
+    def predict(self, frame: pd.DataFrame) -> np.ndarray:
+        rows = self.encoding.pairs(frame)
+        return pd.Series(self.chances(rows), rows.line).loc[range(len(frame))].to_numpy()
+
+
+def _offers(encoding: Encoding, rows: Rows) -> sparse.csr_array:
+    count = len(encoding.items)
+    items = sparse.eye_array(count + 1, count, format="csr")[rows.item]  # an unknown one has none
+    return sparse.hstack([rows.context + items @ encoding.item_features, items], "csr")
+
+
+def _softmax(score: np.ndarray, rows: Rows) -> np.ndarray:
+    raised = np.exp(score - pd.Series(score).groupby(rows.choice).transform("max"))
+    return (raised / raised.groupby(rows.choice).transform("sum")).to_numpy()

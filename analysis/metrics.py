@@ -182,3 +182,19 @@ def _aligned(*arrays: ArrayLike) -> list[np.ndarray]:
     if not converted[0].size:
         raise ValueError("there are no values to measure")
     return [array.ravel() for array in converted]
+
+
+def of_choices(
+    user: ArrayLike, choice: ArrayLike, chosen: ArrayLike, chance: ArrayLike
+) -> pd.DataFrame:
+    """From rows to sets: `user`, the `log_probability` of the choice, and `hit`.
+
+    A hit is a likeliest row that was chosen, and rows that tie for that share it.
+    """
+    rows = pd.DataFrame({"user": user, "chosen": chosen, "chance": chance}).reset_index(drop=True)
+    choice = np.asarray(choice)
+    best = rows["chance"] == rows["chance"].groupby(choice).transform("max")
+    rows["log_probability"] = rows["chosen"] * np.log(rows["chance"].clip(lower=1e-300))
+    rows["hit"] = rows["chosen"] * best / best.groupby(choice).transform("sum")
+    how = {"user": "first", "log_probability": "sum", "hit": "sum"}
+    return rows.groupby(choice, sort=False).agg(how).reset_index(drop=True)

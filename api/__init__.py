@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from bpfis.model.slabs import Slab
     from bpfis.model.terms.networks import Interaction
     from bpfis.planted import plant
-    from bpfis.recommender import Recommender, compare, load, shards
+    from bpfis.recommender import Recommender, load, shards
+    from bpfis.studies import compare, run
 
 __all__ = [
     "DataError",
@@ -30,6 +31,7 @@ __all__ = [
     "evaluate",
     "load",
     "plant",
+    "run",
     "shards",
 ]
 
@@ -41,10 +43,11 @@ _HOMES = {
     "Likelihood": "model.likelihoods.likelihood",
     "Slab": "model.slabs",
     "Recommender": "recommender",
-    "compare": "recommender",
+    "compare": "studies",
     "evaluate": "analysis.evaluation",
     "load": "recommender",
     "plant": "planted",
+    "run": "studies",
     "shards": "recommender",
 }
 

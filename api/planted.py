@@ -61,6 +61,8 @@ def plant(
     An item has `per_item` features on average. Other keywords are fields of `Story`.
     """
     told = Story(users, items, heredity=Settings(heredity=heredity).rule, **story)
+    if told.slab == "attendance" or told.likelihood == "logit":
+        raise ValueError("plant draws no choice sets; call literal_model with a design of them")
     if not 0 < rows <= items or not 0 < per_item <= features:
         raise ValueError("rows must be from 1 to items, and per_item above 0 and up to features")
     if users * rows * features**told.order / (2, 6)[told.order - 2] > MAX_CELLS:

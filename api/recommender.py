@@ -4,9 +4,9 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -15,17 +15,24 @@ from bpfis.analysis.report.page import write_report
 from bpfis.analysis.tables.selections import discoveries
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
-from bpfis.data.tables.frames import Table, prepared
+from bpfis.data.tables.frames import Table
 from bpfis.fitting import folding, forgetting, planning, updating
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
-from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
 from bpfis.model.terms.networks import Interaction
-from bpfis.serving import audience, groups, lists, neighbours, predictions, selections, vectors
-from bpfis.serving.comparison import Comparison, compare_fits
+from bpfis.serving import (
+    audience,
+    conjoint,
+    groups,
+    lists,
+    neighbours,
+    predictions,
+    selections,
+    vectors,
+)
 from bpfis.serving.programs import Programs
 from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
@@ -50,7 +57,7 @@ class Recommender:
     def __init__(
         self, *, interaction: Interaction | None = None, progress: bool = True, **settings: Any
     ) -> None:
-        self._asked = _settings(settings, interaction)
+        self._asked = checked_settings(settings, interaction)
         self._given, self._interaction, self._progress = settings, interaction, progress
         self._fitted: Fit | None = None
 
@@ -76,12 +83,6 @@ class Recommender:
     def __repr__(self) -> str:
         changed = ", ".join(f"{name}={value!r}" for name, value in self._asked.changed().items())
         return f"Recommender({changed})"
-
-    @classmethod
-    def _of(cls, fit: Fit, progress: bool = True) -> Self:
-        model = cls(interaction=fit.interaction, progress=progress, **fit.asked.changed())
-        model._fitted = fit
-        return model
 
     @property
     def _fit(self) -> Fit:
@@ -140,6 +141,7 @@ class Recommender:
         user: str | None = None,
         item: str | None = None,
         response: str | None = None,
+        choice_set: str | None = None,
         context: Sequence[str] | None = None,
         kinds: Mapping[str, str] | None = None,
         time: str | None = None,
@@ -150,6 +152,9 @@ class Recommender:
         distributed: bool = False,
     ) -> Self:
         """Fit to ratings, clicks or (with no response column) implicit feedback.
+
+        With `choice_set`, each row is an alternative that was chosen or not, and that column says
+        which of a user's rows were offered together.
 
         `validation` rows stop the fit early and restore its best state. With `checkpoint`,
         progress is kept in that file until the fit ends, and the same call resumes from it. With
@@ -171,6 +176,7 @@ class Recommender:
             user=user,
             item=item,
             response=response,
+            choice_set=choice_set,
             context=context,
             kinds=kinds,
             time=time,
@@ -231,8 +237,9 @@ class Recommender:
     ) -> pd.DataFrame:
         """For each row of `pairs`: mean, sd, and the interval lower to upper.
 
-        They are of the rating, of a click's probability, or of an implicit score. `known_user`
-        and `known_item` are False where the answer rests on features and the population alone.
+        They are of the rating, of a click's probability, of an implicit score, or of an offer's
+        probability within its set. `known_user` and
+        `known_item` are False where the answer rests on features and the population alone.
         For ordinal ratings, `probabilities` adds a column for each level: `p_1`, `p_2` and so on.
         """
         return predictions.predict(self._fit, pairs, level, probabilities)
@@ -245,8 +252,8 @@ class Recommender:
         *,
         candidates: Iterable[Any] | pd.DataFrame | None = None,
         exclude: Iterable[Any] | pd.DataFrame | None = None,
-        include_seen: bool = False,
-        context: Mapping[str, Any] | None = None,
+        include_seen: bool | Literal["only"] = False,
+        context: Mapping[str, Any] | pd.DataFrame | None = None,
         thompson: bool = False,
         seed: int | None = None,
         rank_by: str = "auto",
@@ -258,15 +265,19 @@ class Recommender:
         would `like` it, and ranks by their product, `chance`. `rank_by` names another of these
         columns: "score" ranks by the predicted rating. `reasons` adds a short plain `reason`.
 
+        `include_seen` adds what they have had, and "only" lists nothing else. Where the log
+        repeats, `chance` is then that of being in their next occasion. `users` may be a table
+        with a context for each.
+
         `candidates` and `exclude` are lists of items, or (user, item) tables. Ties go to the
         item that comes first in `items`. `thompson` ranks by one draw of the posterior instead of
         its mean: a new draw for each call, unless `seed` is given.
         """
         fit = self._fit
-        asked = fit.encoding.users if users is None else listed(users)
+        asked, where = lists.with_contexts(fit, users, context)
         draw = int(np.random.default_rng(seed).integers(2**31)) if thompson else None
         return lists.recommend(
-            fit, asked, k, candidates, exclude, include_seen, context, draw, rank_by, reasons
+            fit, asked, k, candidates, exclude, include_seen, where, draw, rank_by, reasons
         )
 
     @isolated()
@@ -300,7 +311,7 @@ class Recommender:
 
     @isolated()
     def log_density(self, rows: pd.DataFrame) -> np.ndarray:
-        """The log probability, or density, of each held-out row's response."""
+        """The log probability, or density, of each held-out row's response; or of each set's."""
         fit = self._fit
         if fit.likelihood.chooses:
             raise ValueError("log_density is for ratings and clicks; judge choices by their ranks")
@@ -322,12 +333,13 @@ class Recommender:
 
     @isolated()
     def explain(
-        self, user: Any, item: Any, *, context: Mapping[str, Any] | None = None
+        self, user: Any, item: Any = None, *, context: Mapping[str, Any] | None = None
     ) -> pd.DataFrame:
         """The terms of one score: term, kind, probability, contribution, population.
 
         The contributions add up to the score. `population` is the part that every user gets.
-        Where lists have the column `choose`, so does this, and its parts add up to that.
+        Where lists have the column `choose`, so does this, and its parts add up to that. In a
+        choice study there is no `item`, and `context` holds an offer's attributes.
         """
         return selections.explain(self._fit, user, item, context)
 
@@ -358,6 +370,27 @@ class Recommender:
     def discoveries(self, users: Any = None, *, fdr: float = 0.1, **options: Any) -> pd.DataFrame:
         """The rows of `inclusion` that matter, at a Bayesian false-discovery rate of `fdr`."""
         return discoveries(self.inclusion(users, **options), fdr)
+
+    @isolated()
+    def part_worths(
+        self, users: Any = None, *, price: str | None = None, level: float = 0.9
+    ) -> pd.DataFrame:
+        """For choice sets: attribute, feature, attended, part_worth, lower, upper.
+
+        They are some users' own, or (None) the population's mean. `price` names a numeric
+        attribute, and adds the willingness to pay in its units: wtp, wtp_lower, wtp_upper.
+        """
+        return conjoint.part_worths(self._fit, users, price, level)
+
+    @isolated()
+    def importance(self, users: Any = None, *, level: float = 0.9) -> pd.DataFrame:
+        """Each attribute's share of the range of worth, for some users or (None) the population."""
+        return conjoint.importance(self._fit, users, level)
+
+    @isolated()
+    def shares(self, market: Table, users: Any = None, *, level: float = 0.9) -> pd.DataFrame:
+        """`market`, a row for each offer, with its share among some users or the population."""
+        return conjoint.shares(self._fit, market, users, level)
 
     @isolated()
     def membership(self, users: Any = None) -> pd.DataFrame:
@@ -403,8 +436,15 @@ class Recommender:
         models.save(models.for_serving(self._fit) if serving else self._fit, path)
 
 
+def holding(fit: Fit, progress: bool = True) -> Recommender:
+    """The model that users see of a fit."""
+    model = Recommender(interaction=fit.interaction, progress=progress, **fit.asked.changed())
+    model._fitted = fit
+    return model
+
+
 @isolated()
-def _settings(given: dict[str, Any], interaction: Interaction | None) -> Settings:
+def checked_settings(given: dict[str, Any], interaction: Interaction | None) -> Settings:
     for name in given.keys() - {part.name for part in fields(Settings)}:
         raise TypeError(f"Recommender has no setting {name!r}")
     asked = Settings(**given)
@@ -423,7 +463,7 @@ def load(
 ) -> Recommender:
     """Open a saved model. One that was fitted with a part of your own needs that part again."""
     parts = {"interaction": interaction, "likelihood": likelihood, "slab": slab}
-    return Recommender._of(models.load(path, device, **parts))
+    return holding(models.load(path, device, **parts))
 
 
 def shards(
@@ -441,40 +481,3 @@ def shards(
             del model
         elif len(theirs := asked[home == number]):
             yield load(file, **options), theirs
-
-
-@isolated()
-def compare(
-    train: pd.DataFrame,
-    test: pd.DataFrame,
-    item_features: Tables = None,
-    user_features: Tables = None,
-    *,
-    heredity: Sequence[str | Heredity] | None = None,
-    slab: str | Slab | Sequence[str | Slab] = Settings.slab,
-    validation: pd.DataFrame | None = None,
-    context: Sequence[str] | None = None,
-    match_density: bool = False,
-    interaction: Interaction | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> Comparison:
-    """Fit each prior to `train`, and compare their log predictive densities on `test`.
-
-    The priors are each of `heredity` under each of `slab`. By default those are strong, weak and
-    none; or weak alone where there are several slabs. With `match_density`, the rates of the
-    others are set so that each prior expects as many pairs to be on as the first does. Other
-    keywords are settings of `Recommender`.
-    """
-    asked = _settings(settings, interaction)
-    tables = (prepared(train, "train"), prepared(test, "test"), item_features, user_features)
-    validation = None if validation is None else prepared(validation, "validation")
-    options = {"validation": validation, "context": context, "interaction": interaction}
-    slabs = [slab] if isinstance(slab, str | Slab) else list(slab)
-    if heredity is None:
-        heredity = [Settings.heredity] if len(slabs) > 1 else list(HEREDITIES)
-    rules = [heredity] if isinstance(heredity, str | Heredity) else heredity
-    priors = [replace(asked, heredity=rule, slab=one) for one in slabs for rule in rules]
-    found = compare_fits(priors, match_density, *tables, progress=progress, **options)
-    fitted = {name: Recommender._of(fit, progress) for name, fit in found.models.items()}
-    return replace(found, models=fitted)

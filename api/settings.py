@@ -87,7 +87,7 @@ class Settings:
 
     model: SystemName = setting("bp-fm", MODEL, "the system to fit")
     likelihood: LikelihoodName | OwnLikelihood = setting(
-        "auto", MODEL, "for ratings, clicks or implicit feedback"
+        "auto", MODEL, "by default, as the table suggests"
     )
     slab: SlabName | OwnSlab = setting(
         "auto", MODEL, "what lies under the gates; personal for bp-fm", FREE_SLAB
@@ -143,7 +143,7 @@ class Settings:
     kl_weight: Weight | None = setting(None, FITTING, "below 1, tempers the weights' KL")
     batch_size: Count | None = setting(None, FITTING, "rows in a step")
     refine: Literal["auto", "gibbs", "none"] | None = setting(
-        "auto", FITTING, "full Gibbs chains after SVI, for ratings and clicks"
+        "auto", FITTING, "full Gibbs chains after SVI, but not for implicit feedback"
     )
     chains: Chains = setting(2, FITTING, "how many", GIBBS)
     sweeps: Sweeps | None = setting(None, FITTING, "of each (default: until converged)", GIBBS)

@@ -28,11 +28,11 @@ from bpfis.inference.pair_rates import on_by_parents
 from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import HEREDITIES
 from bpfis.planted import Planted, feature_names
-from bpfis.serving.comparison import BY_PARENTS, judge
 from bpfis.serving.groups import membership
 from bpfis.serving.predictions import log_density
 from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
+from bpfis.studying.comparison import BY_PARENTS, judge
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from oracles.exact import exact_posterior
@@ -128,7 +128,8 @@ def heredity(seed: int) -> Figures:
     planted = plant(users=200, heredity=truth, seed=seed, **sizes, pi1=0.5, pair_rate=1.0)
     split = random_split(planted.ratings, seed)
     models = {x: fitted(split.train, planted.items, heredity=x, seed=seed) for x in HEREDITIES}
-    found, shares = judge(models, split.held_out), on_by_parents(models[truth].posterior).nanmean(1)
+    held_out = models[truth].encoding.held_out(split.held_out)
+    found, shares = judge(models, held_out), on_by_parents(models[truth].posterior).nanmean(1)
     table = found.table.set_index("prior")
     figures = table["difference"].to_dict() | table["standard_error"].add_suffix(" SE").to_dict()
     figures |= {"leads": figures[truth] == 0, "named": found.best == truth}

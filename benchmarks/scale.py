@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py [PART ...] [--threads 2] [--device cuda]
 
-Run it with nothing else on the machine. It needs about 8 GB and half an hour.
+Run it with nothing else on the machine. It needs about 8 GB and three quarters of an hour.
 """
 
 import argparse
@@ -121,17 +121,17 @@ def gibbs(options: argparse.Namespace) -> None:
         print(f"1 million rows, {features[0]} features: {seconds:.2f} s, {peak:.2f} GB", flush=True)
 
 
-def _whole_fit(folder: Path, sweeps: int) -> str:
-    model, tables = bpfis.Recommender(progress=False, sweeps=sweeps), ("ratings", "items")
+def _whole_fit(folder: Path) -> str:
+    model, tables = bpfis.Recommender(), ("ratings", "items")
     seconds, _ = timed(model.fit, *(read_table(folder / f"{name}.csv") for name in tables))
-    return f"{model.settings['refine']}, {sweeps} sweeps: {seconds:.0f} s, {peak_memory():.2f} GB"
+    return f"{model.settings['refine']}: {seconds:.0f} s, {peak_memory():.2f} GB"
 
 
 def whole(options: argparse.Namespace) -> None:
-    """Ten million rows, and the default fit but for its length. It keeps as many draws."""
+    """The default fit, chains and all, of ten million rows."""
     with tempfile.TemporaryDirectory() as folder:
         apart(write_tables, (Path(folder), 10 * MILLION, GENRES))
-        print(*apart(_whole_fit, (Path(folder), 14)), flush=True)
+        print(*apart(_whole_fit, (Path(folder),)), flush=True)
 
 
 def _write_folders(folder: Path, rows: int) -> None:

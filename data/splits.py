@@ -1,8 +1,8 @@
 """Ways to divide interactions into training, validation and test parts.
 
 Every function takes a frame with `user` and `item` columns and keeps its other columns, its index
-and its row order. Rows that repeat a (user, item) pair always land in one part: otherwise a model
-would be tested on a pair that it was trained on.
+and its row order. But for `next_occasion`, rows that repeat a (user, item) pair land in one part:
+otherwise a model would be tested on a pair that it was trained on.
 """
 
 from collections.abc import Callable
@@ -75,6 +75,19 @@ def last_item(frame: pd.DataFrame, seed: int) -> Split:
     return _two_of_each(frame, pairs, seed, -_starts(frame, pairs)[1])
 
 
+def next_occasion(frame: pd.DataFrame) -> Split:
+    """Hold out the rows of each user's latest moment, repeats and all, if they have three moments.
+
+    There is no validation part. For one, split the training part in the same way.
+    """
+    user = _codes(frame, "user")
+    moments = pd.Series(_starts(frame, user)[0]).groupby(user)
+    last = (moments.obj == moments.transform("max")) & (moments.transform("nunique") >= 3)
+    if not last.any():
+        raise DataError("the next occasion needs a user with rows at 3 moments; none has")
+    return _divide(frame, np.where(last, _TEST, _TRAIN))
+
+
 def _starts(frame: pd.DataFrame, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The moment of each row, and that of each pair's first."""
     if "timestamp" not in frame:
@@ -141,8 +154,9 @@ PROTOCOLS: dict[str, Callable[[pd.DataFrame, int], Split]] = {
     "time": lambda frame, seed: by_time(frame),
     "cold-items": cold_items,
     "cold-users": cold_users,
+    "next-occasion": lambda frame, seed: next_occasion(frame),
 }
-IN_TIME = ("last-item", "time")  # the protocols that hold out later rows
+IN_TIME = ("last-item", "time", "next-occasion")  # the protocols that hold out later rows
 
 
 def _codes(frame: pd.DataFrame, *columns: str) -> np.ndarray:

@@ -21,6 +21,7 @@ from bpfis.model.system import System
 # Chains, warm-up sweeps and kept sweeps. A conjugate likelihood draws the user's vector exactly,
 # and under the softmax Newton's method starts it almost as well, so those need few.
 EXACT, CHOSEN, OTHER = (16, 3, 6), (4, 1, 3), (16, 8, 12)
+SWEEPS_AMONG_OFFERS = 15
 
 
 class OwnMoments:
@@ -58,6 +59,8 @@ def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = 
     )
     draws = posterior.numbers if members > 1 else [*range(count)]
     chain = users_chain(posterior, users, draws, False, latest)
+    if likelihood.in_sets and members > 1:
+        return _with_draws(posterior, chain)
     # What is kept are marginals, which would lose that this move's two parts cancel.
     unshifted = [kernel for kernel in chain.kernels if not isinstance(kernel, SittingShift)]
     chain.kernels = chain.kernels if latest is None else unshifted
@@ -84,6 +87,16 @@ def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = 
             sd = torch.where(like(known, sd), held, sd)
         marginals[site.name] = mean, sd if site.width else None
     return posterior.with_users(keys, hyper, marginals)
+
+
+def _with_draws(posterior: Posterior, chain: Chain) -> Posterior:
+    """A plain draw for each kept one. Marginals would lose how gates and weights go together."""
+    chain.warm_up(SWEEPS_AMONG_OFFERS)
+    keys, values = (
+        moved(x, posterior.design.device) for x in (chain.target.batch.keys, chain.state.values)
+    )
+    own: Marginals = {n: (values[n], None) for n, x in posterior.system.sites.items() if x.personal}
+    return posterior.with_users(keys, posterior.stacked_hyper, own)
 
 
 def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variational:

@@ -96,6 +96,12 @@ class Posterior(ABC):
     def stacked_means(self, keys: Keys) -> Values:
         """The hyperparameters, and each site's mean, with `averaged`'s members in dimension 1."""
         means = {name: mean for name, (mean, _) in self.averaged.marginals(keys).items()}
+        if attributes := self.design.attributes:
+            means |= {
+                n: attributes.centred(means[n])
+                for n in ("feature", "personal_weight")
+                if n in means
+            }
         return self.averaged.stacked_hyper | means
 
     def means(self, keys: Keys) -> list[Values]:
@@ -112,6 +118,7 @@ class Posterior(ABC):
             coordinates = (self.seed, name, keys[site.space], numbers, max(site.width, 1))
             if not site.width:
                 values[name] = (keyed_uniform(*coordinates)[..., 0] < mean).float()
+                values[name] = self.design.tied(values[name]) if name == "gate" else values[name]
             elif sd is not None:
                 values[name] = mean.addcmul(sd, torch.special.ndtri(keyed_uniform(*coordinates)))
         return {name: x.expand(-1, len(draws), *x.shape[2:]) for name, x in values.items()}
@@ -191,10 +198,11 @@ class Variational(Posterior):
     def marginals(
         self, keys: Keys, members: Tensor | None = None, places: Places | None = None
     ) -> Marginals:
-        guide = self.guide
+        rows = self.guide.parameters(keys, self.guide.rows(keys, places))
+        rows |= {"gate": self.design.tied(rows["gate"])} if "gate" in rows else {}
         return {
             name: (row[:, :1], row[:, 1:].exp()) if row.ndim > 1 else (row.sigmoid()[:, None], None)
-            for name, row in guide.parameters(keys, guide.rows(keys, places)).items()
+            for name, row in rows.items()
         }
 
     def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:

@@ -28,11 +28,12 @@ class Addend(Protocol):
     def grid_scores(self, past: Observations, users: Tensor, items: Tensor) -> Tensor: ...
 
 
-def _batches(posterior: Posterior, rows: Observations, draws: int) -> Iterator[Batch]:
+def batches(posterior: Posterior, rows: Observations, draws: int) -> Iterator[Batch]:
     """`rows` in order, in batches that stay small with so many draws side by side."""
     design, system = posterior.design, posterior.system
     cost = draws * (design.entry_counts(rows, system.listed_orders) + system.k).cumsum(0)
-    stops = (cost // CHUNK).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+    stops = (cost // CHUNK).unique_consecutive(return_counts=True)[1].cumsum(0)
+    stops = rows.whole_sets(stops).tolist()
     for start, stop in zip([0, *stops], stops, strict=False):
         yield make_batch(design, rows.between(start, stop), system.listed_orders)
 
@@ -47,7 +48,7 @@ def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values])
 def row_scores(posterior: Posterior, rows: Observations, addend: Addend | None = None) -> Tensor:
     """(rows,): the score at each member's mean, averaged over members."""
     parts = [torch.zeros(0, device=rows.user.device)]
-    for batch in _batches(posterior, rows, posterior.averaged.members):
+    for batch in batches(posterior, rows, posterior.averaged.members):
         parts.append(posterior.system.score(batch, posterior.stacked_means(batch.keys)).mean(1))
     total = torch.cat(parts)
     return total + addend.row_scores(rows, posterior.rows) if addend and len(rows) else total
@@ -57,7 +58,7 @@ def row_scores(posterior: Posterior, rows: Observations, addend: Addend | None =
 def score_draws(posterior: Posterior, rows: Observations, count: int) -> Tensor:
     """(rows, count)"""
     parts = [torch.zeros(0, count, device=rows.user.device)]
-    for batch in _batches(posterior, rows, count):
+    for batch in batches(posterior, rows, count):
         parts.append(posterior.system.score(batch, posterior.draws(batch.keys, [*range(count)])))
     return torch.cat(parts)
 
@@ -104,7 +105,7 @@ class Catalogue:
         """`chunks`, with the scope that gave the scores, if one did."""
         posterior, design = self.posterior, self.posterior.design
         # A gated feature outside the item can pair with the item's, which a grid does not list.
-        by_rows = queries.gated.entries or design.user_gated.entries
+        by_rows = (queries.gated.entries and not design.crossed) or design.user_gated.entries
         height = len(self.items) + design.features
         if not by_rows:
             cells = sum(sets.width for sets in self._items.sets.values())

@@ -32,8 +32,9 @@ from bpfis.model.system import System
 from bpfis.model.terms.parts import mean_effects
 from bpfis.model.terms.scoring import Scope
 
-# After SVI: so many chains, each on its own draw of the shared weights.
-CHAINS = 16
+# After SVI: so many chains, each on its own draw of the shared weights. After full chains, one
+# on each kept draw, up to the most.
+CHAINS, MOST_CHAINS = 16, 64
 # A run is followed by a longer while that would lower its probabilities' mean Monte Carlo error to
 # this, unless for all users it would visit more than so many entries of rows.
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
@@ -64,7 +65,8 @@ class Summary:
 
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
     """An effect matters when its size exceeds `epsilon`."""
-    draws = posterior.numbers if posterior.members > 1 else list(range(CHAINS))
+    kept = posterior.numbers[:: -(-posterior.members // MOST_CHAINS)]
+    draws = kept if posterior.members > 1 else list(range(CHAINS))
     chain, lengths, before = (
         users_chain(posterior, users, draws),
         [sweeps] if sweeps else SWEEPS,
@@ -129,7 +131,7 @@ def drawn_columns(
 def _population_choices(chain: Chain) -> Tensor | None:
     """(rows,): for implicit feedback, the choices expected of a user with no taste of their own."""
     target, state, values = chain.target, chain.state, dict(chain.state.values)
-    if not isinstance(target.likelihood, Softmax):
+    if not isinstance(target.likelihood, Softmax) or not target.likelihood.chooses:
         return None
     for site in (site for site in target.system.weights.values() if site.personal):
         values[site.name] = target.priors.of_weights(site, target.batch.keys[site.space], values)[0]

@@ -24,7 +24,9 @@ class Validation:
         """
         limit = (200 if slow else 2000) if likelihood is None else 200_000
         stride = -(-len(rows) * team.size // limit) or 1
-        self.rows = rows.take(torch.arange(0, len(rows), stride, device=rows.user.device))
+        number = torch.arange(len(rows), device=rows.user.device)
+        number = number if rows.choice is None else rows.sets.columns
+        self.rows = rows.take((number % stride == 0).nonzero()[:, 0])
         self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
         self.count = int(team.sum(rows.user.new_tensor(len(self.rows))))
 
@@ -40,11 +42,11 @@ class Validation:
     def running(self, posteriors: Iterable[Posterior]) -> Iterator[float]:
         """After each of some posteriors: the loss of the mean of their scores so far."""
         rows, total = self.rows, torch.zeros((), device=self.rows.user.device)
-        assert self.likelihood is not None and rows.response is not None
+        assert self.likelihood is not None
         for count, posterior in enumerate(posteriors, 1):
             total = total + row_scores(posterior, rows)
             given = {name: loc.mean(1) for name, (loc, _) in posterior.parameters(rows).items()}
-            yield self._mean(self.likelihood.loss(rows.response, total / count, given))
+            yield self._mean(self.likelihood.losses(rows, total / count, given))
 
     def _mean(self, losses: Tensor) -> float:
         total, count = self.team.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))]))

@@ -38,6 +38,8 @@ class Model:
             with plate(site.space):
                 cells = keys[site.space]
                 drawn[name] = pyro.sample(name, _selections(priors.rate(name, cells, hyper), cells))
+        if "gate" in drawn:  # among offers, one gate covers a column
+            drawn["gate"] = self.design.tied(drawn["gate"], -1)
 
         # Weights are Normal. Features' have the slab's prior, which by default is Normal too.
         for name, site in system.weights.items():
@@ -73,7 +75,8 @@ class Model:
     def samples_users(self) -> bool:
         """Whether Gibbs can draw each user's own variables, given everything that users share."""
         system = self.system
-        return system.network is None and self.design.owner is None and "items" in system.spaces
+        has_ids = "items" in system.spaces or system.likelihood.in_sets
+        return system.network is None and self.design.owner is None and has_ids
 
 
 class Plates:

@@ -17,7 +17,7 @@ from torch import Tensor
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal_guide import LiteralGuide
-from bpfis.model.priors import GATE_PRIOR, USED_PRIOR
+from bpfis.model.priors import ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR, GATE_PRIOR, USED_PRIOR
 from bpfis.model.selection import Selection
 from bpfis.model.story import Story
 
@@ -39,6 +39,8 @@ def literal_model(
     user_profile: Tensor | None = None,
     item_profile: Tensor | None = None,
     sitting: Tensor | None = None,
+    attribute: Tensor | None = None,
+    choice_set: Tensor | None = None,
 ) -> Tensor:
     """Draw responses and return their scores. user, item, rating: (rows,); x: (rows, features).
 
@@ -46,18 +48,25 @@ def literal_model(
     `user_profile` (users, size) and `item_profile` (items, size) sum up who rated what. `sitting`,
     (rows, sittings), marks those that hold each row. Under the softmax a user's rows are the items
     on offer, and `rating` counts the choices of each.
+
+    Under the logit, `choice_set` (rows,) numbers the sets from 0, and `rating` marks what was
+    chosen. `attribute` (features,) numbers each feature's column, with −1 for that of "none".
     """
     users = pyro.plate("users", story.users, dim=-2)
     features = pyro.plate("features", x.shape[1], dim=-1)
     user_ids = partial(_ids, story, "user", story.users, user, user_side, user_profile)
     item_ids = partial(_ids, story, "item", story.items, item, item_side, item_profile)
-    slab = _personal if story.slab == "personal" else _embedding
+    slab: Callable[..., Tensor] = _personal if story.slab == "personal" else _embedding
+    if story.slab == "attendance":
+        slab = partial(_attendance, attribute=attribute)
     score = slab(story, user, x, users, features, user_ids, item_ids)
     if sitting is not None:
         with pyro.plate("sittings", sitting.shape[1], dim=-1):
             sitting_bias = pyro.sample("sitting_bias", dist.Normal(0.0, story.sitting_scale))
         score = score + _sum(sitting_bias * sitting)
-    if len(x):
+    if story.likelihood == "logit":
+        _choose(_by_row(score), choice_set, rating)
+    elif len(x):
         _observe(story, _by_row(score), user, x, features, rating)
     return _by_row(score)
 
@@ -101,6 +110,68 @@ def _personal(
         score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1))
         score = score + _population(story, f"{name}_population", sets, x[:, parents].prod(1))
     return score
+
+
+def _attendance(
+    story: Story,
+    user: Tensor,
+    x: Tensor,
+    users: pyro.plate,
+    features: pyro.plate,
+    user_ids: Ids,
+    item_ids: Ids,
+    attribute: Tensor | None,
+) -> Tensor:
+    """Choices among offers, in which a user whose gate is off ignores the attribute."""
+    attribute = torch.arange(x.shape[1]) if attribute is None else attribute
+    attributes = pyro.plate("attributes", int(attribute.max()) + 1, dim=-1)
+    with pyro.plate("user_ids", story.users, dim=-1):
+        own_embedding = _table(pyro.sample("user_embedding", _vector(1.0, story.k)))
+
+    # Each user attends to some attributes. Those who do have weights around a common mean.
+    with attributes:
+        rate = _rate("rate", story.pi1, ATTENDANCE_PRIOR)
+    with users, attributes:
+        attends = pyro.sample("selected", Selection(rate))
+    selected = torch.where(attribute < 0, 1.0, attends[..., attribute])
+    with features:
+        mean = pyro.sample("mean", dist.Normal(0.0, story.mean_scale))
+        embedding = _table(pyro.sample("embedding", _vector(story.loading_scale, story.k)))
+    with users, features:
+        around = mean + own_embedding @ embedding.mT
+        weight = pyro.sample("weight", dist.Normal(around, story.weight_scale))
+    score = _sum((selected * weight)[..., user, :] * x)
+
+    # The heredity allows them some pairs, which "none" does not have.
+    offer = 1 - _sum(x[:, attribute < 0])
+    for name, parents, sets in _sets(story, x.shape[1]):
+        with sets:
+            rate = _rate(f"{name}_rate", story.pair_rate, ATTENDED_PAIR_PRIOR)
+            mean = pyro.sample(f"{name}_mean", dist.Normal(0.0, story.pair_mean_scale))
+        with users, sets:
+            coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
+            allowed = story.heredity.select([selected[..., parent] for parent in parents], coin)
+            used = pyro.sample(f"{name}_used", Selection(rate))
+            on = pyro.deterministic(f"{name}_selected", allowed * used, event_dim=0)
+            weight = pyro.sample(f"{name}_weight", dist.Normal(mean, story.pair_scale))
+        score = score + _sum((on * weight)[..., user, :] * x[:, parents].prod(1)) * offer
+
+    if story.items:
+        _, item_bias, item_embedding = item_ids()
+        score = score + item_bias + _sum(own_embedding[..., user, :] * item_embedding)
+    return score
+
+
+def _choose(score: Tensor, choice_set: Tensor | None, chosen: Tensor | None) -> None:
+    """One row of each set. score: (..., rows)"""
+    if choice_set is None:
+        raise ValueError("the logit needs choice_set")
+    offered = choice_set == choice_set.unique()[:, None]  # (sets, rows)
+    logits = torch.where(offered, score, -torch.inf)
+    picked = None if chosen is None else (offered * chosen).argmax(1)
+    with pyro.plate("choice_sets", len(offered), dim=-1):
+        logits = logits if score.ndim == 1 else logits.unsqueeze(-3)
+        pyro.sample("rating", dist.Categorical(logits=logits), obs=picked)
 
 
 def _embedding(

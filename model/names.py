@@ -8,11 +8,13 @@ LIKELIHOODS = {
     "ordinal": "likelihoods.ordinal:Ordinal",
     "bernoulli": "likelihoods.bernoulli:Bernoulli",
     "softmax": "likelihoods.softmax:Softmax",
+    "logit": "likelihoods.logit:Logit",
 }
 SLABS = {
     "embedding": "slabs:Slab",
     "independent": "slabs:Independent",
     "personal": "slabs:Personal",
+    "attendance": "attendance:Attendance",
 }
 SYSTEMS = {
     "bp-fm": "systems:BP_FM",

@@ -44,6 +44,10 @@ SHRUNK_RATE, QUIET_RATE = 1e-3, 1e-5
 # Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
 # triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
 GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
+# Among offers: those of the share of users who attend to an attribute, and who use a pair of them.
+# The second has no density, and so leaves room for a pair that everyone uses.
+ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR = (1.0, 1.0), (0.05, 1.0)
+TYPICAL_ATTENDANCE = 0.8  # where the first starts
 # Where many pairs matter, that prior gives way: its counts are multiplied and divided by e^density.
 # The density has an exponential prior with this mean, up to a cap.
 DENSITY_MEAN, MOST_DENSITY = 1.0, 4.0
@@ -67,7 +71,7 @@ class ScalePrior(NamedTuple):
         if not system.selects:
             return cls(0.0, site.scales[0], SCALE_STRENGTH[1])
         floor = site.floor * system.likelihood.floor_unit
-        return cls(floor, floor, SCALE_STRENGTH[ORDER[site.space]])
+        return cls(floor, max(floor, site.scales[0]), SCALE_STRENGTH[ORDER[site.space]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +113,7 @@ class Priors:
             hyper[f"{name}/density"] = zero.clone()
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
         gates = self.pi1[:, None].expand(self.slots("gate"), self.groups).clone()
+        gates = design.attributes.rates(gates) if design.attributes else gates
         membership = share.repeat(design.users if grouped else 0, 1)
         return hyper | {"gate/rate": gates, "group_share": share, "membership": membership}
 
@@ -198,7 +203,7 @@ class Priors:
             by_feature = (
                 self.learn_rates in ("feature", "gates") or len(self.pi1) > 1 or self.groups > 1
             )
-            return features if by_feature else 1
+            return features if by_feature or self.design.attributes else 1
         return features**2 if self.learn_rates == "feature" and name == "coin2" else 1
 
     def slot(self, name: str, keys: Tensor) -> Tensor:
@@ -215,6 +220,8 @@ class Priors:
         """
         if name in USED_ORDER or (name == "gate" and self.learn_rates == "gates"):
             first, second = GATE_PRIOR if name == "gate" else USED_PRIOR
+            if self.design.attributes:
+                first, second = ATTENDANCE_PRIOR if name == "gate" else ATTENDED_PAIR_PRIOR
             return on + first, count - on + second
         mean = like(self.pi1, on) if name == "gate" else self.pi2
         return on + RATE_STRENGTH * mean, count - on + RATE_STRENGTH * (1 - mean)

@@ -22,6 +22,8 @@ class Slab(Value):
     centred: ClassVar[tuple[str, ...]] = ("sitting", "feature_noise")
     # The sites whose scale may fall to next to nothing.
     shrunk: ClassVar[tuple[str, ...]] = ("feature_noise",)
+    # The sites whose prior stays as it starts.
+    fixed: ClassVar[tuple[str, ...]] = ()
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The prior of features' weights, with this mean and standard deviation.

@@ -38,16 +38,20 @@ class Story:
     offset: float = 0.0
     population_scale: float = 0.0  # of each feature's ungated effect; 0 leaves it out
     side_scale: float = 0.2  # of the biases and embeddings of features that have no gate
-    likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax"
-    slab: str = "embedding"  # or "personal": each user has their own weight under each selection
+    likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax", "logit"
+    slab: str = "embedding"  # or "personal", or for choices among offers "attendance"
     choices: int = 10  # that each user makes under the softmax, where they are not observed
     sitting_scale: float = 0.2  # of the bias of each sitting
     slope_scale: float = 0.2  # of the slopes of ids' priors on who rated what
+    # Under the attendance slab: of features' means and embeddings, and of pairs' means.
+    mean_scale: float = 3.0
+    loading_scale: float = 0.33
+    pair_mean_scale: float = 0.3
 
     def __post_init__(self) -> None:
-        if self.slab not in ("embedding", "personal"):
-            raise ValueError(f"slab is {self.slab!r}; it must be embedding or personal")
-        personal = self.slab == "personal"
+        if self.slab not in ("embedding", "personal", "attendance"):
+            raise ValueError(f"slab is {self.slab!r}; it must be embedding, personal or attendance")
+        personal = self.slab != "embedding"
         if self.pair_rate not in (None, 1) and not personal:
             raise ValueError("pair_rate is for the personal slab")
         defaults = {"pi1": 0.5, "pair_rate": 1.0, "pair_scale": 0.5, "heavy_tails": False}

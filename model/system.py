@@ -92,9 +92,8 @@ class System:
     @property
     def points(self) -> dict[str, float]:
         """The numbers that every row shares, and the scale of each one's Normal prior."""
-        return (
-            {} if self.likelihood.chooses else {"offset": OFFSET_SCALE}
-        ) | self.likelihood.points
+        cancels = self.likelihood.chooses or self.likelihood.in_sets
+        return ({} if cancels else {"offset": OFFSET_SCALE}) | self.likelihood.points
 
     @property
     def spaces(self) -> list[str]:

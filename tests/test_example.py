@@ -34,7 +34,9 @@ def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatc
     picture = tmp_path / "genres.png"
     monkeypatch.setattr("sys.argv", ["genres.py", "--sweeps", "40", "--out", str(picture)])
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "genres.py"))
-    real, shuffled = ((names[name]["taste"] != 0).mean() for name in ("both", "control"))
-    assert real > 0.03 and shuffled < real / 5
+    checks = names["study"].metrics["checks"]
+    real, shuffled = (sum(checks[name].values()) for name in ("discoveries", "control"))
+    assert checks["supported"] and real > 100 and shuffled < real / 10
+    assert checks["replication"]["low"] > 0.65
     assert {"Animation", "Horror"} <= set(names["table"].index[-5:])
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -105,11 +105,23 @@ def as_table(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def _outcomes(frame: pd.DataFrame, cutoff: int) -> dict[str, _Outcomes]:
+    if "hit" in frame:
+        found = {"log_probability": frame["log_probability"], "hit_rate": frame["hit"]}
+        return {n: _Outcomes(x.to_numpy(float), frame["user"].to_numpy()) for n, x in found.items()}
     if "error" in frame:
         found = {"rmse": frame["error"] ** 2, "log_density": frame.get("log_density")}
         found["interval_coverage"] = frame.get("covered")
         user = frame["user"].to_numpy()
         return {n: _Outcomes(x.to_numpy(float), user) for n, x in found.items() if x is not None}
+    if "repeat" in frame:
+        parts = {"full": frame, "repeat": frame[frame["repeat"]], "new": frame[~frame["repeat"]]}
+        return {
+            f"{kind}_ndcg@{cutoff}": _by_user(
+                part, "full_rank" if kind == "full" else "kind_rank", cutoff
+            )
+            for kind, part in parts.items()
+            if len(part)
+        }
     owners, users = pd.factorize(frame["user"])
     rank, full_rank = frame["rank"].to_numpy(float), frame["full_rank"].to_numpy(float)
     by_row = {
@@ -121,6 +133,13 @@ def _outcomes(frame: pd.DataFrame, cutoff: int) -> dict[str, _Outcomes]:
     by_user = {name: np.bincount(owners, by_row[name]) / np.bincount(owners) for name in by_row}
     by_user[f"full_ndcg@{cutoff}"] = metrics.ndcg_by_user(full_rank, cutoff, owners)
     return {name: _Outcomes(values, np.asarray(users)) for name, values in by_user.items()}
+
+
+def _by_user(frame: pd.DataFrame, rank: str, cutoff: int) -> _Outcomes:
+    owners, users = pd.factorize(frame["user"])
+    return _Outcomes(
+        metrics.ndcg_by_user(frame[rank].to_numpy(float), cutoff, owners), np.asarray(users)
+    )
 
 
 def _figure(metric: str, outcomes: _Outcomes) -> float:

@@ -13,7 +13,7 @@ from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import Columns, check_unused, judge_interactions
 from bpfis.data.encoding.shapes import check_join, feature_tables
 from bpfis.data.errors import DataError
-from bpfis.data.splits import Split, known_before
+from bpfis.data.splits import known_before
 from bpfis.data.tables.frames import Table, prepared
 
 _log = logging.getLogger("bpfis")
@@ -65,12 +65,15 @@ def features_of(
     return table.assign(**{role: [spelling[key_of(value)] for value in table[role]]})
 
 
-def before(table: pd.DataFrame, role: str, split: Split) -> pd.DataFrame:
-    """A long table, less the tags that give held-out rows away. Each id keeps a bare row."""
-    if table[role].is_unique:
+def before(table: pd.DataFrame, role: str, held: pd.DataFrame, ids: Any = None) -> pd.DataFrame:
+    """A long table, less the tags that give `held` rows away. Each id keeps a bare row.
+
+    `ids` is its column of the `role`'s ids, if that has another name.
+    """
+    ids, other = role if ids is None else ids, "user" if role == "item" else "item"
+    if table[ids].is_unique:
         return table
-    other, held = "user" if role == "item" else "item", split.held_out
-    tags = pd.DataFrame({role: table[role].map(key_of)})
+    tags = pd.DataFrame({role: table[ids].map(key_of)})
     if (column := match_column(table, NAMES[other][:2])) is not None:
         tags[other] = table[column].astype(object).map(key_of)
     if (column := match_column(table, NAMES["time"][:2])) is not None:
@@ -78,7 +81,7 @@ def before(table: pd.DataFrame, role: str, split: Split) -> pd.DataFrame:
     known = known_before(tags, held.assign(**{r: held[r].map(key_of) for r in ("user", "item")}))
     if known.all():
         return table
-    bare = table.loc[~table[role].isin(table[role][known]), [role]].drop_duplicates()
+    bare = table.loc[~table[ids].isin(table[ids][known]), [ids]].drop_duplicates()
     return pd.concat([table[known], bare])
 
 

@@ -1,6 +1,6 @@
 """Ranking held-out items with any scorer, and describing its lists."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ def rank_held_out(
     part: str = "test",
     seed: int = 0,
     max_users: int | None = None,
+    lists: "Lists | None" = None,
 ) -> pd.DataFrame:
     """Rank each held-out (user, item) pair of `part`, "test" or "validation".
 
@@ -32,15 +33,40 @@ def rank_held_out(
     `rank`, among the item and 99 negatives that depend on the seed and the split, not the scorer;
     `full_rank`, its place in the user's list of the whole catalogue. That list leaves out what the
     user is known to have (training items, and validation items when testing), and holds the
-    user's other held-out items. `max_users` ranks a random sample of the users.
+    user's other held-out items. `max_users` ranks a random sample of the users. `lists` collects
+    their top items on the way.
     """
     if part not in ("test", "validation"):
         raise ValueError(f"part must be 'test' or 'validation', not {part!r}")
-    if max_users is not None and max_users < 1:
-        raise ValueError(f"max_users must be 1 or more, not {max_users}")
     held = getattr(split, part)[["user", "item"]].drop_duplicates().reset_index(drop=True)
     if held.empty:
         raise DataError(f"the {part} part has no rows to rank")
+    known = pd.concat([split.train, split.validation]) if part == "test" else split.train
+    sampled, full = np.zeros((2, len(held)), dtype=np.int64)
+    for user, rows, targets, had, scores in scored_users(
+        scorer, held, known, catalogue, seed, max_users
+    ):
+        # A stream per user keeps the negatives the same whichever other users are ranked.
+        random = np.random.default_rng([seed, user])
+        sampled[rows], full[rows] = _ranks(scores, targets, had, random)
+        if lists is not None:
+            lists.add(scores, had)
+    train_rows = held["user"].map(split.train["user"].value_counts()).fillna(0).astype(np.int64)
+    ranks = held.assign(train_rows=train_rows, rank=sampled, full_rank=full)
+    return ranks[full > 0].reset_index(drop=True)
+
+
+def scored_users(
+    scorer: Scorer,
+    held: pd.DataFrame,
+    known: pd.DataFrame,
+    catalogue: Iterable[Any],
+    seed: int,
+    max_users: int | None,
+) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each user's number, rows of `held`, items there and in `known`, and scores of every item."""
+    if max_users is not None and max_users < 1:
+        raise ValueError(f"max_users must be 1 or more, not {max_users}")
     items = pd.Index(list(catalogue)).unique()
     targets = items.get_indexer(held["item"])
     if (targets < 0).any():
@@ -48,13 +74,10 @@ def rank_held_out(
         raise DataError(f"the held-out item {stray!r} is not in the catalogue")
     owners, distinct = pd.factorize(held["user"], sort=True)
     users = pd.Index(distinct.tolist())
-
-    known = pd.concat([split.train, split.validation]) if part == "test" else split.train
     known_by_user = _items_of(users, known, items)
     rows_by_user = _grouped(np.arange(len(held)), owners, len(users))
 
     chosen = np.sort(np.random.default_rng(seed).permutation(len(users))[:max_users])
-    sampled, full = np.zeros((2, len(held)), dtype=np.int64)
     item_ids, step = items.tolist(), max(1, CHUNK_CELLS // len(items))
     for start in range(0, len(chosen), step):
         chunk = chosen[start : start + step]
@@ -66,14 +89,7 @@ def rank_held_out(
             )
         for user, row in zip(chunk, scores, strict=True):
             rows = rows_by_user[user]
-            # A stream per user keeps the negatives the same whichever other users are ranked.
-            random = np.random.default_rng([seed, user])
-            sampled[rows], full[rows] = _ranks(row, targets[rows], known_by_user[user], random)
-
-    trained = users.get_indexer(split.train["user"])
-    train_rows = np.bincount(trained[trained >= 0], minlength=len(users))[owners]
-    ranks = held.assign(train_rows=train_rows, rank=sampled, full_rank=full)
-    return ranks[full > 0].reset_index(drop=True)
+            yield user, rows, targets[rows], known_by_user[user], row
 
 
 def _items_of(users: pd.Index, rows: pd.DataFrame, items: pd.Index) -> list[np.ndarray]:
@@ -103,31 +119,35 @@ def _ranks(
     )
 
 
-def list_metrics(
-    scorer: Scorer, split: Split, catalogue: Iterable[Any], cutoff: int
-) -> dict[str, float]:
-    """Of the test users' top N among the items that they do not have. Ties go to the first.
+class Lists:
+    """Test users' top N among the items that they do not have. Ties go to the first."""
 
-    catalogue_coverage@N is the share of the catalogue that is in someone's list.
-    popularity_bias@N is the lists' mean popularity over that of the users' test items, where an
-    item's is 1 + its training users, and users count alike. Above 1, lists are more mainstream.
-    """
-    items, users = pd.Index(list(catalogue)).unique(), pd.Index(split.test["user"].unique())
-    had = _items_of(users, pd.concat([split.train, split.validation]), items)
-    counts = split.train[["user", "item"]].drop_duplicates()["item"].value_counts()
-    popularity = 1 + counts.reindex(items, fill_value=0).to_numpy()
-    lists, step = [], max(1, CHUNK_CELLS // len(items))
-    for start in range(0, len(users), step):
-        scores = np.asarray(scorer(users[start : start + step].tolist(), items.tolist()), float)
-        for row, seen in zip(scores, had[start:], strict=False):
-            order = np.argsort(-row, kind="stable")
-            lists.append(order[~np.isin(order, seen)][:cutoff])
-    test = split.test[["user", "item"]].drop_duplicates()
-    chosen = pd.Series(popularity[items.get_indexer(test["item"])]).groupby(
-        test["user"].to_numpy(), sort=False
-    )
-    listed = np.mean([popularity[one].mean() for one in lists if len(one)])
-    return {
-        f"catalogue_coverage@{cutoff}": len(np.unique(np.concatenate(lists))) / len(items),
-        f"popularity_bias@{cutoff}": float(listed / chosen.mean().mean()),
-    }
+    def __init__(self, cutoff: int) -> None:
+        self.cutoff, self.tops = cutoff, list[np.ndarray]()
+
+    def add(self, scores: np.ndarray, had: np.ndarray) -> None:
+        unseen = np.delete(np.arange(len(scores)), had)
+        lower = np.nan_to_num(-scores[unseen].astype(float), nan=np.inf)
+        if len(unseen) > self.cutoff:
+            near = lower <= np.partition(lower, self.cutoff)[self.cutoff]
+            unseen, lower = unseen[near], lower[near]
+        self.tops.append(unseen[np.argsort(lower, kind="stable")[: self.cutoff]])
+
+    def metrics(self, split: Split, catalogue: Iterable[Any]) -> dict[str, float]:
+        """catalogue_coverage@N is the share of the catalogue that is in someone's list.
+
+        popularity_bias@N is the lists' mean popularity over that of the users' test items, where an
+        item's is 1 + its training users, and users count alike. Above 1, lists are more mainstream.
+        """
+        items = pd.Index(list(catalogue)).unique()
+        counts = split.train[["user", "item"]].drop_duplicates()["item"].value_counts()
+        popularity = 1 + counts.reindex(items, fill_value=0).to_numpy()
+        test = split.test[["user", "item"]].drop_duplicates()
+        chosen = pd.Series(popularity[items.get_indexer(test["item"])])
+        usual = chosen.groupby(test["user"].to_numpy(), sort=False).mean().mean()
+        listed = np.mean([popularity[one].mean() for one in self.tops if len(one)])
+        coverage = len(np.unique(np.concatenate(self.tops))) / len(items)
+        return {
+            f"catalogue_coverage@{self.cutoff}": coverage,
+            f"popularity_bias@{self.cutoff}": float(listed / usual),
+        }

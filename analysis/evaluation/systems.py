@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bpfis.analysis.evaluation.choices import evaluate_choices
 from bpfis.analysis.evaluation.comparison import (
     summarize,
     summarize_figures,
 )
 from bpfis.analysis.evaluation.inputs import before, features_of, interactions
-from bpfis.analysis.evaluation.ranking import list_metrics, rank_held_out
+from bpfis.analysis.evaluation.occasions import rank_next_occasion
+from bpfis.analysis.evaluation.ranking import Lists, rank_held_out
 from bpfis.analysis.metrics import least_liked
 from bpfis.data.datasets import Dataset
 from bpfis.data.encoding.interactions import Columns
@@ -46,14 +48,21 @@ def evaluate(
     `Recommender.fit` that say how to read a DataFrame.
 
     Each split's features are without the tags that its held-out users gave, or that came after a
-    split by time. Systems see columns user, item, rating and timestamp.
+    split by time. Systems see columns user, item, rating and timestamp. With `choice_set`, see
+    `evaluate_choices`.
     """
     if protocol not in PROTOCOLS:
         raise DataError(f"no protocol is named {protocol!r}; choose from {', '.join(PROTOCOLS)}")
     if not systems or not len(seeds):
         raise ValueError("evaluate needs at least one system and one seed")
     check_count("cutoff", cutoff)
+    if isinstance(data, Dataset) and data.choice_set:
+        data, columns = data.interactions, columns | {"choice_set": data.choice_set}
     asked = Columns.of(**columns)
+    if asked.choice_set is not None:
+        return evaluate_choices(
+            systems, data, (item_features, user_features), protocol, seeds, asked
+        )
     if isinstance(data, Dataset):
         rows = (data.implicit() if implicit else data).interactions
         names, rated = {"user": "user", "item": "item"}, "rating" in rows
@@ -69,8 +78,8 @@ def evaluate(
             liked = split.test["rating"] >= least_liked(rows["rating"])
             wanted = replace(split, test=split.test[liked])
         items, users = data.features(split.held_out) if isinstance(data, Dataset) else (None, None)
-        items = items if item_features is None else before(item_features, "item", split)
-        users = users if user_features is None else before(user_features, "user", split)
+        items = items if item_features is None else before(item_features, "item", split.held_out)
+        users = users if user_features is None else before(user_features, "user", split.held_out)
         listed = [] if items is None else items["item"].tolist()
         catalogue = [*listed, *rows["item"].unique()]
         if protocol == "cold-items":
@@ -83,8 +92,12 @@ def evaluate(
                 errors[name].append(_errors(fitted, split.test))
             if callable(fitted) or hasattr(fitted, "scores"):
                 scorer = fitted if callable(fitted) else partial(fitted.scores, rank_by="auto")
-                ranks[name].append(rank_held_out(scorer, wanted, catalogue, seed=seed))
-                lists[name].append(list_metrics(scorer, wanted, catalogue, cutoff))
+                if protocol == "next-occasion":
+                    ranks[name].append(rank_next_occasion(scorer, wanted, catalogue))
+                    continue
+                tops = Lists(cutoff)
+                ranks[name].append(rank_held_out(scorer, wanted, catalogue, seed=seed, lists=tops))
+                lists[name].append(tops.metrics(wanted, catalogue))
             elif name not in errors:
                 raise ValueError(f"the system {name!r} returned no scorer, nor a model of ratings")
     parts = [summarize(results, cutoff=cutoff) for results in (ranks, errors) if results]

@@ -23,6 +23,8 @@ from bpfis.analysis.tables.choose import (
     choose_users,
     evidence,
 )
+from bpfis.analysis.tables.explanation import KINDS
+from bpfis.analysis.tables.population import by_steps, discovered
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 
@@ -30,11 +32,7 @@ from bpfis.data.errors import DataError
 MAX_PAIRS = 300_000
 MAX_TRIPLES = 80_000
 MAX_PRIOR_PAIRS = 700_000
-MAX_TERMS, MAX_BECAUSE = 14, 3  # for each recommendation
-
-# A feature's reach counts the users with this much evidence on it, and needs this many of them
-# (or half of all users).
-ENOUGH_ROWS, ENOUGH_USERS = FEW_ROWS, 10
+MAX_TERMS, LEAST_TERM = 14, 0.05  # for each score; and in negligible effects
 
 # The page holds numbers as whole multiples of 1 / scale: what it shows, and no more.
 SCALES = {
@@ -54,6 +52,7 @@ SCALES = {
     "rows": 1,
     "rank": 1,
     "converged": 1,
+    "discovery": 1,
 }
 CELL = ["probability", "effect", "rows", "matters", "converged"]
 MORE = ["lower", "upper", "population", "total"]
@@ -65,7 +64,8 @@ class ReportData:
 
     `health` has (level, sentence) entries, of level ok, warning or verdict. `held` says how the
     users were chosen when they are fewer than `total_users`. `priors` maps a label to that fit's
-    (inclusion, pairs), and `comparison` is shown as it is.
+    (inclusion, pairs), and `comparison` is shown as it is. `population` is from `matters_to`, with
+    each row's `order`.
     """
 
     title: str
@@ -74,6 +74,12 @@ class ReportData:
     inclusion: pd.DataFrame
     pairs: pd.DataFrame
     triples: pd.DataFrame | None = None
+    population: pd.DataFrame
+    conclusion: Sequence[str] = ()
+    selects: bool = True  # or else it makes no discoveries
+    liked: float | None = None  # the least rating that the lists count as a like
+    by_guide: bool = False  # whether scores are from the guide, and tables from the sampler
+    held_out: bool = False  # whether lists leave out rows that the fit did not see
     recommendations: pd.DataFrame
     explanations: pd.DataFrame
     total_users: int
@@ -83,6 +89,8 @@ class ReportData:
     membership: pd.DataFrame | None = None
     priors: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]] | None = None
     comparison: pd.DataFrame | None = None
+    part_worths: pd.DataFrame | None = None  # the population's, for choice sets
+    importance: pd.DataFrame | None = None
 
 
 def write_report(data: ReportData, path: str | os.PathLike[str]) -> None:
@@ -102,46 +110,24 @@ def write_report(data: ReportData, path: str | os.PathLike[str]) -> None:
         scratch.write_text(page, "utf-8", errors="replace")
 
 
-def feature_reach(inclusion: pd.DataFrame) -> pd.DataFrame:
-    """What each feature is to everyone, and to whom it is something else; most telling first.
-
-    Of the `users` with enough evidence on a feature, its personal effect more likely than not
-    matters to `up` in one direction and to `down` in the other. With the `population`'s effect, it
-    `raises` some users' scores and `lowers` others'. `known` is false with too few such users.
-    """
-    known = inclusion[evidence(inclusion) >= ENOUGH_ROWS]
-    matters, up = known["matters"] > 0.5, known["effect"] >= 0
-    counts = {"users": 1, "up": matters & up, "down": matters & ~up}
-    counts |= {"raises": known["total"] > 0, "lowers": known["total"] < 0}
-    by_feature = known.assign(**counts, size=known["total"].abs()).groupby("feature", observed=True)
-    table = by_feature[list(counts)].sum().join(by_feature[["population", "total", "size"]].mean())
-    table = table.reindex(pd.Index(inclusion["feature"].unique().tolist(), name="feature"))
-    ends = inclusion.filter(regex="^population_").groupby(inclusion["feature"], observed=True)
-    table = table.join(ends.mean())
-    table["known"] = table["users"] >= min(ENOUGH_USERS, inclusion["user"].nunique() / 2)
-    return table.sort_values("size", ascending=False, kind="stable").reset_index()
-
-
-def _by_steps(inclusion: pd.DataFrame) -> pd.DataFrame:
-    """With a number's effects all for one typical step of it, so that features compare."""
-    totals = inclusion.filter(regex="^(population|total)")
-    return inclusion.assign(**totals.mul(inclusion.get("unit", 1), axis=0))
-
-
 def _content(data: ReportData) -> dict[str, Any]:
-    if data.inclusion.empty:
-        raise DataError("the report needs at least one user and one feature")
     for level, _ in data.health:
         if level not in ("ok", "warning", "verdict"):
             raise DataError(f"a health entry is (level, sentence), and {level!r} is not a level")
-    data, priors = replace(data, inclusion=_by_steps(data.inclusion)), data.priors or {}
+    data, priors = replace(data, inclusion=by_steps(data.inclusion)), data.priors or {}
     names = [data.inclusion["feature"], *(fit[0]["feature"] for fit in priors.values())]
     features = _index(list(dict.fromkeys(f for column in names for f in column.unique().tolist())))
-    pack = _Pack(_index(data.inclusion["user"].unique().tolist()), features)
-    users = choose_users(data.inclusion, pairs=data.pairs)
+    held = data.inclusion if len(features) else data.recommendations
+    pack = _Pack(_index(held["user"].unique().tolist()), features)
+    users = choose_users(data.inclusion, pairs=data.pairs) if len(features) else []
     shown = choose_features(data.inclusion, users=users, pairs=data.pairs)
-    detail = [*CELL, "coin"]
+    detail, negligible = [*CELL, "coin", "discovery"], data.inclusion.attrs.get("epsilon") or 0.1
+
+    def marked(table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(discovery=discovered(table) & data.selects)
+
     content = {
+        "conclusion": list(data.conclusion),
         "summary": [[str(label), str(text)] for label, text in data.summary.items()],
         "health": [[level, str(sentence)] for level, sentence in data.health],
         "users": [str(user) for user in pack.users],
@@ -152,8 +138,8 @@ def _content(data: ReportData) -> dict[str, Any]:
             "users": pack.users.get_indexer(users).tolist(),
             "features": features.get_indexer(shown).tolist(),
         },
-        "inclusion": pack.selections(data.inclusion, ["feature"], [*CELL, *MORE]),
-        "pairs": pack.selections(data.pairs, PAIR, detail, MAX_PAIRS),
+        "inclusion": pack.selections(marked(data.inclusion), ["feature"], [*detail, *MORE]),
+        "pairs": pack.selections(marked(data.pairs), PAIR, detail, MAX_PAIRS),
         "priors": [
             {
                 "label": str(label),
@@ -162,14 +148,17 @@ def _content(data: ReportData) -> dict[str, Any]:
             }
             for label, (inclusion, pairs) in priors.items()
         ],
-        "reach": _records(feature_reach(data.inclusion).astype({"feature": str})),
-        "negligible": data.inclusion.attrs.get("epsilon") or 0.1,
-        "enoughRows": ENOUGH_ROWS,
-        **_recommendations(data, pack),
+        "population": _records(data.population),
+        "negligible": negligible,
+        "enoughRows": FEW_ROWS,
+        "liked": data.liked,
+        "byGuide": data.by_guide,
+        "heldOut": data.held_out,
+        **_recommendations(data, pack, LEAST_TERM * negligible),
     }
     if data.triples is not None:
         keys = [*PAIR, "feature_c"]
-        content["triples"] = pack.selections(data.triples, keys, detail, MAX_TRIPLES)
+        content["triples"] = pack.selections(marked(data.triples), keys, detail, MAX_TRIPLES)
     if data.group_rates is not None:
         columns = ["group", "feature", "rate", "users"]
         content["rates"] = _records(
@@ -186,12 +175,17 @@ def _content(data: ReportData) -> dict[str, Any]:
             "metric": str(data.curves.attrs.get("metric", "score")),
             "best": None if best is None else int(best),
         }
+    if data.part_worths is not None and data.importance is not None:
+        content["offers"] = {
+            "worths": _records(data.part_worths),
+            "importance": _records(data.importance),
+        }
     if data.comparison is not None:
         content["comparison"] = _as_text(data.comparison)
     return content | {"bytes": pack.compressed()}
 
 
-def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
+def _recommendations(data: ReportData, pack: "_Pack", least: float) -> dict[str, Any]:
     held = data.recommendations[pack.users.get_indexer(data.recommendations["user"]) >= 0]
     owner = pack.users.get_indexer(held["user"])
     order = np.lexsort((held["rank"].to_numpy(float), owner))
@@ -203,28 +197,21 @@ def _recommendations(data: ReportData, pack: "_Pack") -> dict[str, Any]:
     if keys.has_duplicates:
         raise DataError("the recommendations give a user the same item twice")
     explained = keys.get_indexer(pd.MultiIndex.from_frame(terms[["user", "item"]]))
-    shown, because = ranked[["rank", "score"]].assign(title=titles.to_numpy()), None
-    if "choose" in terms:
-        one_in = 1 / ranked["choose"].clip(lower=1e-12)
-        shown = shown.assign(like=ranked["like"].to_numpy(), one_in=one_in.to_numpy())
-        of_choice = terms["kind"].isin(["history", "popularity"]).to_numpy()
-        named = terms["choose"].where(of_choice & (terms["term"] != "other ratings"), 0)
-        leads = named.groupby(explained).rank(method="first", ascending=False) <= MAX_BECAUSE
-        leads = (leads & (named > 0)).to_numpy()
-        because = pack.table(terms.loc[leads, ["term", "kind"]], explained[leads], len(ranked))
-        terms, explained = terms[~of_choice], explained[~of_choice]
-    size = terms["contribution"].abs().groupby(explained)
-    largest = size.rank(method="first", ascending=False).to_numpy() <= MAX_TERMS
+    shown = ranked.filter(["rank", "score", "like", "reason"]).assign(title=titles.to_numpy())
+    if "choose" in ranked:
+        shown["one_in"] = 1 / ranked["choose"].clip(lower=1e-12)
+    # A taste is named only if it counts, and if the reader can look it up under Population.
+    size, taste = terms["contribution"].abs(), terms["kind"].isin(KINDS.values())
+    named = ~taste | ((size >= least) & terms["term"].isin(data.population["feature"]))
+    named &= size.where(named).groupby(explained).rank("first", ascending=False) <= MAX_TERMS
+    columns = ["term", "kind", "contribution"] + ["probability"] * bool(
+        terms["probability"].count()
+    )
+    table = pack.table(terms[columns], np.where(named, explained, -1), len(ranked))
+    left_out = explained[~named & (explained >= 0)]
     return {
         "recommendations": pack.table(shown, owner, len(pack.users)),
-        "because": because,
-        "terms": pack.table(
-            terms[["term", "kind", "probability", "contribution", "population"]],
-            explained,
-            len(ranked),
-            limit=int((largest & (explained >= 0)).sum()),
-            priority=largest.astype(float),
-        ),
+        "terms": table | {"omitted": np.bincount(left_out, minlength=len(ranked)).tolist()},
     }
 
 
@@ -246,6 +233,7 @@ class _Pack:
         values = [v for v in [*values, "expected"] if v in frame and frame[v].notna().any()]
         rows = evidence(frame)
         priority = rows / (rows + HALF_WEIGHT_ROWS) * (1 + frame["matters"].to_numpy(float))
+        priority += 2 * np.asarray(frame.get("discovery", 0))
         owner = self.users.get_indexer(frame["user"])
         return self.table(frame[values], owner, len(self.users), codes, limit, priority)
 

@@ -4,10 +4,13 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const MAX_USERS = 6;
 const MAX_FEATURES = 12;
+const FEW = 3; // rows
+const MOST_NAMED = 12; // in one sentence
 const BLUES = [[239, 246, 252], [227, 238, 249], [192, 216, 237], [82, 157, 204], [8, 48, 107]];
 const DIVERGING = [[179, 88, 6], [253, 184, 99], [250, 250, 250], [178, 171, 210], [84, 39, 136]];
 // The features follow the compared users until the reader has `picked` some.
-const state = { section: "", user: data.opening.users[0], picked: false, ...data.opening };
+// `unknown` is a user whom a link asks for in vain, and `toggled` names what they opened or closed.
+const state = { user: data.opening.users[0] ?? 0, unknown: null, picked: false, toggled: new Set(), ...data.opening };
 let bytes;
 
 // Reading the packed tables
@@ -82,9 +85,10 @@ function shade(share, scale = BLUES) {
   return `background:rgb(${colour});color:${light ? "black" : "white"}`;
 }
 
-/** Columns are {head, cell(row), text?, style?(row)}; the first names the row. */
+/** Columns are {head, cell(row), text?, minor?, style?(row)}; the first names the row.
+ * A narrow window has no room for the minor ones. */
 function table(label, columns, rows, rowClass = () => "") {
-  const kind = (column, i) => (i === 0 || column.text ? "" : "number");
+  const kind = (column, i) => (i === 0 || column.text ? "" : "number") + (column.minor ? " minor" : "");
   const line = (row) =>
     el("tr", { class: rowClass(row) }, columns.map((column, i) => {
       const attributes = { class: kind(column, i), style: column.style?.(row) ?? "" };
@@ -95,88 +99,112 @@ function table(label, columns, rows, rowClass = () => "") {
   return scrolling(label, el("table", {}, el("thead", {}, el("tr", {}, head)), body));
 }
 
+function toggle(name, on) {
+  state.toggled[on ? "add" : "delete"](name);
+  remember();
+}
+
+/** Make the address keep whether a <details> is as it `usually` is. */
+function kept(details, name, usually = false) {
+  details.open = usually !== state.toggled.has(name);
+  details.ontoggle = () => details.isConnected && toggle(name, details.open !== usually);
+  return details;
+}
+
 /** A table that starts with its first rows, and a button for the rest. */
 function longTable(first, label, columns, rows, rowClass) {
-  let shown = table(label, columns, rows.slice(0, first), rowClass);
-  if (rows.length <= first) return shown;
-  const all = `Show all ${count(rows.length)}`;
-  const button = el("button", { type: "button", class: "more", "aria-expanded": false }, all);
-  button.onclick = () => {
-    const open = button.getAttribute("aria-expanded") === "false";
-    const next = table(label, columns, open ? rows : rows.slice(0, first), rowClass);
-    shown.replaceWith(next);
-    shown = next;
+  if (rows.length <= first) return table(label, columns, rows, rowClass);
+  const [holder, button] = [el("div", {}), el("button", { type: "button", class: "more" })];
+  const draw = () => {
+    const open = state.toggled.has(label);
+    holder.replaceChildren(table(label, columns, open ? rows : rows.slice(0, first), rowClass));
     button.setAttribute("aria-expanded", open);
-    button.textContent = open ? `Show the first ${first}` : all;
-    if (!open) button.scrollIntoView({ block: "nearest" });
+    button.textContent = open ? `Show the first ${first}` : `Show all ${count(rows.length)}`;
   };
-  return [shown, button];
+  button.onclick = () => {
+    toggle(label, !state.toggled.has(label));
+    draw();
+    if (!state.toggled.has(label)) button.scrollIntoView({ block: "nearest" });
+  };
+  draw();
+  return [holder, button];
 }
 
 // One user
 
+/** 3 with enough rows, or with a few that make it likely; 2 with a few; 1 with one or two. */
+function support(row) {
+  const rows = evidence(row);
+  return rows >= data.enoughRows || (rows >= FEW && row.matters > 0.5) ? 3 : rows >= FEW ? 2 : Math.sign(rows);
+}
+
 function selections(source, noun, first) {
   const title = `${noun}s`;
   const rows = rowsOf(source, state.user);
-  const seen = (row) => evidence(row) > 0;
-  rows.sort((a, b) => seen(b) - seen(a) || b.matters - a.matters || Math.abs(b.effect) - Math.abs(a.effect));
+  rows.sort((a, b) => support(b) - support(a) || b.matters - a.matters || Math.abs(b.effect) - Math.abs(a.effect));
   const columns = present([
     { head: noun, cell: (row) => nameOf(row) + star(row) },
-    { head: "Selected", cell: (row) => percent(row.probability) },
-    source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin) },
-    { head: "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
-    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population) },
-    source.columns.total && { head: "Total", cell: (row) => effect(row.total) },
+    { head: data.offers ? "Attends" : "Selected", cell: (row) => percent(row.probability) },
+    source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin), minor: true },
+    { head: data.offers ? "Worth if so" : "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
+    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population), minor: true },
+    source.columns.total && { head: "Total", cell: (row) => effect(row.total), minor: true },
     { head: "Rows", cell: (row) => count(row.rows) },
-    source.columns.expected && { head: "Expected", cell: (row) => fixed(row.expected, 1) },
-    { head: "Matters", cell: (row) => (seen(row) ? meter(row.matters) : "no evidence") },
+    source.columns.expected && { head: "Expected", cell: (row) => fixed(row.expected, 1), minor: true },
+    { head: "Matters", cell: (row) => (support(row) ? meter(row.matters) : "no evidence") },
   ]);
   const omitted = source.omitted[state.user];
   return [
     el("h3", {}, title),
     rows.length
-      ? longTable(first, title, columns, rows, (row) => (seen(row) ? "" : "unseen"))
+      ? longTable(first, title, columns, rows, (row) => (support(row) < 3 ? "weak" : ""))
       : note("None for this user."),
     omitted && note(`To keep the file small, it leaves out this user's ${plural(omitted, `weakest ${noun.toLowerCase()}`)}.`),
   ];
 }
 
+function discoveries() {
+  const found = present([data.inclusion, data.pairs, data.triples]).flatMap((source) => rowsOf(source, state.user))
+    .filter((row) => row.discovery).sort((a, b) => b.matters - a.matters);
+  if (!found.length) return "No taste of this user's is sure enough to be a discovery.";
+  return `Discoveries: ${listed(found.map((row) => `${nameOf(row)}${star(row)} (${signed(row.effect, 2)})`))}.`;
+}
+
 const PLAIN = {
-  baseline: "the starting score",
-  user: "this user's general level",
+  baseline: "the average score",
+  user: "their general level",
   item: "the item's general appeal",
   "user × item": "how similar users take to it",
-  network: "the network",
-  sitting: "this user's usual sitting",
-  scale: "bending the sum onto the rating scale",
+  scale: "the limits of the rating scale",
 };
-const plainName = (row) => PLAIN[row.kind] ?? row.term;
+const TASTES = ["feature", "pair", "triple"];
+const plainName = (row) => PLAIN[row.kind] ?? (TASTES.includes(row.kind) ? `their own view of ${row.term}` : row.term);
 
-/** The largest reasons for and against, among those that tell this item from another. */
-function reasons(terms) {
-  const telling = terms.filter((row) => !["baseline", "user", "sitting", "scale"].includes(row.kind));
-  const least = Math.max(Math.abs(telling[0]?.contribution ?? 0) / 10, 0.005);
-  const say = (sign, most) => listed(telling.filter((row) => sign * row.contribution >= least)
-    .slice(0, most).map((row) => `${plainName(row)} (${signed(row.contribution, 2)})`));
-  const [up, down] = [say(1, 3), say(-1, 2)];
-  return [up ? `Raised most by ${up}.` : "Nothing about this item raises it.", down && ` Lowered by ${down}.`];
+/** The largest parts for and against, and any taste that the item's reason names. */
+function reasons(terms, reason) {
+  const parts = terms.filter((row) => row.kind !== "baseline");
+  const least = Math.max(Math.abs(parts[0]?.contribution ?? 0) / 10, 0.005);
+  const cited = (row) => row.kind === "feature" && /favour (?:a higher |a lower )?(.*?)(?:; and it is on the rise)?$/.exec(reason)?.[1] === row.term;
+  const say = (sign) => listed(parts.filter((row) => sign * row.contribution > 0)
+    .filter((row, place) => (place < 3 && Math.abs(row.contribution) >= least) || cited(row))
+    .map((row) => `${plainName(row)} (${signed(row.contribution, 2)})`));
+  const [up, down] = [say(1), say(-1)];
+  return [up ? `Raised most by ${up}.` : "Nothing raises it above the average.", down && ` Lowered most by ${down}.`];
 }
 
-/** Why a model of ratings lists an item: it is likely to be chosen, and then to be liked. */
-function chances({ index, like, one_in }) {
-  const leads = rowsOf(data.because, index);
-  const rated = leads.filter((row) => row.kind === "history").map((row) => row.term.replace("rated ", ""));
-  const why = [rated.length && `they rated ${listed(rated)}`, rated.length < leads.length && "it is popular"];
-  const next = `The chance that it is their next choice is about 1 in ${count(+one_in.toPrecision(2))}`;
-  return el("p", { class: "lead" }, `Listed because ${present(why).join(", and ")}. `,
-    `${next}, and that they would then like it, ${percent(Math.min(like, 0.99))}.`);
+/** The list's own reason; and for ratings, the two chances that order it. */
+function listing({ reason, like, one_in }) {
+  const chances = one_in != null && ` The chance that it is their next choice is about 1 in ${count(+one_in.toPrecision(2))},`
+    + ` and that they would then like it, ${percent(Math.min(like, 0.99))}.`;
+  return (reason || chances) && el("p", { class: "lead reason" }, reason && `The reason given to them: “${reason}”.`, chances);
 }
 
-function explanation({ index, score, title }) {
+function explanation({ index, score, title, reason }) {
   const terms = rowsOf(data.terms, index);
   if (!terms.length) return note("The report holds no explanation of this score.");
-  terms.sort((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
-  const lead = el("p", { class: "lead" }, data.because && "The predicted rating: ", reasons(terms));
+  const size = (row) => (row.kind === "baseline" ? Number.MAX_VALUE : Math.abs(row.contribution));
+  terms.sort((a, b) => size(b) - size(a));
+  const lead = el("p", { class: "lead parts" }, reasons(terms, reason));
   const omitted = data.terms.omitted[index];
   const rest = Math.round(1000 * terms.reduce((sum, term) => sum - term.contribution, score));
   if (omitted || rest) {
@@ -185,37 +213,48 @@ function explanation({ index, score, title }) {
     terms.push({ term: omitted ? plural(omitted, "smaller term") : gap, contribution: rest / 1000 });
   }
   terms.push({ term: "Score", total: true });
-  const columns = [
+  const columns = present([
     { head: "Term", cell: plainName },
-    { head: "Selected", cell: (row) => percent(row.probability) },
-    { head: "Everyone", cell: (row) => effect(row.population) },
-    { head: "This user", cell: (row) => row.population != null && effect(Math.round(1000 * (row.contribution - row.population)) / 1000) },
+    data.terms.columns.probability && { head: "Selected", cell: (row) => percent(row.probability) },
     { head: "Adds", cell: (row) => (row.total ? fixed(score, 3) : effect(row.contribution)) },
-  ];
+  ]);
   return [lead, table(`Why ${title}`, columns, terms, (row) => (row.total ? "total" : ""))];
 }
 
 function showUser(user) {
   state.user = (user + data.users.length) % data.users.length;
+  state.unknown = null;
+  $("#user").className = "";
   fill("#user-name", `User ${data.users[state.user]}`);
   fill("#find output");
   remember();
+  fill("#found", data.features.length && discoveries());
   fill("#features", selections(data.inclusion, "Feature", 10));
   fill("#pairs", selections(data.pairs, "Pair", 8));
   fill("#triples", data.triples && selections(data.triples, "Triple", 5));
   const items = rowsOf(data.recommendations, state.user).map((item, i) =>
-    el("details", i ? {} : { open: "" },
+    kept(el("details", {},
       el("summary", {},
         el("span", { class: "title" }, `${item.rank}. ${item.title}`),
         el("span", { class: "number" }, fixed(item.score, 3))),
-      data.because && chances(item),
-      explanation(item)));
-  const order = data.because && note("In order of the chance that they choose an item and like it. The number is the predicted rating.");
+      listing(item),
+      explanation(item)), `item ${item.rank}`, !i));
+  const order = note(`Items that they have not had${data.heldOut ? ", in the training rows or the held-out ones" : ""}.`,
+    data.liked != null && ` They are in order of the chance that the user chooses one and likes it, which means a rating of ${+data.liked.toPrecision(3)} or more. The number is the predicted rating.`,
+    data.byGuide && " Scores are from the variational fit, so a view in them can differ from the sampler's figures for that feature, which are the surer.");
   fill("#recommendations", items.length ? [order, items] : note("None for this user."));
   const groups = data.membership ? rowsOf(data.membership, state.user) : [];
   const likely = groups.filter((row) => row.probability > 0).sort((a, b) => b.probability - a.probability);
   $("#membership").hidden = !likely.length;
   fill("#membership", "Belongs to ", likely.map((row) => `group ${row.group} (${percent(row.probability)})`).join(", "), ".");
+}
+
+const noUser = (id) => `This report holds no user “${id}”.`;
+
+function showUnknown(id) {
+  state.unknown = id;
+  $("#user").className = "unknown";
+  fill("#user-name", noUser(id));
 }
 
 /** Call `found` with the user whose id is typed in the form; it may return a complaint. */
@@ -226,7 +265,7 @@ function finder(form, found) {
     const folded = (text) => text.trim().toLowerCase();
     let user = data.users.indexOf(typed);
     if (user < 0) user = data.users.findIndex((id) => folded(id) === folded(typed));
-    const complaint = user < 0 ? `This report holds no user “${typed}”.` : found(user);
+    const complaint = user < 0 ? noUser(typed) : found(user);
     form.querySelector("output").textContent = complaint ?? "";
     if (!complaint) form.elements.user.value = "";
   };
@@ -268,7 +307,7 @@ function panel(fit, user, limit, context = "") {
       el("tbody", {}, state.features.map((a) => el("tr", {}, label("row", a), state.features.map((b) => cell(a, b)))))));
   };
   const matters = [...cells.values()].some((row) => row.feature == null && row.matters > 0.5);
-  return el("div", { class: "panel" },
+  return el("div", { class: "panel", style: `--columns:${state.features.length}` },
     square("", name, (row) => shade(row.probability),
       (row) => [el("b", {}, percent(row.probability) + star(row)), " ", el("span", {}, rowsText(row))]),
     square("effects", `${name}: effects`, (row) => shade(0.5 + weighted(row) / limit / 2, DIVERGING),
@@ -301,6 +340,7 @@ function follow() {
 }
 
 function compare(users) {
+  fill("#absent");
   state.users = users;
   if (!state.picked) follow();
   showComparison();
@@ -355,36 +395,51 @@ function choice(name, code) {
 
 // The population and the fit
 
-function showReach() {
-  const rows = data.reach.filter((row) => row.known);
-  const top = (worth, say) => listed(rows.filter((row) => worth(row) > 0).sort((a, b) => worth(b) - worth(a)).slice(0, 3).map(say));
-  const shared = (sign) => top((row) => (row[sign > 0 ? "population_lower" : "population_upper"] ?? row.population) * sign - data.negligible / 2, (row) => `${row.feature} (${signed(row.population, 2)})`);
-  const differing = top((row) => (row.up + row.down) / (row.users + 10), (row) => row.feature);
-  fill("#reach-lead",
-    shared(1) && `For everyone, scores are raised most by ${shared(1)}. `,
-    shared(-1) && `For everyone, they are lowered most by ${shared(-1)}. `,
-    differing ? `Users differ most on ${differing}.` : "No user clearly differs from the rest on any feature.");
-  const sample = (kind) => el("span", { class: "meter sample" }, segment(1, kind));
-  fill("#reach-rule",
-    `A feature is judged on this report's users who have ${data.enoughRows} or more rows of evidence on it. `,
-    "Everyone is its effect on the scores of a user with no taste of their own. Personal is the mean of what these users' tastes add, and Total the two together; ",
-    "the total raises some users' scores and lowers others'. ",
-    "Differ is the share whose own effect more likely than not matters:",
-    sample("up"), "above everyone's", sample("down"), "below it");
-  const bar = (row) => el("span", { class: "meter wide" }, segment(row.up / row.users), segment(row.down / row.users, "down"));
+const TO = { everyone: "everyone", both: "everyone; some differ", some: "some", nobody: "nobody", unclear: "unclear" };
+
+function population(noun, order) {
+  const rows = data.population.filter((row) => row.order === order);
+  const differing = (row) => row.above + row.below;
+  const line = (head, kinds, worth, say) => {
+    const those = rows.filter((row) => kinds.includes(row.matters_to)).sort((a, b) => worth(b) - worth(a));
+    const more = those.length > MOST_NAMED && ` and ${count(those.length - MOST_NAMED)} more`;
+    return [el("dt", {}, `${head} (${count(those.length)})`), el("dd", {}, those.slice(0, MOST_NAMED).map(say).join(", ") || "None", more)];
+  };
+  const bar = (row) => el("span", { class: "meter wide" }, segment(row.above / row.users), segment(row.below / row.users, "down"));
   const columns = [
-    { head: "Feature", cell: (row) => row.feature },
-    { head: "Everyone", cell: (row) => effect(row.population) },
-    { head: "Personal", cell: (row) => effect(row.total - row.population) },
-    { head: "Total", cell: (row) => effect(row.total) },
-    { head: "Raises for", cell: (row) => count(row.raises) },
-    { head: "Lowers for", cell: (row) => count(row.lowers) },
-    { head: "Of users", cell: (row) => count(row.users) },
-    { head: "Differ", cell: (row) => [bar(row), percent((row.up + row.down) / row.users)], text: true },
+    { head: noun, cell: (row) => row.feature },
+    { head: "Matters to", cell: (row) => TO[row.matters_to], text: true },
+    { head: "Everyone", cell: (row) => (row.population == null ? "—" : [effect(row.population), interval({ lower: row.population_lower, upper: row.population_upper })]) },
+    { head: "Users", cell: (row) => count(row.users) },
+    { head: "Differ", cell: (row) => (row.users ? [bar(row), count(differing(row))] : "—"), text: true },
   ];
-  const unknown = data.reach.filter((row) => !row.known).map((row) => row.feature);
-  fill("#reach", rows.length && longTable(15, "Features", columns, rows),
-    unknown.length && el("div", { id: "reach-unknown" }, el("h3", {}, "Too few users have evidence to say"), note(unknown.join(" · "))));
+  const users = (row) => row.users;
+  return rows.length && el("div", { id: `population-${order}` },
+    el("h3", {}, `${noun}s`),
+    el("dl", { class: "whom" },
+      line("To everyone", ["everyone", "both"], (row) => Math.abs(row.population), (row) => `${row.feature} (${signed(row.population, 2)})`),
+      line("To some", ["some", "both"], (row) => differing(row) / (row.users + 10), (row) => `${row.feature} (${count(differing(row))} of ${plural(row.users, "user")})`),
+      line("To nobody", ["nobody"], users, (row) => row.feature),
+      line("Unclear", ["unclear"], users, (row) => row.feature)),
+    longTable(order === 1 ? 12 : 6, `${noun}s in the population`, columns, rows));
+}
+
+/** For choice sets: the attributes by importance, and the worth of each of their levels. */
+function attributes({ worths, importance }) {
+  const share = (row) => [percent(row.importance), el("small", {}, `${percent(row.lower)} to ${percent(row.upper)}`)];
+  return el("div", { id: "population-1" },
+    el("h3", {}, "Attributes"),
+    table("Attributes", [
+      { head: "Attribute", cell: (row) => row.attribute },
+      { head: "Attended to by", cell: (row) => meter(row.attended), text: true },
+      { head: "Importance", cell: share },
+    ], [...importance].sort((a, b) => b.importance - a.importance)),
+    el("h3", {}, "Part-worths"),
+    longTable(24, "Part-worths", [
+      { head: "Feature", cell: (row) => row.feature },
+      { head: "Attribute", cell: (row) => row.attribute, text: true },
+      { head: "Mean worth", cell: (row) => [effect(row.part_worth), interval(row)] },
+    ], worths));
 }
 
 function showGroups() {
@@ -442,33 +497,67 @@ function showFit() {
 
 // The view is kept in the address, so that it survives a reload and can be linked to
 
+/** The section at the top of the window, and the share of it that is above. */
+function place() {
+  const sections = [...document.querySelectorAll("section:not([hidden])")];
+  const section = sections.findLast((one) => one.getBoundingClientRect().top <= 60);
+  if (!section || !scrollY) return ["", scrollY / $("header").offsetHeight];
+  return [section.id, -section.getBoundingClientRect().top / section.offsetHeight];
+}
+
 function remember() {
-  const view = new URLSearchParams({ user: data.users[state.user] });
+  if (state.recalling) return;
+  const [section, above] = place();
+  const view = new URLSearchParams({ user: state.unknown ?? data.users[state.user] });
   for (const user of state.users) view.append("compare", data.users[user]);
   for (const code of state.features) view.append(state.picked ? "feature" : "shown", data.features[code]);
-  history.replaceState(null, "", `#${state.section}?${view}`);
+  for (const name of state.toggled) view.append("toggled", name);
+  view.set("at", +above.toFixed(5));
+  history.replaceState(null, "", `#${section}?${view}`);
 }
 
 function recall() {
   const [section, query = ""] = location.hash.slice(1).split("?");
   const view = new URLSearchParams(query);
   const codes = (name, names) => [...new Set(view.getAll(name))].map((text) => names.indexOf(text)).filter((code) => code >= 0);
-  state.section = section;
+  const absent = (name) => view.getAll(name).filter((id) => !data.users.includes(id));
+  const unknown = query ? absent("user")[0] : state.unknown;
+  state.recalling = true;
   if (query) {
     state.user = codes("user", data.users)[0] ?? state.user;
-    state.users = codes("compare", data.users).slice(0, MAX_USERS);
+    // A link that was typed names only what it cares about.
+    if (view.has("at") || view.has("compare")) state.users = codes("compare", data.users).slice(0, MAX_USERS);
     state.picked = view.has("feature");
     state.features = codes(state.picked ? "feature" : "shown", data.features).slice(0, MAX_FEATURES);
+    state.toggled = new Set(view.getAll("toggled"));
     if (!state.features.length) follow();
   }
   showUser(state.user);
+  if (unknown != null) showUnknown(unknown);
   showComparison();
-  if (query) document.getElementById(section)?.scrollIntoView();
+  fill("#absent", absent("compare").map(noUser).join(" "));
+  fill("#shared", ["Feature", "Pair", "Triple"].map((noun, i) => (data.offers && !i ? attributes(data.offers) : population(noun, i + 1))));
+  if (data.rates) showGroups();
+  for (const id of ["help", "picker", "rules"]) kept($(`#${id}`), id);
+  kept($("#about"), "about", innerWidth > 700);
+  const target = section ? document.getElementById(section) : $("header");
+  if (view.has("at") && target) scrollTo(0, (section && scrollY + target.getBoundingClientRect().top) + view.get("at") * target.offsetHeight);
+  else if (section) target?.scrollIntoView();
+  state.recalling = false;
+  remember();
 }
 
 async function start() {
   fill("#alert");
   bytes = await unpack();
+  const lists = !data.offers || data.recommendations.starts.at(-1);
+  for (const other of document.querySelectorAll(`${data.offers ? ".tastes" : ".offers"}, .lists`)) {
+    other.hidden = !(lists && other.matches(".lists"));
+  }
+  const [verdict, ...checks] = data.conclusion;
+  fill("#verdict", verdict);
+  $("#verdict").hidden = !verdict;
+  fill("#conclusion", checks.map((text) => el("li", {}, text)));
   fill("#summary", data.summary.map(([label, text]) => el("div", {}, el("dt", {}, label), el("dd", {}, text))));
   fill("#held", data.users.length < data.totalUsers
     ? `This report holds ${count(data.users.length)} of ${plural(data.totalUsers, "user")}${data.held ? `: ${data.held.replace(/\.$/, "")}` : ""}.`
@@ -483,20 +572,26 @@ async function start() {
     state.picked = false;
     compare(state.users);
   };
-  showReach();
   showFit();
-  if (data.rates) showGroups();
   if (data.comparison) {
     const { head, numeric, rows } = data.comparison;
     const columns = head.map((name, i) => ({ head: name, cell: (row) => row[i], text: !numeric[i] }));
     fill("#comparison", table("Comparison of priors", columns, rows));
   }
-  for (const [id, shown] of [["groups", data.rates], ["priors", data.priors.length || data.comparison]]) {
+  const optional = { compare: data.features.length, population: data.features.length, groups: data.rates, priors: data.priors.length || data.comparison };
+  for (const [id, shown] of Object.entries(optional)) {
     $(`#${id}`).hidden = $(`nav [href="#${id}"]`).hidden = !shown;
   }
   $("main").hidden = false;
+  history.scrollRestoration = "manual";
   recall();
   onhashchange = recall;
+  let waiting;
+  onscroll = () => {
+    // Browsers limit how often the address may change.
+    clearTimeout(waiting);
+    waiting = setTimeout(remember, 100);
+  };
 }
 
 start().catch((error) => {

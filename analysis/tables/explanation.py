@@ -34,6 +34,9 @@ def _explain(selections: Selections, rows: Observations) -> pd.DataFrame:
     # Every explanation has these rows, though some systems have no such term.
     always = dict.fromkeys(("item", "user × item"), torch.zeros(len(rows), 1))
     parts = always | posterior.system.parts(batch, means)
+    if posterior.design.attributes:  # what all of a user's offers have in common changes no choice
+        unused = () if "item" in posterior.system.weights else ("item", "user × item")
+        parts = {name: x for name, x in parts.items() if name not in ("baseline", *unused)}
     # The part of a feature's or a set's contribution that every user gets.
     ungated = tuple(
         t for t in posterior.system.terms if all(x.order and not x.gated for x in t.left)
@@ -50,6 +53,7 @@ def _explain(selections: Selections, rows: Observations) -> pd.DataFrame:
             of_all = shared[name].mean(1) if name in shared else 0 * amount
             frames.append(_frame(KINDS[order], entries.rows, names, amount, chance))
             frames[-1]["population"] = of_all.double().cpu().numpy()
+            frames[-1] = frames[-1][entries.weights.cpu().numpy() != 0]  # as a context has, alone
         elif name in batch.sums:
             entries = batch.entries(name)
             names = labels.sides[batch.keys["sides"][entries.columns].cpu().numpy()]

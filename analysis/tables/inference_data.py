@@ -65,6 +65,10 @@ CHOICES = (
     "Each row is one choice, among the user's own items and a fixed sample of the others; the "
     "history's weights are left out. What is observed is the log of the item's number of choices."
 )
+AMONG_OFFERS = (
+    "Each row is one choice, and what is observed is the place in its set of what was chosen. "
+    "`effect` is the part-worth if it is attended to, and `population` is the mean of those."
+)
 
 
 def inference_data(
@@ -100,6 +104,7 @@ def inference_data(
         "conditioned_on": JOINT if logs else CONDITIONED if gibbs else UNCONDITIONED,
         "likelihood": type(tracer.likelihood).__name__.lower(),
     } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
+    attrs |= {"choices": AMONG_OFFERS} if tracer.likelihood.in_sets else {}
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
     if complaint := disagreement(groups["posterior"]) if gibbs else UNCONDITIONED:
@@ -154,7 +159,9 @@ def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) 
     each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
     scored = rows
     if alternatives := posterior.system.likelihood.alternatives(posterior.rows):
-        scored += alternatives * (rows if posterior.rows.side.entries else len(users))
+        scored += alternatives * len(
+            posterior.rows.queries[posterior.rows.index_of(users)[1]].unique()
+        )
     # What is kept, the prior's chain included; or, with few draws, what one sweep holds.
     sweep = scored * max(chains, PRIOR_WIDTH) * (posterior.system.k + 1)
     numbers = max((chains + 1) * draws * each, sweep)

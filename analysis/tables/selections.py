@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from bpfis.analysis.tables.labels import Labels
+from bpfis.analysis.tables.part_worths import PartWorths
 from bpfis.analysis.tables.totals import Totals
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
-from bpfis.inference.mcmc.tally import NEGLIGIBLE, TOLERATED
+from bpfis.inference.mcmc.tally import INTERVAL_Z, NEGLIGIBLE, TOLERATED
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.threads import side_by_side
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
-from bpfis.model.sparse.design import Observations, set_members
+from bpfis.model.sparse.design import Observations, set_keys, set_members
 from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.terms.scoring import SELECTIONS, USED
 
@@ -32,6 +33,7 @@ TOTALS = [f"{name}{end}" for name in ("population", "total") for end in ("", "_l
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
 COLUMNS += ["lower", "upper", "sign", *TOTALS, "mcse", "converged"]
 IN_UNITS = ["effect", "lower", "upper", *TOTALS]
+FDR = 0.1  # at which studies and reports make discoveries
 MOST_DOUBT = 1.5  # of one discovery, in multiples of the false-discovery rate
 
 
@@ -66,9 +68,11 @@ class Selections:
         return user_chunks(self.posterior, summary.SMALL_CHUNK if small else summary.CHUNK)
 
     @cached_property
-    def _totals(self) -> Totals | None:
+    def totals(self) -> Totals | PartWorths | None:
         """The paper's preset has no ungated term that could take up a feature's effect."""
         posterior = self.posterior
+        if posterior.design.attributes:
+            return PartWorths(posterior)
         has_terms = posterior.design.features and "items" in posterior.system.spaces
         return Totals(posterior) if has_terms else None
 
@@ -151,9 +155,14 @@ class Selections:
                 "that one table holds; ask for fewer users at a time"
             )
         columns = self.columns(users, order)
-        if order == 1 and self._totals:
+        if order == 1 and self.totals:
             sets = {n: self.columns(users, n) for n in self.posterior.system.orders}
-            columns |= self._totals.columns(users.unique(), sets | {1: columns})
+            columns |= self.totals.columns(users.unique(), sets | {1: columns})
+        if order == 1 and (crossed := self.posterior.design.crossed):  # it counts only in its pairs
+            alone = columns["key"] % size >= size - crossed
+            columns |= {
+                n: columns[n].masked_fill(alone, 0) for n in ("matters", *IN_UNITS) if n in columns
+            }
         if features is not None and order > 1:
             columns = self._among(columns, users, features, order)
         elif features is not None or order > 1:
@@ -182,6 +191,8 @@ class Selections:
         """Every set among `features`. One that no row holds follows its parents and the prior."""
         posterior, size = self.posterior, self.posterior.design.features
         users, features = users.unique(), features.unique()
+        if attributes := posterior.design.attributes:  # "none" is in no pair
+            features = features[features != attributes.none]
         # One row for each user, holding all these features, has a cell for every set among them.
         row = torch.arange(len(users), device=users.device).repeat_interleave(len(features))
         holding = Sparse.from_entries(row, features.repeat(len(users)), None, (len(users), size))
@@ -192,7 +203,8 @@ class Selections:
         keys, rule = batch.keys[CELLS[order]], posterior.system.heredity
         draws = posterior.draws(summary.owned_keys(posterior.design, batch.keys), list(range(16)))
         first = self.columns(users, 1)
-        first = {name: x.view(len(users), size)[:, features].flatten() for name, x in first.items()}
+        place = torch.searchsorted(first["key"], batch.keys["cells"])
+        first = {name: x[place] for name, x in first.items()}
         gates = first["probability"]
         coin = posterior.model.priors.rate(SELECTIONS[order], keys, draws).mean(1).expand(len(keys))
         on = (rule or STRONG).select(list(gates[batch.parents(order)]), coin)
@@ -208,6 +220,19 @@ class Selections:
         held = torch.isin(found["key"], keys)
         place = torch.searchsorted(keys, found["key"][held])
         return {name: columns[name].index_copy(0, place, found[name][held]) for name in columns}
+
+    def with_whole_effects(self, table: pd.DataFrame, order: int) -> pd.DataFrame:
+        """A table of sets, whose `population` is what the scores say, and not one term of them."""
+        if not self.totals or table.empty:
+            return table
+        features = pd.Index(self.labels.features)
+        members = [torch.tensor(features.get_indexer(table[name])) for name in NAMES[order]]
+        keys, place = set_keys(members, len(features)).unique(return_inverse=True)
+        mean, error = (
+            x[place] * self.labels.spread for x in self.totals.of_sets(keys.numpy(), order)
+        )
+        ends = {"population_lower": -INTERVAL_Z * error, "population_upper": INTERVAL_Z * error}
+        return table.assign(population=mean, **{name: mean + x for name, x in ends.items()})
 
     def membership(self, users: Tensor) -> np.ndarray:
         """(users, groups), for sorted users."""

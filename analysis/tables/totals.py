@@ -9,6 +9,7 @@ for every user and row.
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -45,7 +46,7 @@ class Totals:
         self.k = system.k if ids.user_item(system.k) in terms else 0
 
         rows, weight = _reference(posterior)
-        x = sparse.hstack([_scipy(posterior.design.gated(rows)), np.ones((len(rows), 1))], "csr")
+        x = sparse.hstack([to_scipy(posterior.design.gated(rows)), np.ones((len(rows), 1))], "csr")
         weighted = sparse.csr_array(x.multiply(weight[:, None]))
         self.gram = (x.T @ weighted).toarray()
         self.contrast = _contrast(self.gram, posterior.design.gated_field.cpu().numpy())
@@ -58,10 +59,35 @@ class Totals:
 
         # Items differ for other reasons too, and a feature gets its own items' luck.
         residual = mean_score - x[:, :-1] @ (regression @ (weighted.T @ mean_score))
-        item = np.unique(rows.item.cpu().numpy(), return_inverse=True)[1]
-        by_item = sparse.csr_array((np.ones(len(item)), (item, np.arange(len(item))))) @ weighted
+        by_item = _by_item(rows) @ weighted
         spread = weight @ (residual - weight @ residual) ** 2
-        self.luck = spread * ((self.solve @ (by_item.T @ by_item).toarray()) * self.solve).sum(1)
+        self.item_gram = (by_item.T @ by_item).toarray()
+        self.luck = spread * ((self.solve @ self.item_gram) * self.solve).sum(1)
+        self.rows, self.weight, self.weighted, self.by_item = rows, weight, weighted, by_item
+        self.residual, self.spread = residual - weight @ residual, spread
+
+    def of_sets(self, keys: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
+        """What each of some sets adds beyond its features, and the standard error of that.
+
+        It is the set's slope when it alone joins the regression; NaN where the features say it all.
+        """
+        design = self.posterior.design
+        held, matrix = design.sets_in(design.gated(self.rows), order)
+        place = pd.Index(held.cpu().numpy()).get_indexer(keys)
+        z = sparse.hstack([to_scipy(matrix), sparse.csr_array((len(self.rows), 1))], "csc")[
+            :, place
+        ]
+        weighted = sparse.csr_array(z.multiply(self.weight[:, None]))
+        products = (self.weighted.T @ z).toarray()
+        slopes = _regression(self.gram)[0] @ products
+        fitted = np.vstack([slopes, products[-1] - self.gram[-1, :-1] @ slopes])
+        whole = weighted.multiply(z).sum(0)
+        left = whole - (products * fitted).sum(0)
+        left = np.where(left > 1e-6 * whole, left, np.nan)
+        by_item = _by_item(self.rows) @ weighted
+        luck = by_item.power(2).sum(0) - 2 * ((self.by_item.T @ by_item).toarray() * fitted).sum(0)
+        luck += (self.item_gram @ fitted * fitted).sum(0)
+        return weighted.T @ self.residual / left, np.sqrt(self.spread * luck.clip(0)) / left
 
     def _values(self, batch: Batch) -> Values:
         keys = {space: keys for space, keys in batch.keys.items() if space not in CELLS.values()}
@@ -93,7 +119,7 @@ class Totals:
             shared += (part @ table.reshape(len(table), -1)).reshape(shared.shape)
             means.append(table[:, self.means, 0].mean(1))
             for order, parts in found.items():
-                product = (part @ _scipy(batch.entries(SETS[order]))).tocoo()
+                product = (part @ to_scipy(batch.entries(SETS[order]))).tocoo()
                 keys = batch.keys[SETS[order]].cpu().numpy()
                 parts.append((keys[product.col], product.row, product.data))
         sets = {}
@@ -173,6 +199,12 @@ def _reference(posterior: Posterior) -> tuple[Observations, np.ndarray]:
     return replace(rows, user=torch.full_like(rows.user, -1)), weight / weight.sum()
 
 
+def _by_item(rows: Observations) -> sparse.csr_array:
+    """(items, rows): it adds up the rows of each item."""
+    item = np.unique(rows.item.cpu().numpy(), return_inverse=True)[1]
+    return sparse.csr_array((np.ones(len(item)), (item, np.arange(len(item)))))
+
+
 def _regression(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What turns the weighted products of `x` with a score into slopes; and which features vary."""
     mean = gram[-1, :-1]
@@ -207,7 +239,7 @@ def _moments(table: Columns) -> tuple[np.ndarray, np.ndarray]:
     ) * effect**2
 
 
-def _scipy(matrix: Sparse) -> sparse.csr_array:
+def to_scipy(matrix: Sparse) -> sparse.csr_array:
     parts = (matrix.weights.double(), matrix.columns, matrix.starts)
     arrays = tuple(part.contiguous().cpu().numpy() for part in parts)
     return sparse.csr_array(arrays, (len(matrix), matrix.width))

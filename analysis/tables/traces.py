@@ -44,10 +44,15 @@ class Tracer:
 
         # The paper's preset fits implicit feedback to negatives that are not kept: no response.
         self.observed, self.points = rows.response, torch.arange(len(rows), device=users.device)
+        self.outcome = None  # what is observed of a choice that falls on each row
         if self.likelihood.chooses:
-            self.popularity = posterior.item_counts[rows.item].float().log()
+            self.outcome = posterior.item_counts[rows.item].float().log()
+        elif self.likelihood.in_sets:
+            sets = rows.sets.columns
+            self.outcome = 1 + self.points - torch.searchsorted(sets, sets)
+        if self.outcome is not None:
             self.points = chosen_rows(self.batch)
-            self.observed = self.popularity[self.points]
+            self.observed = self.outcome[self.points]
         self.pair_keys = self._best_pairs()
         self.pairs = set_members(self.pair_keys, self.batch.features, 2)
 
@@ -125,6 +130,7 @@ class Tracer:
             else:
                 rate = priors.rate(name, keys, shared).expand(len(keys), chains)
                 values[name] = bernoulli(rate, self.rng)[copy]
+                values[name] = priors.design.tied(values[name]) if name == "gate" else values[name]
         return values
 
     def _one_chain(self, parts: Iterable[Values], draws: int) -> Trace:
@@ -141,13 +147,13 @@ class Tracer:
                 seen["selected"] = values["gate"].int()
         if len(self.pair_keys):
             seen["pair_selected"] = self._pair_selections(values, pairs).int()
-        if not likelihood.chooses:  # a user's bias cancels in a softmax
+        if self.outcome is None:  # a user's bias cancels in a softmax
             seen["user_bias"] = values["user"][..., 0].clone()
         if self.observed is not None:
             given = (self.batch, score, likelihood.parameters(self.batch, values))
             seed = int(torch.randint(2**62, (), generator=self.rng, device=score.device))
             drawn = likelihood.sample(*given, seed)
-            seen["predicted"] = self.popularity[drawn] if likelihood.chooses else drawn
+            seen["predicted"] = drawn if self.outcome is None else self.outcome[drawn]
             seen["density"] = likelihood.log_prob(*given)[self.points]
         return seen
 
@@ -156,6 +162,8 @@ class Tracer:
         system, features, seen = self.system, self.posterior.design.features, {}
         if "population" in values and features:
             seen["population"] = values["population"][..., 0]
+        if attributes := self.posterior.design.attributes:
+            seen["population"] = attributes.centred(values["feature"][..., 0])
         if "pair_population" in values and len(self.pair_keys):
             place = torch.searchsorted(self.batch.keys["pairs"], self.pair_keys)
             seen["pair_population"] = values["pair_population"][place, :, 0]

@@ -6,27 +6,19 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from bpfis.analysis import evaluation
-from bpfis.analysis.baselines import biases, popularity
-from bpfis.analysis.evaluation.inputs import interactions
-from bpfis.analysis.evaluation.systems import System
 from bpfis.analysis.tables.selections import discoveries
-from bpfis.cli.flags import ROLES
 from bpfis.cli.outputs import check_writable, taking_turns
 from bpfis.cli.setting_flags import chosen_settings
-from bpfis.data import datasets
-from bpfis.data.columns import NAMES, find_column, folded, match_column, renamed
-from bpfis.data.encoding.interactions import Columns
-from bpfis.data.errors import DataError, warn
-from bpfis.data.splits import IN_TIME
-from bpfis.data.tables import read_table, write_csv
+from bpfis.cli.tables import column_keywords, feature_files, main_file, table_file
+from bpfis.data.columns import find_column, match_column, renamed
+from bpfis.data.errors import DataError
+from bpfis.data.tables import write_csv
 from bpfis.fitting import planning
 from bpfis.fitting.devices import worker_device
 from bpfis.fitting.tables import fit_tables
@@ -38,66 +30,6 @@ from bpfis.storage.checkpoint import discard
 from bpfis.storage.shards import PATTERN, file_of, files, homes
 
 USERS_AT_A_TIME = 10_000
-ID_HEADERS = {"user", "item", *(n for n in NAMES["user"] + NAMES["item"] if n.endswith("id"))}
-QUOTED = {"": None, "yes": True, "no": False}
-SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
-
-
-def _table(options: Namespace, path: str, main: bool = True) -> pd.DataFrame:
-    """A file, read as the flags say. Only a `main` table takes --columns that name no file."""
-    columns = _flag_for(options, "columns", path, main)
-    separator = _flag_for(options, "separator", path)
-    if (quoted := _flag_for(options, "quoted", path)) not in QUOTED:
-        raise DataError(f"--quoted is {quoted!r}; it must be yes or no")
-    table = read_table(
-        path,
-        columns=columns.split(",") if columns else None,
-        header=not columns,
-        separator=SEPARATORS.get(separator, separator) or None,
-        quoted=QUOTED[quoted],
-        encoding=_flag_for(options, "encoding", path) or None,
-    )
-    if columns and {*map(folded, table[:1].to_numpy().ravel())} & ID_HEADERS:
-        warn(table, "left out its first row, a header, for which --columns stands")
-        return table[1:]
-    return table
-
-
-def _flag_for(options: Namespace, flag: str, path: str, shared: bool = True) -> str:
-    """The value of a flag of the form [FILE=]VALUE that holds for `path`."""
-    tables = [getattr(options, name, None) for name in ("ratings", "pairs", "validation")]
-    tables += [file for name in ("items", "users") for file in getattr(options, name, None) or ()]
-    common, own = "", ""
-    for given in getattr(options, flag):
-        name, _, value = given.rpartition("=")
-        named = [
-            file
-            for file in tables
-            if file and name and Path(name) in (Path(file), Path(Path(file).name))
-        ]
-        if name and not named:
-            raise DataError(f"--{flag} {given}: {name} is not one of this command's tables")
-        if path in named:
-            own = value
-        elif shared and not name:
-            common = given
-    return own or common
-
-
-def _tables(options: Namespace, paths: list[str] | None) -> list[pd.DataFrame] | None:
-    return [_table(options, path, main=False) for path in paths] if paths else None
-
-
-def _columns(options: Namespace) -> dict[str, Any]:
-    """The flags about columns, as keywords of a fit."""
-    columns = {role: getattr(options, f"{role}_column") for role in ROLES}
-    columns |= {name: getattr(options, name) for name in ("context", "unrated", "skip_missing")}
-    weight = options.weight_column
-    if options.event_weights:
-        if weight is None:
-            raise DataError("--event-weights needs --weight-column, the column of the events")
-        weight = {weight: dict(options.event_weights)}
-    return columns | {"kinds": dict(options.kinds or ()), "weight": weight}
 
 
 @contextmanager
@@ -136,11 +68,11 @@ def _fit(options: Namespace, out: Path, settings: dict[str, Any]) -> None:
     with _workers(settings) as distributed:
         fitted = fit_tables(
             Settings(**settings),
-            options.ratings if folder else _table(options, options.ratings),
-            _tables(options, options.items),
-            _tables(options, options.users),
-            validation=_table(options, options.validation) if options.validation else None,
-            **_columns(options),
+            main_file(options),
+            feature_files(options, options.items),
+            feature_files(options, options.users),
+            validation=table_file(options, options.validation) if options.validation else None,
+            **column_keywords(options),
             progress=not options.quiet,
             checkpoint=checkpoint,
             distributed=distributed,
@@ -166,8 +98,10 @@ def update(options: Namespace) -> None:
     with taking_turns(Path(options.out)):
         model = load(options.path, device=options.device)
         check_writable(Path(options.out), options.overwrite)
-        rows = _table(options, options.ratings) if options.ratings else None
-        model.update(rows, _tables(options, options.items), _tables(options, options.users))
+        rows = table_file(options, options.ratings) if options.ratings else None
+        model.update(
+            rows, feature_files(options, options.items), feature_files(options, options.users)
+        )
         model.save(options.out)
     print(f"Saved {options.out}", file=sys.stderr)
 
@@ -197,9 +131,11 @@ def predict(options: Namespace) -> None:
     table, found = None, []
     for number, path in enumerate(paths):
         model = load(path, device=options.device)
-        table = _table(options, options.pairs) if table is None else table
+        table = table_file(options, options.pairs) if table is None else table
         pairs, columns = table, {}
-        for role, fitted in zip(("user", "item"), model.columns["column"], strict=False):
+        kinds = model.columns.drop_duplicates("kind").set_index("kind")["column"]
+        for role in (role for role in ("user", "item") if f"{role} id" in kinds):
+            fitted = kinds[f"{role} id"]
             given = getattr(options, f"{role}_column")
             columns[role] = find_column(pairs, role, given or match_column(pairs, [fitted]))
             if given:
@@ -289,66 +225,3 @@ def report(options: Namespace) -> None:
     check_writable(out, options.overwrite)
     model.report(out, options.user)
     print(f"Wrote {out}", file=sys.stderr)
-
-
-def evaluate(options: Namespace) -> None:
-    if (options.ratings is None) == (options.dataset is None):
-        raise DataError("give either a file of interactions or --dataset")
-    if any(len(paths or ()) > 1 for paths in (options.items, options.users)):
-        raise DataError("evaluate takes one table of item features and one of user features")
-    settings, columns = chosen_settings(options), _columns(options)
-    kinds = columns["kinds"]
-    if options.dataset:
-        data = datasets.load(options.dataset, options.data_dir, options.mirror)
-        rated = "rating" in data.interactions and not options.implicit
-    else:
-        table = _table(options, options.ratings)
-        _, names, rated = interactions(table, Columns.of(**columns), False, options.implicit)
-        roles = {folded(names[role]): role for role in ("user", "item")}
-        kinds = {roles.get(folded(column), column): kind for column, kind in kinds.items()}
-
-    def system(name: str) -> System:
-        chosen: dict[str, Any] = settings | {"model": name}
-        chosen |= {} if rated else {"likelihood": "softmax"}
-        Recommender(**chosen)  # a bad setting fails before any fit
-
-        def fitted(train: pd.DataFrame, items: Any, users: Any, seed: int) -> Recommender:
-            model = Recommender(progress=not options.quiet, seed=seed, **chosen)
-            if options.protocol not in IN_TIME:
-                # Rows are held out from all times, so a user's latest say no more than others.
-                train = train.drop(columns="timestamp", errors="ignore")
-            weight = columns["weight"] or ("plays" if options.dataset == "lastfm" else None)
-            reading = {"context": options.context, "kinds": kinds, "weight": weight}
-            reading["skip_missing"] = options.skip_missing
-            reading |= {"response": "rating", "unrated": []} if rated else {}
-            return model.fit(train, items, users, **reading)
-
-        return fitted
-
-    systems: dict[str, System] = {"popularity": popularity}
-    systems |= {"biases": biases} if rated else {}
-    systems |= {name: system(name) for name in settings.get("model", ["bp-fm"])}
-    systems |= {name: _imported(name) for name in options.scorer}
-    summary = evaluation.evaluate(
-        systems,
-        data if options.dataset else table,
-        item_features=_table(options, options.items[0], False) if options.items else None,
-        user_features=_table(options, options.users[0], False) if options.users else None,
-        protocol=options.protocol,
-        seeds=options.seeds,
-        cutoff=options.cutoff,
-        implicit=not rated,
-        **columns,
-    )
-    write_csv(summary, sys.stdout)
-
-
-def _imported(name: str) -> System:
-    module, _, function = name.partition(":")
-    sys.path.append(os.getcwd())
-    try:
-        return getattr(import_module(module), function)
-    except (AttributeError, ImportError) as error:
-        raise DataError(f"--scorer {name}: {error}; the form is MODULE:FUNCTION") from error
-    finally:
-        sys.path.pop()

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.WARNING if getattr(options, "quiet", False) else logging.INFO)
     try:
-        home = options.command if options.command in ("run", "study") else "commands"
+        home = options.command if options.command in ("run", "study", "evaluate") else "commands"
         with warnings.catch_warnings():
             warnings.showwarning = warn_once
             getattr(import_module(f"bpfis.cli.{home}"), options.command)(options)

@@ -17,8 +17,22 @@ DATASETS = (
     "movielens-1m",
     "movielens-25m",
     "anime",
+    "camera",
+    "yogurt",
+    "cracker",
+    "train",
+    "grocery",
 )
-PROTOCOLS = ("leave-one-out", "random", "last-item", "time", "cold-items", "cold-users")
+PROTOCOLS = (
+    "leave-one-out",
+    "random",
+    "last-item",
+    "time",
+    "cold-items",
+    "cold-users",
+    "next-occasion",
+)
+TABLE = "CSV, TSV, JSON Lines, Parquet or a folder of it, or a workbook: book.xlsx#Sheet"
 ROLES = ("user", "item", "response", "time")
 
 # The flag of each Python argument that advice may name.
@@ -27,6 +41,7 @@ _FLAGS = {
     **{name: name for name in ("columns", "separator", "encoding", "context", "kinds", "unrated")},
     **{"draws": "draws", "rank_by": "rank-by", "probabilities": "probabilities"},
     **{"weight": "weight-column", "quoted": "quoted"},
+    **{"overwrite": "overwrite", "match_density": "match-density", "choice_set": "choice-set"},
     **{role: f"{role}-column" for role in ROLES},
     **{"validation": "validation", "mirror": "mirror", "data_dir": "data-dir"},
     **{"skip_missing": "skip-missing", "user_features": "users", "item_features": "items"},
@@ -45,7 +60,14 @@ def in_flags(message: str) -> str:
             value = ast.literal_eval(found[2] or "True")
         except (SyntaxError, ValueError):
             value = found[2]
-        if not found[2] and name in ("sweeps", "draws", "weight-column"):
+        if not found[2] and name in (
+            "sweeps",
+            "draws",
+            "weight-column",
+            "items",
+            "min-support",
+            "choice-set",
+        ):
             return f"--{name}"
         if name == "quoted":
             return f"--quoted {'yes' if value else 'no'}"
@@ -120,6 +142,8 @@ def _add_reading(command: Parser, fits: bool = True, roles: bool = True) -> None
     group.add_argument("--skip-missing", action="store_true", help=text)
     if not fits:
         return
+    text = "for choices among offers: the column that a user's rows share if offered together"
+    group.add_argument("--choice-set", metavar="NAME", help=text)
     text = "leave out rows with this response; with no value, every number is a rating"
     group.add_argument("--unrated", type=float, nargs="*", metavar="VALUE", help=text)
     text = "for implicit feedback: a column of counts or strengths, or of event types"
@@ -150,14 +174,22 @@ def parser() -> Parser:
             added.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         return added
 
-    run = command("run", "fit a public or planted data set, and draw users' selections")
-    run.add_argument("--dataset", choices=(*DATASETS, "synthetic"), default="movielens")
+    run = command("run", "a whole study of your own tables, or of a public or planted data set")
+    run.add_argument("ratings", nargs="?", metavar="RATINGS", help=TABLE)
+    items = "a table of item features; may be repeated"
+    run.add_argument("--items", action="append", metavar="FILE", help=items)
+    users = "files of user features, and the ids of users to draw"
+    run.add_argument("--users", action="extend", nargs="+", metavar="FILE|ID", help=users)
+    instead = "in place of RATINGS (default: movielens)"
+    run.add_argument("--dataset", choices=(*DATASETS, "synthetic"), help=instead)
     _add_source(run)
-    run.add_argument(
-        "--implicit", action="store_true", help="treat ratings of 3 in 5 and over as choices"
-    )
-    run.add_argument("--users", nargs="+", metavar="ID", help="the users to draw")
+    implicit = "treat a data set's ratings of 3 in 5 and over as choices"
+    run.add_argument("--implicit", action="store_true", help=implicit)
     run.add_argument("--features", nargs="+", metavar="NAME", help="the features to draw")
+    control = "fit once more with features dealt to the wrong items, and count its discoveries"
+    run.add_argument("--control", action="store_true", help=control)
+    formats: dict[str, Any] = {"nargs": "+", "choices": ("png", "pdf", "svg"), "default": ["png"]}
+    run.add_argument("--formats", help="of the figures (default: png)", **formats)
     drawn = "the most in each chain of posterior.nc (default: 480)"
     run.add_argument("--draws", type=int, default=480, metavar="N", help=drawn)
     run.add_argument("--match-density", action="store_true", help="compare priors at equal density")
@@ -165,14 +197,11 @@ def parser() -> Parser:
     run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")
     several = {"nargs": "+", "help": "the prior on pairs (default: weak); several are compared"}
     slabs = {"nargs": "+", "help": "what lies under the gates (default: personal); likewise"}
+    _add_reading(run)
     _add_settings(run, heredity=several, slab=slabs)
 
     fit = command("fit", "fit your own tables, and save the model")
-    fit.add_argument(
-        "ratings",
-        metavar="RATINGS",
-        help="CSV, TSV, JSON Lines, Parquet or a folder of it, or a workbook: book.xlsx#Sheet",
-    )
+    fit.add_argument("ratings", metavar="RATINGS", help=TABLE)
     _add_tables(fit)
     fit.add_argument("--out", required=True, metavar="MODEL", help="the file to write")
     fit.add_argument("--overwrite", action="store_true", help="replace MODEL if it exists")
@@ -202,7 +231,10 @@ def parser() -> Parser:
     recommend.add_argument("-k", type=int, default=10, help="items for each user (default: 10)")
     recommend.add_argument("--candidates", help="rank only these items", **ids)
     recommend.add_argument("--exclude", help="leave out these items", **ids)
-    recommend.add_argument("--include-seen", action="store_true")
+    seen = recommend.add_mutually_exclusive_group()
+    seen.add_argument("--include-seen", action="store_true", help="list what they have had too")
+    only: dict[str, Any] = {"dest": "include_seen", "action": "store_const", "const": "only"}
+    seen.add_argument("--only-seen", help="list nothing else", **only)
     recommend.add_argument("--thompson", action="store_true", help="rank by one posterior draw")
     recommend.add_argument("--seed", type=int, help="of --thompson")
     orders = ("auto", "score", "choose", "like", "chance")
@@ -230,7 +262,7 @@ def parser() -> Parser:
 
     explain = command("explain", "take one score apart", model=True)
     explain.add_argument("--user", required=True, metavar="ID")
-    explain.add_argument("--item", required=True, metavar="ID")
+    explain.add_argument("--item", metavar="ID", help="in a choice study, give --context instead")
     _add_context(explain)
 
     inclusion = command("inclusion", "list users' inclusion probabilities", model=True)
@@ -271,7 +303,12 @@ def parser() -> Parser:
     _add_settings(evaluate, names, model={"nargs": "+"})
 
     study = command("study", "reproduce the paper's study; it resumes when interrupted")
-    study.add_argument("--datasets", nargs="+", choices=DATASETS, default=["movielens", "lastfm"])
+    study.add_argument(
+        "--datasets",
+        nargs="+",
+        choices=DATASETS[: DATASETS.index("camera")],
+        default=["movielens", "lastfm"],
+    )
     _add_source(study)
     study.add_argument("--systems", nargs="+", metavar="NAME", help="default: all of them")
     study.add_argument("--seeds", type=int, nargs="+", help="default: 0 1 2")

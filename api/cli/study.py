@@ -19,7 +19,6 @@ from bpfis.analysis import plots
 from bpfis.analysis.baselines import popularity
 from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
 from bpfis.analysis.evaluation.ranking import Scorer
-from bpfis.cli.run import save_figure
 from bpfis.cli.setting_flags import chosen_settings
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
@@ -29,9 +28,10 @@ from bpfis.data.tables import write_csv
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.model.names import SYSTEMS as MODELS
-from bpfis.serving import showcase
 from bpfis.serving.predictions import scores
 from bpfis.settings import Settings
+from bpfis.studying import showcase
+from bpfis.studying.outputs import save_figure
 
 _log = logging.getLogger("bpfis")
 
@@ -64,7 +64,7 @@ QUICK_USERS, QUICK_ITEMS = 40, 150
 
 
 @dataclass(frozen=True)
-class Study:
+class Experiments:
     out: Path
     seeds: list[int]
     sizes: list[int]
@@ -88,7 +88,7 @@ def study(options: Namespace) -> None:
     systems, quick = options.systems or list(SYSTEMS), options.quick
     for name in (name for name in systems if name not in SYSTEMS):
         raise ValueError(f"no system is named {name!r}; choose from {', '.join(SYSTEMS)}")
-    plan = Study(
+    plan = Experiments(
         Path(options.out or ("runs/study-quick" if quick else "runs/study")),
         options.seeds or ([0] if quick else [0, 1, 2]),
         options.sizes or ([4, 8] if quick else [64, 128, 256]),
@@ -110,7 +110,7 @@ def study(options: Namespace) -> None:
     print(f"Wrote {plan.out}")
 
 
-def _claim(plan: Study, protocol: dict[str, Any]) -> None:
+def _claim(plan: Experiments, protocol: dict[str, Any]) -> None:
     """Results under different protocols must not end up in one table."""
     path = plan.out / "study.json"
     if not path.exists():
@@ -136,7 +136,7 @@ def _scorer(fit: Fit) -> Scorer:
     return lambda users, items: scores(fit, listed(users), listed(items), None)
 
 
-def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int) -> None:
+def _run_seed(plan: Experiments, data: datasets.Dataset, systems: list[str], seed: int) -> None:
     split = leave_one_out(data.interactions, seed)
     items, users = data.features(split.held_out)
     for k in plan.sizes:
@@ -157,7 +157,8 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
                     fit = fit_tables(asked, split.train, items, theirs, validation=split.validation)
                 scorer, curves = _scorer(fit), fit.curves
             if (system, k, seed) == ("bp-fm", plan.sizes[0], plan.seeds[0]):
-                figure = showcase.case_study(fit, *showcase.choose(fit))
+                held_out = fit.encoding.pairs(split.held_out)
+                figure = showcase.case_study(fit, *showcase.choose(fit), held_out)
                 save_figure(figure, plan.out / f"case_study-{data.name}.png")
             ranks = rank_held_out(scorer, split, items["item"], seed=seed, max_users=plan.max_users)
             if curves is not None:
@@ -166,7 +167,7 @@ def _run_seed(plan: Study, data: datasets.Dataset, systems: list[str], seed: int
                 ranks.to_parquet(scratch, index=False)
 
 
-def _tables(plan: Study, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+def _tables(plan: Experiments, names: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
     """Write results.csv, claims.csv and ablation.csv, and yield their parts for reading."""
     results, claims, ablations = [], [], []
     for name in names:
@@ -210,7 +211,7 @@ def _claims(runs: dict[str, list[pd.DataFrame]]) -> Iterator[pd.DataFrame]:
             yield summary[summary["system"] == system].assign(claim=claim)
 
 
-def _draw(plan: Study, names: list[str]) -> None:
+def _draw(plan: Experiments, names: list[str]) -> None:
     sizes = [
         {"dataset": name, "system": system, "k": k, "seed": seed} | ranking_metrics(ranks)
         for name in names

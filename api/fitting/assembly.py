@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from bpfis.inference.svi.guide import Guide
 from bpfis.model import names, systems
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
-from bpfis.model.priors import TYPICAL_RATE, Priors
+from bpfis.model.priors import TYPICAL_ATTENDANCE, TYPICAL_RATE, Priors
 from bpfis.model.rng import generator_for, seeded
 from bpfis.model.sparse.batch import SETS, Keys
 from bpfis.model.sparse.design import Design, Observations
@@ -29,10 +30,11 @@ from bpfis.model.terms.networks import Interaction
 from bpfis.settings import PI1, Settings
 
 
-def system_for(settings: Settings, interaction: Interaction | None) -> System:
+def system_for(settings: Settings, interaction: Interaction | None, items: bool = True) -> System:
     """The system that resolved settings describe. Parts that cannot go together are refused."""
     recipe, likelihood = names.part(names.SYSTEMS, settings.model), settings.own("likelihood")
     personal, grouped = recipe.selections == "personal", settings.groups or settings.segments
+    _check_offers(settings, interaction)
     if grouped and not personal:
         raise ValueError("groups need personal selections: the model bp-fm or bp-nfm")
     if settings.preset:
@@ -56,7 +58,10 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
         raise ValueError("interaction needs a model with embeddings, and no network of its own")
 
     k, slab = settings.k * recipe.embeddings, recipe.slab or settings.own("slab")
-    terms = [*recipe.terms(k), *slab.terms(k, settings.order if recipe.pairs else 1)]
+    terms = recipe.terms(k) if items else []
+    if likelihood.in_sets:  # nothing of an attribute counts for those who ignore it
+        terms = [term for term in terms if term.name != "population"]
+    terms += slab.terms(k, settings.order if recipe.pairs else 1)
     terms = [
         term for term in dict.fromkeys(terms) if settings.population or term.name != "population"
     ]
@@ -72,9 +77,22 @@ def system_for(settings: Settings, interaction: Interaction | None) -> System:
     return system
 
 
+def _check_offers(settings: Settings, interaction: Interaction | None) -> None:
+    if (settings.likelihood == "logit") != (settings.slab == "attendance"):
+        raise ValueError("`slab='attendance'` is for choice sets, and they take no other")
+    if settings.likelihood != "logit":
+        return
+    if settings.model not in ("bp-fm", "fm", "linear") or interaction is not None:
+        raise ValueError("choice sets need the model bp-fm, fm or linear, with no interaction")
+    names = ("preset", "groups", "segments", "learn_rates")
+    wrong = [name for name in names if getattr(settings, name)] + ["order"] * (settings.order > 2)
+    for name in wrong + ["pairs"] * (settings.pairs == "pooled"):
+        raise ValueError(f"`{name}={getattr(settings, name)!r}` does not go with choice sets")
+
+
 def gibbs_needs(settings: Settings, system: System) -> str | None:
     """Why full Gibbs chains cannot sample a system, if they cannot."""
-    if not system.likelihood.conjugate:
+    if not system.likelihood.conjugate and not system.likelihood.in_sets:
         return "is for ratings and clicks, under the normal, ordinal or bernoulli likelihood"
     shared = settings.model == "fis" or settings.share_selections
     if system.network is not None or not system.slab.conjugate or shared or settings.preset:
@@ -136,7 +154,12 @@ def _pi1(settings: Settings, encoding: Encoding, tensorizer: Tensorizer) -> list
         if given.setdefault(places[name], rate) != rate:
             merged = tensorizer.gated_names(encoding)[places[name]]
             raise DataError(f"pi1 gives two rates to {merged!r}, which the rows show to be one")
-    return [given.get(place, PI1) for place in range(len(set(places.values())))] or [PI1]
+    rates = pd.Series([given.get(place) for place in range(len(set(places.values())))], dtype=float)
+    if encoding.feedback.in_sets:  # any level names its column's gate
+        rates = rates.groupby(encoding.features["field"].to_numpy()[tensorizer.gated]).transform(
+            "mean"
+        )
+    return rates.fillna(PI1).tolist() or [PI1]
 
 
 def empty_guide(
@@ -151,13 +174,13 @@ def empty_guide(
     assert settings.k is not None
     groups = len(segment_features(settings, encoding)) if settings.segments else settings.groups
     groups = 1 if settings.share_selections or not design.features else int(groups or 1)
-    system = system_for(settings, interaction)
+    system = system_for(settings, interaction, encoding.has_items)
     terms = (*system.terms, *[ids.sitting_bias()] * bool(design.sittings))
     system = replace(system, terms=terms, likelihood=tensorizer.fitted(system.likelihood))
     learn_rates: str | None = settings.learn_rates
     rates = _pi1(settings, encoding, tensorizer)
     if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):
-        rates = [TYPICAL_RATE]
+        rates = [TYPICAL_ATTENDANCE if design.attributes else TYPICAL_RATE]
         # One rating says so little of a gate that mean-field shrinks learned rates to a tenth.
         if groups == 1 and (settings.refine or system.likelihood.chooses):
             learn_rates = learn_rates or "gates"

@@ -61,6 +61,13 @@ class Fit:
                 "without them; use the full model"
             )
 
+    def require_items(self, call: str) -> None:
+        if not self.encoding.has_items:
+            raise DataError(
+                f"{call} needs items, and this model's alternatives have only attributes; use "
+                "predict or shares on a table of offers"
+            )
+
     @property
     def catalogue(self) -> Catalogue:
         """Of all items."""
@@ -88,6 +95,16 @@ class Fit:
     @property
     def choosing(self) -> History | None:
         return None if self.likelihood.chooses else self.history
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it has learned its users' habits."""
+        return bool(self.history and self.history.tuned.habits)
+
+    @property
+    def chances(self) -> tuple[str, ...]:
+        """The columns that lists have beside the score. They are ordered by the last."""
+        return ("choose", "like", "chance") if self.choosing else ("chance",) * self.repeats
 
     @cached_property
     def labels(self) -> Labels:

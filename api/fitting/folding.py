@@ -49,7 +49,7 @@ def _slight(before: Fit, after: Fit, users: Tensor) -> Tensor:
     old, new = (fit.posterior.rows.index_of(users)[0] for fit in (before, after))
     steps = [(count.clamp_min(1).double().log() / math.log(GROWTH)).floor() for count in (old, new)]
     model = after.posterior.model
-    able = model.samples_users and model.priors.groups == 1
+    able = model.samples_users and model.priors.groups == 1 and not model.design.attributes
     return (old >= HEAVY) & (steps[0] == steps[1]) & (new > old) & able
 
 

@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from bpfis.data.encoding.feedback import RATINGS, Feedback
+from bpfis.data.encoding.feedback import CHOICE_SETS, RATINGS, Feedback
 from bpfis.fitting.assembly import gibbs_needs, system_for
 from bpfis.inference.mcmc.full import DRAWS
 from bpfis.inference.svi.team import Team
@@ -42,13 +42,13 @@ def resolved(
     plain = asked.model == "bp-fm" and not (
         interaction is not None or asked.preset or asked.share_selections
     )
-    defaults = feedback.defaults | {"history": lists, "slab": "personal" if plain else "embedding"}
+    defaults = {"history": lists, "slab": "personal" if plain else "embedding"} | feedback.defaults
     if asked.preset:
         defaults |= {"kl_weight": 0.0, "learning_rate": 0.1}
     elif stars:
         defaults["likelihood"] = "ordinal"
     settings = _filled(asked, defaults)
-    if settings.slab != "personal":  # which learns it unless it is given
+    if settings.slab not in ("personal", "attendance"):  # which learn it unless it is given
         settings = _filled(settings, {"pi1": PI1})
     system = system_for(settings, interaction)
     if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
@@ -60,7 +60,8 @@ def check(asked: Settings, interaction: Interaction | None) -> None:
     """Refuse parts that cannot go together, as far as that is known before the data is."""
     if interaction is not None and not isinstance(interaction, Interaction):
         raise TypeError("interaction must be an instance of a bpfis.Interaction subclass")
-    resolved(replace(asked, history=None), RATINGS, interaction)
+    in_sets = asked.likelihood == "logit" or asked.slab == "attendance"
+    resolved(replace(asked, history=None), CHOICE_SETS if in_sets else RATINGS, interaction)
 
 
 class Sized(NamedTuple):

@@ -1,7 +1,9 @@
 """The user's tables, read for a model with certain settings."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,16 @@ class Encoded(NamedTuple):
     validation: Rows | None
 
 
+def folder_of(ratings: Table) -> Partitions | None:
+    named = isinstance(ratings, str | os.PathLike) and Path(ratings).expanduser().is_dir()
+    return Partitions(ratings) if named else None
+
+
+def whole(ratings: Table) -> pd.DataFrame:
+    """One frame, though `ratings` may name a folder of files."""
+    return prepared(folder.whole() if (folder := folder_of(ratings)) else ratings, "ratings")
+
+
 def read(
     settings: Settings,
     ratings: Table,
@@ -42,9 +54,7 @@ def read(
             raise DataError(f"`segments={settings.segments!r}` names a column of `user_features=`")
         kinds = {str(settings.segments): "categorical", **(kinds or {})}
     feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
-    own = not isinstance(settings.likelihood, str)  # it says itself what a response can be
-    if own and columns.get("unrated") is None:
-        columns["unrated"] = []
+    unrated = columns["unrated"] = _unrated(settings, columns.get("unrated"))
     ratings = prepared(ratings, "ratings")
     encoding, rows = Encoding.fit(
         ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
@@ -53,14 +63,24 @@ def read(
     if validation is None:
         return Encoded(encoding, rows, None)
     validation = prepared(validation, "validation")
-    held_out = encoding.validation(validation, rows)
-    check_responses(settings, encoding, validation, "validation")
-    if encoding.feedback.graded and columns.get("unrated") != []:
+    held = held_out(settings, Encoded(encoding, rows, None), validation, "validation", unrated)
+    return Encoded(encoding, rows, held if len(held) or not len(validation) else None)
+
+
+def _unrated(settings: Settings, unrated: Any) -> Any:
+    """A likelihood of the user's own says itself what a response can be."""
+    return [] if unrated is None and not isinstance(settings.likelihood, str) else unrated
+
+
+def held_out(settings: Settings, data: Encoded, table: Table, label: str, unrated: Any) -> Rows:
+    """The rows of `table` that count by the rules of `data`, less those that it trains on."""
+    (encoding, rows, _), table = data, prepared(table, label)
+    held = encoding.validation(table, rows, label)
+    check_responses(settings, encoding, table, label)
+    if encoding.feedback.graded and _unrated(settings, unrated) != []:
         levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
-        check_scale(
-            encoding, validation, held_out, levels if on_levels(counts) else levels[[0, -1]]
-        )
-    return Encoded(encoding, rows, held_out if len(held_out) or not len(validation) else None)
+        check_scale(encoding, table, held, levels if on_levels(counts) else levels[[0, -1]])
+    return held
 
 
 def read_shard(

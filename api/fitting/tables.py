@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import pandas as pd
 import torch
 
 from bpfis.data.encoding import Tables
-from bpfis.data.tables.partitions import Partitions
 from bpfis.fitting import assembly, planning, reading
 from bpfis.fitting.devices import choose_device, readied, worker_device
 from bpfis.fitting.fit import Fit
@@ -39,12 +37,12 @@ def fit_tables(
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
-    traced: int = 0,
     **options: Any,
 ) -> Fit:
     """`options` go to `reading.read`. The caller deletes the checkpoint once the fit is safe."""
-    named = isinstance(ratings, str | os.PathLike) and Path(ratings).expanduser().is_dir()
-    folder = Partitions(ratings) if named else None
+    folder = reading.folder_of(ratings)
+    if distributed and options.get("choice_set") is not None:
+        raise ValueError("choice sets are fitted in one process")
     team = _team(asked, folder is not None) if distributed else SOLO
     device = readied((worker_device if distributed else choose_device)(asked.device))
     if folder and team.sharded:
@@ -53,20 +51,35 @@ def fit_tables(
         table = folder.whole() if folder else ratings
         data = reading.read(asked, table, item_features, user_features, **options)
         del table
+    return fit_job(asked, Job(data, device, interaction, progress, team), checkpoint)
+
+
+def job_for(
+    asked: Settings,
+    data: reading.Encoded,
+    interaction: Interaction | None = None,
+    progress: bool = False,
+) -> Job:
+    """For one process."""
+    return Job(data, readied(choose_device(asked.device)), interaction, progress)
+
+
+def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None = None) -> Fit:
+    """A fit of tables that have been read."""
+    data, team, interaction = job.data, job.team, job.interaction
     stars = data.encoding.feedback.graded and few_levels(data.rows, team.holders)
     settings = planning.resolved(asked, data.encoding.feedback, interaction, stars)
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
-        warnings.warn(sentence, stacklevel=4)
+        warnings.warn(sentence, stacklevel=5)
     if data.rows.weight is not None and not settings.history:
-        warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=4)
-    job = Job(data, device, interaction, progress, team, traced=traced)
+        warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=5)
     job.say(data.encoding.columns.to_string(index=False))
     if settings.groups == "auto":
         settings = replace(settings, groups=_best_groups(settings, job))
     identity = _identity(settings, job) if checkpoint is not None or team.sharded else ""
     if checkpoint is not None:
         kind = Checkpoint if team.size == 1 else TeamCheckpoint
-        job = replace(job, checkpoint=kind(checkpoint, identity, team, device))
+        job = replace(job, checkpoint=kind(checkpoint, identity, team, job.device))
     try:
         fit = train(asked, settings, job)
     except Diverged:
@@ -96,7 +109,9 @@ def _identity(settings: Settings, job: Job) -> str:
     for rows in (job.data.rows, job.data.validation):
         if rows is not None:
             parts += [rows.user, rows.item, rows.context.indices, rows.context.data]
-            parts += [x for x in (rows.response, rows.time, rows.weight) if x is not None]
+            parts += [
+                x for x in (rows.response, rows.time, rows.weight, rows.choice) if x is not None
+            ]
     description = [settings.as_json(), meta["users"], meta["items"], job.team.size, job.device.type]
     if job.interaction is not None:
         description.append(type(job.interaction).__qualname__)

@@ -14,7 +14,7 @@ from bpfis.analysis.tables.labels import TWIN_SEPARATOR
 from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
-from bpfis.fitting import twins
+from bpfis.fitting import attributes, twins
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.svi.team import Team
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -26,6 +26,7 @@ from bpfis.settings import Settings
 
 # A row's pairs grow with the square of its gated features, and its triples with the cube.
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
+MOST_CROSSED = 12  # features of the context that implicit feedback gates
 MOST_SHARE = 0.9  # of the rows, that a category with a gate can be in
 SECONDS = {"date": 86_400, "time": 3_600}  # effects are for a day, or an hour
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
@@ -46,10 +47,15 @@ class Tensorizer:
     merged: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     constant: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # left out
     kept_sets: dict[int, torch.Tensor] = field(default_factory=dict)  # as in `Design`
+    usual: np.ndarray | None = None  # for choice sets, as in `Attributes`
+    crossed: int = 0  # as in `Design`. Those features are always on too, against items' vectors.
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
         """From the rows of the whole team, so that its workers choose alike."""
+        if encoding.feedback.in_sets:
+            gated, constant, usual = attributes.chosen(encoding, rows, settings)
+            return cls(gated, 0.0, 1.0, constant=constant, usual=usual)
         chosen = cls._gating(encoding, rows, settings, team)
         if settings.preset or not encoding.feedback.graded:
             return chosen
@@ -78,8 +84,8 @@ class Tensorizer:
         """Gate the best-supported features that fit within the limits.
 
         A user's own features are the same in all their rows, so their embedding would absorb a
-        gate. Under the softmax the context's terms cancel in the same way. The paper's preset
-        gates every feature all the same, and the ids too.
+        gate. Under the softmax the context's terms cancel in the same way, but for its pairs with
+        items' features. The paper's preset gates every feature all the same, and the ids too.
 
         A feature that nearly every row has would take users' biases for a taste, so a gate needs
         rows without its feature too.
@@ -89,7 +95,10 @@ class Tensorizer:
             gated = _in_model_order(encoding, np.arange(len(encoding.features)))
             return cls(gated, *units, (len(encoding.items), len(encoding.users)))
         side, numeric = (encoding.features[name].to_numpy() for name in ("side", "numeric"))
-        eligible = (side == "item") | ((side == "context") & encoding.feedback.responds)
+        crosses = not encoding.feedback.responds and settings.slab == "personal"
+        eligible = (side == "item") | (
+            (side == "context") & (encoding.feedback.responds or crosses)
+        )
         of_items, of_rows = _pattern(encoding.item_features), _pattern(rows.context)
         counts, total = np.bincount(rows.item, minlength=len(encoding.items)), team.total(len(rows))
         values = encoding.item_features.astype(float), rows.context.astype(float)
@@ -104,7 +113,13 @@ class Tensorizer:
         eligible &= numeric | (support <= MOST_SHARE * total)
         ranked = np.argsort(-support, kind="stable")
         assert settings.max_gated is not None
-        ranked = ranked[eligible[ranked]][: 2 * settings.max_gated]  # twins make room for more
+        ranked = ranked[eligible[ranked]]
+        if crosses:
+            of_context = side[ranked] == "context"
+            ranked = ranked[
+                ~of_context | (of_context.cumsum() <= MOST_CROSSED * (~of_context).any())
+            ]
+        ranked = ranked[: 2 * settings.max_gated]  # twins make room for more
         items, context = (_columns(matrix, ranked) for matrix in values)
         gram = team.total(items.T @ diags_array(counts * 1.0) @ items + context.T @ context)
         merged = twins.twins(csr_array(gram), sums[ranked], total, side[ranked])
@@ -120,7 +135,8 @@ class Tensorizer:
         count = bisect_right(range(1, len(ranked) + 1), most, key=longest)
         gated, merged = ranked[:count], merged[np.isin(merged[:, 1], ranked[:count])]
         left_out: dict[str, Any] = {"merged": merged, "constant": np.flatnonzero(constant)}
-        return cls(_in_model_order(encoding, gated), *units, **left_out)
+        crossed = int((side[gated] == "context").sum()) * crosses
+        return cls(_in_model_order(encoding, gated), *units, **left_out, crossed=crossed)
 
     def renumbered(self, codes: np.ndarray) -> "Tensorizer":
         """For an encoding in which each feature has another code."""
@@ -137,7 +153,9 @@ class Tensorizer:
 
     def side(self, encoding: Encoding) -> np.ndarray:
         """The codes of the features that are always on."""
-        others = np.concatenate([self.gated, self.merged[:, 0], self.constant])
+        others = np.concatenate(
+            [self.gated[: len(self.gated) - self.crossed], self.merged[:, 0], self.constant]
+        )
         return np.setdiff1d(np.arange(len(encoding.features)), others)
 
     def units(self, encoding: Encoding) -> np.ndarray | None:
@@ -211,6 +229,7 @@ class Tensorizer:
         gated_field = pd.factorize(column[self.gated])[0]
         if self.ids is not None:
             gated_field = np.zeros(len(self.gated) + sum(self.ids), int)
+        usual = self.usual
         return Design(
             _sparse(self._gated(encoding, encoding.item_features, "item"), device),
             _sparse(self._gated(encoding, encoding.user_features, "user"), device),
@@ -220,6 +239,10 @@ class Tensorizer:
             torch.tensor(pd.factorize(column[side])[0], dtype=torch.long, device=device),
             elsewhere=self.elsewhere,
             kept_sets=self.kept_sets,
+            crossed=self.crossed,
+            attributes=None
+            if usual is None
+            else attributes.of(encoding, self.gated, usual, device),
         )
 
     def with_rows(self, design: Design, rows: Observations) -> Design:
@@ -241,6 +264,7 @@ class Tensorizer:
             _sparse(self._gated(encoding, rows.context, "context"), device),
             _sparse(_columns(rows.context, self.side(encoding)), device),
             response,
+            None if rows.choice is None else torch.tensor(rows.choice, device=device),
             time=None if rows.time is None else torch.tensor(rows.time, device=device),
             weight=None if rows.weight is None else torch.tensor(rows.weight, device=device),
         )
@@ -252,7 +276,9 @@ class Tensorizer:
             gated = np.concatenate([np.zeros(self.ids[0], int), gated, np.zeros(self.ids[1], int)])
             gated = gated[self._places(encoding)]
         context = csr_array((len(rows), len(encoding.features)), dtype=np.float32)
-        for matrix, codes in ((rows.gated, gated), (rows.side, self.side(encoding))):
+        for matrix, codes in ((rows.gated, gated), (rows.side, self.side(encoding)))[
+            bool(self.crossed) :
+        ]:
             if matrix.entries:
                 places = (matrix.rows.cpu().numpy(), codes[matrix.columns.cpu().numpy()])
                 context = context + csr_array((matrix.weights.cpu().numpy(), places), context.shape)

@@ -5,6 +5,7 @@ import sys
 import warnings
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 import torch
 from tqdm import tqdm
@@ -18,7 +19,7 @@ from bpfis.history.fitting import fit_history, set_aside
 from bpfis.history.history import History
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.addons.profiles import Profiles
-from bpfis.inference.mcmc.full import FullChains
+from bpfis.inference.mcmc.full import DRAWS, FullChains
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
 from bpfis.inference.svi.blocks import Blocks
@@ -68,7 +69,7 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
     if settings.who_rated and encoding.feedback.graded and not settings.preset:
         tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design, holders))
-    system = assembly.system_for(settings, job.interaction)
+    system = assembly.system_for(settings, job.interaction, encoding.has_items)
     settings, sets, notes = planning.sized(
         settings, system, encoding.feedback, design, rows, job.team
     )
@@ -82,7 +83,8 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
     assert settings.batch_size is not None
     training = assembly.training_rows(settings, rows, design.items)
     if settings.history and not encoding.feedback.responds and job.data.validation is None:
-        training = set_aside(rows, settings.seed)[0]  # the history's strength is judged on the rest
+        # The history's strength is judged on the rest.
+        training = set_aside(rows, settings.seed, encoding.feedback.repeats)[0]
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
     guide = assembly.over(guide, blocks.keys)
     guide.initialise(settings.seed)
@@ -127,7 +129,11 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         logs = chains.logs
         del chains
         if check is not None:
-            losses = pd.Series(check.running(map(draws.at, range(len(ends)))))
+            places = range(len(ends))[:: -(-len(ends) // DRAWS)]
+            losses, ends = (
+                pd.Series(check.running(map(draws.at, places))),
+                [ends[n] for n in places],
+            )
             losses = posterior.system.likelihood.loss_in_units(losses, tensorizer.spread)
             curves.attrs["chains"] = {"sweep": ends, "validation": losses.tolist()}
     del of_svi, saved
@@ -139,7 +145,7 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
         job.say(fit.method(advise=False)[1])
     else:
-        warnings.warn(fit.method()[1], stacklevel=5)
+        warnings.warn(fit.method()[1], stacklevel=6)
     return fit
 
 
@@ -152,8 +158,9 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
             "the model afm weighs pairs by their values, so it takes no numeric features"
         )
     count, users = (job.team.holders.total(size) for size in (len(rows), design.users))
+    items = f", {design.items:,} items" * job.data.encoding.has_items
     job.say(
-        f"{count:,} rows, {users:,} users, {design.items:,} items; "
+        f"{count:,} rows, {users:,} users{items}; "
         f"{design.features:,} features {'have selections' if system.selects else 'interact'}, "
         f"{len(design.side_field):,} are added to their user or item"
     )
@@ -162,7 +169,7 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
         warnings.warn(
             f"No feature has a selection, because none is in {settings.min_support} rows and out "
             "of as many. A lower `min_support=` gives some of them one.",
-            stacklevel=7,
+            stacklevel=8,
         )
     if system.pooled:
         learns = settings.learn_rates and not system.tastes
@@ -178,13 +185,15 @@ def _validation(
 ) -> Validation | None:
     if job.data.validation is None:
         return None
-    rows = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
+    rows = _held_out(job, tensorizer)
     if job.team.size > 1:
         rows = rows.of_users(guide.keys["users"])
     responds = job.data.encoding.feedback.responds
     if not responds:
         rows = rows.take((rows.item >= 0).nonzero()[:, 0])
     if not job.team.sum(rows.user.new_tensor(len(rows))):
+        if job.data.encoding.feedback.repeats:
+            return None
         raise DataError("validation: none of its rows has a user and an item that can be scored")
     likelihood = guide.model.system.likelihood if responds else None
     return Validation(rows, likelihood, job.team, bool(guide.modules()))
@@ -216,9 +225,18 @@ def _refine(chains: FullChains, job: Job, of_svi: dict, saved: dict) -> None:
 
 
 def _history(posterior: Posterior, job: Job, tensorizer: Tensorizer, slow: bool) -> History:
+    repeats = job.data.encoding.feedback.repeats
     if job.data.validation is None:
-        past, held = set_aside(posterior.rows, posterior.seed)
+        past, held = set_aside(posterior.rows, posterior.seed, repeats)
     else:
-        past = posterior.rows
-        held = tensorizer.observations(job.data.encoding, job.data.validation, job.device)
-    return fit_history(posterior, past, held, slow, job.team.holders)
+        past, held = posterior.rows, _held_out(job, tensorizer)
+    return fit_history(posterior, past, held, slow, job.team.holders, repeats)
+
+
+def _held_out(job: Job, tensorizer: Tensorizer) -> Observations:
+    """Scores are judged by the items that are new to a user. Habits see to the others."""
+    encoding, rows, held = job.data
+    assert held is not None
+    if encoding.feedback.repeats:
+        held = held.where(~np.isin(held.pairs(), rows.pairs()))
+    return tensorizer.observations(encoding, held, job.device)

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bpfis.history import habits
 from bpfis.history.ease import Cooccurrence
 from bpfis.history.history import History, HistorySettings, later_rows, popularity
 from bpfis.inference.posterior import Posterior
@@ -24,26 +25,38 @@ SIZES = {False: (2000, 3000), True: (200, 500)}
 # A user gives up a row only if they have this many, and at most this share of all rows go.
 ROWS_OF_A_USER, SHARE_ASIDE = 3, 0.03
 # Fewer held-out rows decide nothing, and leave the settings cautious.
-FEWEST, CAUTIOUS = 50, {"penalty": 200.0, "half_life": 20.0}
+FEWEST = 50
+CAUTIOUS: dict[str, Any] = {"penalty": 200.0, "half_life": 20.0}
 # The settings that shape the weights are chosen with only so many items, whose solve is quick.
 ROUGH_ITEMS = 1000
 # Where the search starts. Beside a model's own scores, the weights need less of a penalty.
 START = {
     "choices": HistorySettings(8.0, 100.0),
+    "repeats": HistorySettings(32.0, 1000.0),
     "ratings": HistorySettings(32.0, 200.0, sharpness=1.25),
 }
 POWER = 0.25  # the least, so that weights always count
-HALF_LIVES = (20.0, 5.0, 2.0)
+HALF_LIVES, HALF_LIVES_OF_REPEATS = (20.0, 5.0, 2.0), (400.0, 100.0, 20.0)
 POWERS = (0.5, 1.0)
-PENALTIES_PER_USER, OTHER_PENALTY = (0.1, 1.0), {"choices": 25.0, "ratings": 800.0}
+PENALTIES_PER_USER, OTHER_PENALTY = (
+    (0.1, 1.0),
+    {"choices": 25.0, "repeats": 100.0, "ratings": 800.0},
+)
 TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0), 0.1
 SHARPNESS = torch.arange(0.25, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
 GAIN, CLEAR = 0.003, 1.0
 
 
-def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations]:
-    """`rows` in two: the rest, and one row of each of some users; their latest, given times."""
+def set_aside(
+    rows: Observations, seed: int, repeats: bool = False
+) -> tuple[Observations, Observations]:
+    """`rows` in two: the rest, and one row of each of some users; their latest, given times.
+
+    Where the log `repeats`, it is what was new to them in their last occasion.
+    """
+    if repeats:
+        return _without(rows, habits.latest_finds(rows))
     rng = generator_for(rows.user.device, seed)
     order = torch.rand(len(rows), generator=rng, device=rows.user.device)
     if rows.time is not None:
@@ -51,7 +64,10 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
     order = order.argsort()
     order = order[rows.user[order].argsort(stable=True)]
     counts = rows.user.unique_consecutive(return_counts=True)[1]
-    held = order[(counts.cumsum(0) - counts)[counts >= ROWS_OF_A_USER]]
+    return _without(rows, order[(counts.cumsum(0) - counts)[counts >= ROWS_OF_A_USER]])
+
+
+def _without(rows: Observations, held: Tensor) -> tuple[Observations, Observations]:
     held = spaced(held, min(SIZES[False][0], int(SHARE_ASIDE * len(rows))))
     left = rows.item.bincount().index_add(0, rows.item[held], -torch.ones_like(held))
     held = held[left[rows.item[held]] > 0]  # no item loses its last row
@@ -63,7 +79,12 @@ def set_aside(rows: Observations, seed: int) -> tuple[Observations, Observations
 
 @torch.no_grad()
 def fit_history(
-    posterior: Posterior, past: Observations, held: Observations, slow: bool, team: Team = SOLO
+    posterior: Posterior,
+    past: Observations,
+    held: Observations,
+    slow: bool,
+    team: Team = SOLO,
+    repeats: bool = False,
 ) -> History:
     """The settings are judged on `held`, given `past`. The result has all the posterior's rows.
 
@@ -71,8 +92,12 @@ def fit_history(
     team holds the rows, its first worker's users are the sample that judges.
     """
     rows, items = posterior.rows, posterior.design.items
-    tuned = START["choices" if rows.response is None else "ratings"]
+    tuned = START["repeats" if repeats else "choices" if rows.response is None else "ratings"]
     tuned = replace(tuned, power=POWER * (rows.response is not None or rows.weight is not None))
+    if repeats:
+        returns = habits.returns_of(rows, items, team)
+        weights, gap = team.gather(habits.learned(rows, returns, posterior.seed))[0]
+        tuned = replace(tuned, habits=weights, gap=gap)
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if team.gather(len(held))[0] < FEWEST:
         return refreshed(replace(tuned, **CAUTIOUS), rows, items, team)
@@ -83,7 +108,7 @@ def fit_history(
         search = _Search(posterior, past, held, among, counts)
         tuned = search.best(tuned, None if whole else _trend(rows, items))
         if whole and team.size == 1:
-            return search.history(tuned)
+            return History.of(search.history(tuned).ease, tuned, rows, items)
     return refreshed(team.gather(tuned)[0], rows, items, team)
 
 
@@ -96,7 +121,7 @@ def refreshed(tuned: HistorySettings, rows: Observations, items: int, team: Team
     return History.of(ease, tuned, rows, items, team)
 
 
-def _trend(rows: Observations, items: int) -> dict[str, float]:
+def _trend(rows: Observations, items: int) -> dict[str, Any]:
     """The trend under which earlier rows' popularity best ranks the latest tenth of all rows.
 
     Users' own latest rows cannot show it: most of them are long past.
@@ -173,11 +198,9 @@ class _Search:
 
     def history(self, tuned: HistorySettings) -> History:
         ease = self.solved(tuned.penalty, tuned.penalty_per_user)
-        return History.of(ease, tuned, self.past, self.posterior.design.items)
+        return History(ease, tuned, *popularity(tuned, self.past, self.posterior.design.items))
 
-    def best(
-        self, start: HistorySettings, trend: dict[str, float] | None = None
-    ) -> HistorySettings:
+    def best(self, start: HistorySettings, trend: dict[str, Any] | None = None) -> HistorySettings:
         """`trend` holds its settings, where they are not to be chosen on these rows."""
         rough, time = self, self.past.time
         if len(self.counts.items) > ROUGH_ITEMS:
@@ -195,13 +218,14 @@ class _Search:
         return search
 
     def shaped(self, start: HistorySettings) -> _Trial:
-        found = self.climbed(start)
+        found, kind = self.climbed(start), "repeats" if start.habits else "choices"
         if self.past.time is not None:
-            found = self.better(found, ({"half_life": life} for life in HALF_LIVES))
+            lives = HALF_LIVES_OF_REPEATS if start.habits else HALF_LIVES
+            found = self.better(found, ({"half_life": life} for life in lives))
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]
-        penalties.append({"penalty": OTHER_PENALTY["ratings" if self.rated else "choices"]})
+        penalties.append({"penalty": OTHER_PENALTY["ratings" if self.rated else kind]})
         return self.better(found, penalties)
 
     def better(self, found: _Trial, changes: Iterable[dict]) -> _Trial:

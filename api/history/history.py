@@ -13,15 +13,18 @@ A model of ratings has no score for choosing, so there it is one of
 over its popularity in all time. `presence` fades as the user's last row recedes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from bpfis.history.ease import Ease
+from bpfis.history.habits import returns_of
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import sums_by
 
 OLDEST = 0.05  # what a choice still weighs long after, beside the latest's 1
 MAX_LOG_WEIGHT = 3.0
@@ -42,6 +45,9 @@ class HistorySettings:
     trend_half_life: float = 1.0  # in units of time
     now: float = 0.0
     sharpness: float = 1.0
+    # Where the log repeats: the weights of `habits.py`, and the usual time between occasions.
+    habits: Sequence[float] = ()
+    gap: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +56,25 @@ class History:
     tuned: HistorySettings
     share: Tensor  # (fitted items + 1,) The last stands for any other item.
     rise: Tensor  # (fitted items + 1,)
+    returns: Tensor | None = None  # as from `returns_of`, where the log repeats
+    context: Tensor | None = (
+        None  # if it has one too: the rows' means, gated features and then sides
+    )
 
     @classmethod
     def of(
         cls, ease: Ease, tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO
     ) -> "History":
-        return cls(ease, tuned, *popularity(tuned, rows, items, team))
+        history = cls(ease, tuned, *popularity(tuned, rows, items, team))
+        if not tuned.habits:
+            return history
+        ones = torch.ones(len(rows), device=rows.user.device)
+        means = team.sum(torch.cat([rows.gated.T @ ones, rows.side.T @ ones])) / team.total(
+            len(rows)
+        )
+        return replace(
+            history, returns=returns_of(rows, items, team), context=means if means.any() else None
+        )
 
     def chosen(self, past: Observations, users: Tensor) -> Tensor:
         """(popular, users): what each of their choices weighs. `past` is sorted by user."""
@@ -68,12 +87,18 @@ class History:
         strengths = past.response if past.weight is None else past.weight
         if tuned.power and strengths is not None:
             # A standardised rating stands for the log of a weight.
-            strength = strengths[index] if past.weight is None else strengths[index].log().float()
+            strength = strengths[index]
+            if past.weight is not None and tuned.habits:  # an item's rows add up
+                pairs, pair = (user * (past.item.max() + 1) + past.item[index]).unique(
+                    return_inverse=True
+                )
+                strength = sums_by(pair, strength, len(pairs))[pair]
+            strength = strength if past.weight is None else strength.log().float()
             usual = weight.new_zeros(len(users)).index_add_(0, user, strength) / lengths
             relative = (strength - usual[user]).clamp(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
             weight = weight * (tuned.power * relative).exp()
         dense = weight.new_zeros(len(self.ease.items) + 1, len(users))
-        # An item can recur in other contexts, and its weightiest row counts.
+        # An item can recur, and its weightiest row counts.
         place = (self.ease.places(past.item[index]) + 1) * len(users) + user
         dense.view(-1).scatter_reduce_(0, place, weight, "amax")
         return dense[1:]

@@ -14,13 +14,15 @@ from bpfis.serving.predictions import Context, has_rows, in_context
 
 @torch.no_grad()
 def audience(fit: Fit, item: Any, k: int | None, context: Context) -> pd.DataFrame:
+    fit.require_items("audience")
     if k is not None:
         check_count("k", k)
     if len(code := fit.codes_of("item", item)) != 1:
         raise DataError("audience takes one item")
     rows, users = fit.posterior.rows, torch.arange(len(fit.encoding.users), device=fit.device)
-    users = users[~torch.isin(users, rows.user[rows.item == code])]
-    names = ["score", *(chances.CHANCES if fit.choosing else ())]
+    user, had = rows.seen(users)
+    users = users[~torch.isin(users, user[had == code])]
+    names = ["score", *(fit.chances if fit.choosing else ())]
     asked = users.cpu().numpy()
     queries, parts = in_context(fit, asked, asked, context), []
     for _, scores in chances.chunks(fit, queries, code):

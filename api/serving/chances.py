@@ -15,6 +15,7 @@ from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spaced
 from bpfis.model.terms.scoring import Scope
+from bpfis.serving.occasions import log_chances
 
 CHANCES = ("choose", "like", "chance")
 
@@ -23,9 +24,12 @@ def order_of(fit: Fit, rank_by: str) -> str:
     """The column that `rank_by` means for this model."""
     if rank_by not in ("auto", "score", *CHANCES):
         raise ValueError(f"rank_by is {rank_by!r}; it must be auto, score, {', '.join(CHANCES)}")
-    if rank_by in CHANCES and not fit.choosing:
-        raise ValueError(f"`rank_by={rank_by!r}` needs a model of ratings, with `history=True`")
-    return rank_by if rank_by != "auto" else "chance" if fit.choosing else "score"
+    if rank_by in CHANCES and rank_by not in fit.chances:
+        also = " or of a log that repeats," * (rank_by == "chance")
+        raise ValueError(
+            f"`rank_by={rank_by!r}` needs a model of ratings,{also} with `history=True`"
+        )
+    return rank_by if rank_by != "auto" else ("score", *fit.chances)[-1]
 
 
 def least_liked(fit: Fit) -> float:
@@ -76,6 +80,10 @@ class Scores:
         return history.log_choose(posterior.rows, self.user, self.items, posterior.design.items)
 
     @cached_property
+    def _next(self) -> Tensor:
+        return log_chances(self.fit, self.queries, self.items, self.raw)
+
+    @cached_property
     def _given(self) -> dict[str, Tensor]:
         """The likelihood's parameters, each of which broadcasts against the tables."""
         fit, queries = self.fit, self.queries
@@ -96,6 +104,8 @@ class Scores:
         if name == "score":  # on a scale of levels, a noisier item lies nearer the middle
             bent = self.fit.tensorizer.levels and self._given["log_noise"].ndim > 1
             return self.fit.likelihood.shown(self.raw, self._given) if bent else self.raw
+        if self.fit.repeats:
+            return self._next
         if name == "like":
             return self._like(self._given, self.raw)
         if name == "choose":
@@ -108,6 +118,12 @@ class Scores:
         """Columns as users see them, at some (item, query) places or at all."""
         fit, units, found = self.fit, self.fit.tensorizer, {}
         raw, given = self.raw[places] if places else self.raw, {}
+        if fit.repeats:
+            tables = (self.raw if name == "score" else self._next for name in names)
+            values = ((x[places] if places else x).double() for x in tables)
+            return [
+                x if name == "score" else x.exp() for name, x in zip(names, values, strict=True)
+            ]
         if units.levels or {*names} - {"score"}:
             given = {
                 n: x.expand_as(self.raw)[places] if places and x.shape != (1,) else x
@@ -144,8 +160,9 @@ def chunks(
 
 
 def orderings(fit: Fit, users: Tensor, items: Tensor) -> Tensor:
-    """(items, users): what lists are ordered by, with no context. Chances are logs."""
-    queries, order = Observations.of(fit.posterior.design, users, users), order_of(fit, "auto")
+    """(items, users): what lists of new items are ordered by, with no context. Chances are logs."""
+    queries = Observations.of(fit.posterior.design, users, users)
+    order = "chance" if fit.choosing else "score"
     return torch.cat([scores.ordering(order) for _, scores in chunks(fit, queries, items)], 1)
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from bpfis.data.cells.values import key_of
+from bpfis.data.columns import match_column
+from bpfis.data.encoding.feedback import NONE_ITEM
 from bpfis.data.errors import DataError, check_count
 from bpfis.data.tables.frames import is_frame, prepared
 from bpfis.fitting.fit import Fit, listed
@@ -27,20 +29,24 @@ def recommend(
     k: int = 10,
     candidates: Items = None,
     exclude: Items = None,
-    include_seen: bool = False,
-    context: Context = None,
+    include_seen: bool | str = False,
+    context: Context | pd.DataFrame = None,
     draw: int | None = None,
     rank_by: str = "auto",
     reasons: bool = False,
 ) -> pd.DataFrame:
     """`draw` numbers the draw of the posterior to rank by; None ranks by the mean."""
     check_count("k", k)
+    fit.require_items("recommend")
+    if include_seen not in (False, True, "only"):
+        raise ValueError(f"include_seen is {include_seen!r}; it must be false, true or 'only'")
     encoding, posterior = fit.encoding, fit.posterior
     user, order = encoding.user_codes(users), chances.order_of(fit, rank_by)
-    names = ("score", *(chances.CHANCES if fit.choosing else ()))
+    names = ("score", *fit.chances)
     allowed, only = _item_lists(fit, candidates, users, required=True)
     barred, never = _item_lists(fit, exclude, users, required=False)
     items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
+    items = items[items != encoding.item_ids.code_of.get(NONE_ITEM, -1)]
     place = torch.full((len(encoding.items),), -1, device=fit.device)
     place[items] = torch.arange(len(items), device=fit.device)
 
@@ -66,6 +72,9 @@ def recommend(
             part[places(barred, barred)[0]] = -torch.inf
         if not include_seen:
             part[places(*posterior.rows.seen(queries.user[span]))] = -torch.inf
+        elif include_seen == "only":
+            had = places(*posterior.rows.seen(queries.user[span]))
+            part = torch.full_like(part, -torch.inf).index_put_(had, part[had])
         column, row, rank = top(part, min(k, len(items)))
         values = scores.columns(names, (row, column))
         found.append((column + span.start, items[row], rank, *values))
@@ -73,7 +82,10 @@ def recommend(
     position, item, ranks, score, *rest = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)
     )
-    table = {"user": users[position], "item": encoding.items[item], "rank": ranks, "score": score}
+    table = {"user": users[position]}
+    if isinstance(context, pd.DataFrame):
+        table |= {name: context[name].array[position] for name in context}
+    table |= {"item": encoding.items[item], "rank": ranks, "score": score}
     table["known_user"] = has_rows(fit, "user", queries.user)[position]
     if encoding.titles is not None:
         table["title"] = encoding.titles.to_numpy()[item]
@@ -81,6 +93,31 @@ def recommend(
     if reasons:
         table["reason"] = because
     return pd.DataFrame(table)
+
+
+def with_contexts(fit: Fit, users: Any, context: Any) -> tuple[pd.Index, Context | pd.DataFrame]:
+    """Whom lists are for; and their context, or a row of it for each.
+
+    Either argument may be a table of users with a context each.
+    """
+    if not is_frame(users) and not is_frame(context):
+        return fit.encoding.users if users is None else listed(users), context
+    if users is not None and context is not None:
+        raise DataError(
+            "give one table of users with their contexts, and no other users or context"
+        )
+    table = prepared(context if users is None else users, "users")
+    ids = fit.encoding.column(table, "user")
+    fields = [field.column for field in fit.encoding.fields if field.side == "context"]
+    columns = [column for name in fields if (column := match_column(table, [name])) is not None]
+    if not columns and table.shape[1] > 1:
+        has = (
+            f"its context columns are {', '.join(fields)}"
+            if fields
+            else "it has none, so pass a column of users"
+        )
+        raise DataError(f"users: the table has none of the model's context columns; {has}")
+    return listed(table[ids]), table[columns] if columns else None
 
 
 def _item_lists(

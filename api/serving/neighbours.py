@@ -38,6 +38,7 @@ class _Space:
 def similar(fit: Fit, role: str, ids: Any, k: int) -> pd.DataFrame:
     """`role` is "item" or "user"."""
     check_count("k", k)
+    fit.require_items(f"similar_{role}s")
     encoding, codes = fit.encoding, fit.codes_of(role, ids)
     space = fit.once(("space of", role), lambda: _space(fit, role))
     found = []

@@ -19,7 +19,7 @@ from bpfis.model.likelihoods.likelihood import Uncertain
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Observations
-from bpfis.serving import chances
+from bpfis.serving import chances, offers
 
 DRAWS = 40
 MAX_SCORES = 500_000_000
@@ -27,11 +27,18 @@ ROWS_AT_ONCE = 20_000
 Context = Mapping[str, Any] | None
 
 
-def in_context(fit: Fit, user: np.ndarray, item: np.ndarray, context: Context) -> Observations:
-    if not context and fit.tensorizer.ids is None:
+def in_context(
+    fit: Fit, user: np.ndarray, item: np.ndarray, context: Context | pd.DataFrame
+) -> Observations:
+    """A table has a context for each row."""
+    if isinstance(context, pd.DataFrame):
+        if len(context) != len(user):
+            raise DataError("context: give one value for each column, or a row for each user")
+        return fit.observations(Rows(user, item, None, fit.encoding.contexts(context)))
+    if context is None and fit.tensorizer.ids is None:
         return Observations.of(fit.posterior.design, fit.codes(user), fit.codes(item))
     matrix = csr_array((len(user), len(fit.encoding.features)), dtype=np.float32)
-    if context:
+    if context is not None:
         matrix = fit.encoding.context_row(context)[np.zeros(len(user), int)]
     return fit.observations(Rows(user, item, None, matrix))
 
@@ -95,14 +102,26 @@ def predict(
         raise ValueError("`probabilities=True` needs a model with `likelihood='ordinal'`")
     index = pairs.index if isinstance(pairs, pd.DataFrame) else None
     pairs = prepared(pairs, "pairs")
+    index = pairs.index if index is None else index
+    if fit.likelihood.in_sets:
+        return _in_sets(fit, pairs, level).set_axis(index)
     rows = fit.observations(fit.encoding.pairs(pairs))
     ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in ("user", "item")}
     known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in ids}
     found = predictive(fit, rows, level, probabilities)
     summary = {name: found.pop(name) for name in ("mean", "sd", "lower", "upper")}
-    return pd.DataFrame(
-        ids | summary | known | found, index=pairs.index if index is None else index
-    )
+    return pd.DataFrame(ids | summary | known | found, index=index)
+
+
+def _in_sets(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
+    encoded, roles = fit.encoding.pairs(table), ("user", "item")[: 1 + fit.encoding.has_items]
+    rows = fit.observations(encoded)
+    known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in roles}
+    found = offers.predictive(fit, rows, level).assign(**known).set_axis(encoded.line)
+    ids = {
+        role: table[fit.encoding.column(table, role)].array for role in ("user", "set", *roles[1:])
+    }
+    return pd.DataFrame(ids).join(found)
 
 
 def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:
@@ -125,6 +144,7 @@ def row_counts(fit: Fit, role: str) -> Tensor:
 def scores(
     fit: Fit, users: pd.Index, items: pd.Index, context: Context, rank_by: str = "score"
 ) -> np.ndarray:
+    fit.require_items("scores")
     name = chances.order_of(fit, rank_by)
     if len(users) * len(items) > MAX_SCORES:
         raise DataError(
@@ -140,8 +160,13 @@ def scores(
 
 
 def log_density(fit: Fit, frame: pd.DataFrame) -> np.ndarray:
+    return log_densities(fit, fit.observations(fit.encoding.held_out(frame)))
+
+
+def log_densities(fit: Fit, rows: Observations) -> np.ndarray:
     """Each held-out row's log predictive density; a choice's is over the user's unseen items."""
-    rows = fit.observations(fit.encoding.held_out(frame))
+    if fit.likelihood.in_sets:
+        return offers.outcomes(fit, rows)["log_probability"].to_numpy()
     if rows.response is not None:
         density = fit.likelihood.log_predictive(rows.response.double(), *_uncertain(fit, rows))
         return density.cpu().numpy() - fit.likelihood.log_unit(fit.tensorizer.spread)

@@ -17,24 +17,31 @@ from bpfis.serving.resemblance import resembling
 HISTORY_TERMS = 5  # the fewest items to name
 
 
+def model_terms(fit: Fit, rows: Observations) -> pd.DataFrame:
+    return explanation.explain(fit.selections("gibbs" if fit.whole else "guide"), rows)
+
+
 @torch.no_grad()
-def reasons(fit: Fit, rows: Observations, most: float = math.inf) -> pd.DataFrame:
-    """`explanation.explain`, completed so that it adds up to what `recommend` shows.
+def completed(fit: Fit, rows: Observations, terms: pd.DataFrame, most: float) -> pd.DataFrame:
+    """The model's `terms`, and those that make them add up to the score that `recommend` shows.
 
     At most `most` of the user's items are named for a row.
     """
-    frames = [explanation.explain(fit.selections("gibbs" if fit.whole else "guide"), rows)]
+    frames = [terms]
     if fit.tensorizer.levels:
         frames.append(_onto_scale(fit, rows, frames[0]))
     if fit.likelihood.chooses and len(rows):
         frames = _with_choices(fit, rows, frames[0], most)
+    return pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
+
+
+@torch.no_grad()
+def reasons(fit: Fit, rows: Observations) -> pd.DataFrame:
+    """The terms of the score, and for ratings of the chance of choosing; the largest first."""
+    frame = completed(fit, rows, model_terms(fit, rows), math.inf)
     if fit.choosing and len(rows):
-        frames = [
-            frames[0].assign(choose=0.0),
-            *frames[1:],
-            *_choosing(fit, fit.choosing, rows, most),
-        ]
-    frame = pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
+        frames = [frame.assign(choose=0.0), *_choosing(fit, fit.choosing, rows)]
+        frame = pd.concat([one for one in frames if len(one)], ignore_index=True)
     frame = frame.fillna({"contribution": 0.0, "choose": 0.0})
     sizes = [-frame[name].abs() for name in ("choose", "contribution") if name in frame]
     order = np.lexsort((*sizes, frame["kind"] != "baseline", frame["row"]))
@@ -90,7 +97,7 @@ def _with_choices(
     return frames
 
 
-def _choosing(fit: Fit, history: History, rows: Observations, most: float) -> list[pd.DataFrame]:
+def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
     """The chance of being chosen, shared out in proportion to what gives the item its appeal."""
     past, choose = fit.posterior.rows, torch.empty(len(rows), device=fit.device)
     for part in torch.arange(len(rows), device=fit.device).split(1000):
@@ -107,4 +114,4 @@ def _choosing(fit: Fit, history: History, rows: Observations, most: float) -> li
     names = "rated " + fit.labels.titles[item.cpu().numpy()]
     terms = _frame("history", names, row, choose=amount * unit[row])
     popular = _frame("popularity", "popularity", choose=share * unit)
-    return [*_largest(terms, "choose", "other ratings", most), popular]
+    return [*_largest(terms, "choose", "other ratings", math.inf), popular]

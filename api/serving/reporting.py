@@ -1,25 +1,28 @@
 """Gathering what the report shows from a fitted model."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bpfis.analysis.report.page import ReportData
+from bpfis.analysis.tables.population import matters_to, name_of
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import user_chunks
 from bpfis.inference.summary import CHUNK
 from bpfis.model.sparse.batch import SETS
-from bpfis.serving import groups
+from bpfis.serving import conjoint, groups
+from bpfis.serving.account import account
+from bpfis.serving.chances import least_liked
 from bpfis.serving.lists import recommend
 from bpfis.serving.predictions import in_context
-from bpfis.serving.reasons import reasons
 from bpfis.serving.selections import inclusion, pairs_or_none
 
 # The report samples at most this many chunks, users and (user, feature) cells.
 CHUNKS, USERS, CELLS = 12, 1000, 100_000
-NAMED_ITEMS = 8  # of the user's, in one explanation
+SETS_JUDGED = 3000  # of each order, for the population
 Health = list[tuple[str, str]]
 
 
@@ -34,27 +37,35 @@ def sample_of_users(fit: Fit, chunks: int = CHUNKS) -> pd.Index:
     return fit.encoding.users[codes[:most]]
 
 
-def report_data(fit: Fit, users: Any = None) -> ReportData:
+def report_data(fit: Fit, users: Any = None, unlisted: pd.DataFrame | None = None) -> ReportData:
+    """`unlisted` are (user, item) pairs that users have had, beside the fit's own rows."""
     fit.require_whole("report")
     encoding, held = fit.encoding, "those asked for"
     if users is None:
         users, held = sample_of_users(fit), "runs of users, evenly spaced in the order of their ids"
     known = fit.known(users)
     users, rates = encoding.users[known.tolist()], groups.rates(fit)
-    features, lists = inclusion(fit, users), recommend(fit, users, reasons=True)
-    codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
-    terms = reasons(fit, in_context(fit, *codes, None), NAMED_ITEMS)
-    ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
+    tables = {1: inclusion(fit, users), 2: pairs_or_none(fit, users)}
+    tables |= {3: inclusion(fit, users, 3)} if 3 in fit.posterior.system.orders else {}
+    lists, terms = _lists(fit, users, unlisted, tables[1])
+    in_sets = fit.likelihood.in_sets
     grouped = rates["group"].nunique() > 1
     return ReportData(
         title=f"{fit.settings.model.upper()} on {encoding.feedback.label}",
         summary=describe(fit),
         health=health(fit),
-        inclusion=features,
-        pairs=pairs_or_none(fit, users),
-        triples=inclusion(fit, users, 3) if 3 in fit.posterior.system.orders else None,
-        recommendations=lists.assign(title=fit.labels.titles[codes[1]]),
-        explanations=pd.concat([ids, terms], axis=1),
+        inclusion=tables[1],
+        pairs=tables[2],
+        triples=tables.get(3),
+        population=pd.concat(map(partial(_population, fit), tables, tables.values())),
+        selects=fit.posterior.system.selects,
+        liked=least_liked(fit) if fit.choosing else None,
+        by_guide=not fit.settings.refine and fit.selections().source == "gibbs",
+        held_out=unlisted is not None,
+        recommendations=lists,
+        explanations=terms,
+        part_worths=conjoint.part_worths(fit, None, None, 0.9) if in_sets else None,
+        importance=conjoint.importance(fit, None, 0.9) if in_sets else None,
         total_users=len(encoding.users),
         held=held,
         curves=fit.curves,
@@ -63,23 +74,55 @@ def report_data(fit: Fit, users: Any = None) -> ReportData:
     )
 
 
+def _lists(
+    fit: Fit, users: pd.Index, unlisted: pd.DataFrame | None, features: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Users' recommendations, and the terms of each one's score."""
+    encoding = fit.encoding
+    if not encoding.has_items:
+        terms = ["user", "item", "term", "kind", "probability", "contribution"]
+        return pd.DataFrame(columns=["user", "item", "rank", "title"]), pd.DataFrame(columns=terms)
+    if unlisted is not None:
+        unlisted = unlisted[unlisted["user"].isin(users)].rename(columns=encoding.roles)
+    lists = recommend(fit, users, exclude=unlisted, reasons=True)
+    codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
+    terms = account(fit, in_context(fit, *codes, None), features)
+    ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
+    return lists.assign(title=fit.labels.titles[codes[1]]), pd.concat([ids, terms], axis=1)
+
+
+def _population(fit: Fit, order: int, table: pd.DataFrame) -> pd.DataFrame:
+    """Of every feature, or of the sets with most rows."""
+    selections = fit.selections()
+    if order > 1:
+        names = name_of(table)
+        largest = table["rows"].groupby(names).sum().nlargest(SETS_JUDGED).index
+        table = selections.with_whole_effects(table[names.isin(largest)], order)
+    table = table if fit.posterior.system.selects else table.assign(matters=0.0)
+    found = matters_to(table, selections.epsilon)
+    found.insert(1, "order", order)
+    return found
+
+
 def describe(fit: Fit) -> dict[str, str]:
     settings, labels, rule = fit.settings, fit.labels, fit.posterior.system.heredity
     rows, users, items = len(fit.posterior.rows), len(labels.users), len(labels.items)
     prior = f"heredity {rule.name}" if rule else "no selection"
     slab = f", slab {settings.slab}" if rule else ""
+    of_items = f", {items:,} items" * fit.encoding.has_items
     return {
-        "Data": f"{rows:,} rows, {users:,} users, {items:,} items",
+        "Data": f"{rows:,} rows, {users:,} users{of_items}",
         "Features": f"{len(fit.tensorizer.gated):,} gated, {len(labels.sides):,} always on",
         "Model": f"{settings.model}, {prior}{slab}, k = {settings.k}",
         "Negligible effect": f"below {fit.selections().epsilon:.2g}",
     }
 
 
-def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
+def health(fit: Fit, warned: Iterable[str] = (), supported: bool = True) -> Health:
     """How far the fit can be trusted, in plain words. It covers the users sampled so far.
 
-    `warned` are the warnings that were given on the way. The last entry is the verdict.
+    `warned` are the warnings that were given on the way, and `supported` is false if checks
+    have not borne personal claims out. The last entry is the verdict.
     """
     settings, curves, selections = fit.settings, fit.curves, fit.selections()
     notes: Health = []
@@ -132,7 +175,9 @@ def health(fit: Fit, warned: Iterable[str] = ()) -> Health:
     warnings = [("warning", text) for text in dict.fromkeys(warned) if not text.startswith(told)]
     rough = warnings or selections.source == "guide" or complaint or not settled
     verdict = "Predictions and lists, as far as held-out rows bear them out. "
-    if rough or mirrored:
+    if not supported:
+        verdict += "Not what matters to any one user: the conclusion at the top says why."
+    elif rough or mirrored:
         verdict += "Take what matters to a user as a lead, and check it against the warnings above."
     else:
         verdict += "So can what matters to a user, where they have plenty of rows."

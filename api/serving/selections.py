@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from bpfis.data.encoding.feedback import NO_ITEM
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.serving.predictions import Context, has_rows, in_context
@@ -34,6 +35,13 @@ def pairs_or_none(fit: Fit, users: Any, features: Iterable[str] | None = None) -
 
 
 def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
+    if fit.encoding.has_items == (item is None):
+        raise DataError(
+            "explain needs an item"
+            if item is None
+            else "this model's alternatives have no ids; give one's attributes as `context=`"
+        )
+    item = NO_ITEM if item is None else item
     user_code, item_code = fit.encoding.user_codes(user), fit.encoding.item_codes(item)
     if len(user_code) != 1 or len(item_code) != 1:
         raise DataError("explain takes one user and one item")

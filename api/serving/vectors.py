@@ -22,6 +22,7 @@ JUDGED, TOP, FETCHED = 500, 10, 50
 @torch.no_grad()
 def vectors(fit: Fit, dimensions: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     check_count("dimensions", dimensions)
+    fit.require_items("vectors")
     encoding = fit.encoding
     users, items = (
         torch.arange(len(x), device=fit.device) for x in (encoding.users, encoding.items)

@@ -36,6 +36,8 @@ Arrays = dict[str, np.ndarray]
 def for_serving(fit: Fit) -> Fit:
     """Of its rows, it keeps who had which item and when."""
     rows, design = fit.posterior.rows, fit.posterior.design
+    if rows.choice is not None and rows.response is not None:
+        rows = rows.take(rows.response.nonzero()[:, 0])
     bare = replace(Observations.of(design, rows.user, rows.item), time=rows.time)
     return replace(fit, posterior=replace(fit.posterior.untallied(), rows=bare), whole=False)
 
@@ -46,7 +48,7 @@ def save(fit: Fit, path: archive.Path) -> None:
     if not _finite(posterior):
         raise FitError("the model holds values that are not finite, so it was not saved")
     columns = {"user": rows.user, "item": rows.item, "response": rows.response}
-    columns |= {"time": rows.time, "weight": rows.weight}
+    columns |= {"time": rows.time, "weight": rows.weight, "choice": rows.choice}
     columns |= nested(gated=_matrix(rows.gated), side=_matrix(rows.side))
     tensors = nested(rows=columns, keys=posterior.keys, **states) | {
         "owner": posterior.design.owner,
@@ -63,7 +65,14 @@ def save(fit: Fit, path: archive.Path) -> None:
         tensors |= nested(ease={"items": history.ease.items} | _matrix(history.ease.weights))
         if torch.equal(weights := history.ease.weights.weights, weights.half().float()):
             tensors["ease/values"] = weights.half()
-        tensors |= nested(history={"share": history.share, "rise": history.rise})
+        tensors |= nested(
+            history={
+                "share": history.share,
+                "rise": history.rise,
+                "returns": history.returns,
+                "context": history.context,
+            }
+        )
 
     encoding, arrays = fit.encoding.state()
     arrays = nested(encoding=arrays, curves={c: fit.curves[c].to_numpy() for c in fit.curves})
@@ -75,6 +84,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "encoding": encoding,
         "units": {"centre": tensorizer.centre, "spread": tensorizer.spread},
         "gated_ids": tensorizer.ids,
+        "crossed": tensorizer.crossed,
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
         "holds_scales": priors.holds_scales,
@@ -84,6 +94,7 @@ def save(fit: Fit, path: archive.Path) -> None:
     }
     path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
     arrays |= {name: getattr(tensorizer, name) for name in FEATURES}
+    arrays |= {} if tensorizer.usual is None else {"usual": tensorizer.usual}
     archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
 
 
@@ -143,14 +154,16 @@ def _rebuilt(
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
     scales |= meta["units"] | {name: arrays[name] for name in FEATURES}
+    scales["crossed"] = meta.get("crossed", 0)
     scales["kept_sets"] = {int(order): keys for order, keys in tensors("kept_sets").items()}
-    tensorizer = Tensorizer(ids=ids, profiles=profiles, **scales)
+    tensorizer = Tensorizer(ids=ids, profiles=profiles, usual=arrays.get("usual"), **scales)
     if encoding.shard:
         tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
     design, columns = tensorizer.design(encoding, device), tensors("rows")
     context = matrix("rows/gated", design.features), matrix("rows/side", len(design.side_field))
     rows = Observations(columns["user"], columns["item"], *context, columns.get("response"))
     rows = replace(rows, time=columns.get("time"), weight=columns.get("weight"))
+    rows = replace(rows, choice=columns.get("choice"))
     _check_rows(design, rows)
     design = tensorizer.with_rows(design, rows)
     owner = torch.from_numpy(arrays["owner"]).to(device) if "owner" in arrays else None
@@ -183,7 +196,7 @@ def _check_rows(design: Design, rows: Observations) -> None:
     for codes, count in ((rows.user, design.users), (rows.item, design.items)):
         if len(codes) != len(rows.side) or bool(((codes < 0) | (codes >= count)).any()):
             raise ValueError("its rows do not match its users and items")
-    for column in (rows.response, rows.time, rows.weight):
+    for column in (rows.response, rows.time, rows.weight, rows.choice):
         if column is not None and (len(column) != len(rows) or not column.isfinite().all()):
             raise ValueError("a column of its rows is damaged")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import platformdirs
 
-from bpfis.data.datasets import anime, hetrec, movielens
+from bpfis.data.datasets import anime, grocery, hetrec, movielens, panels
 from bpfis.data.datasets.download import downloaded
 from bpfis.data.datasets.records import Tables, lists_by
 from bpfis.data.errors import DataError
@@ -32,6 +32,8 @@ class Dataset:
     items: the catalogue: item, title, and fixed features.
     users: user and fixed features.
     tags: user, item, tag, timestamp (where known): who put which tag on what.
+
+    Choices among offers have the columns user, task, chosen and their attributes, and no items.
     """
 
     name: str
@@ -40,6 +42,10 @@ class Dataset:
     items: pd.DataFrame
     users: pd.DataFrame | None = None
     tags: pd.DataFrame | None = None
+
+    @property
+    def choice_set(self) -> str | None:
+        return "task" if "task" in self.interactions else None
 
     def features(
         self, held_out: pd.DataFrame | None = None
@@ -88,6 +94,7 @@ class _Source:
     folder: str  # also the stem of the archive's name
     files: tuple[str, ...]  # the interactions first
     read: Callable[[Path], Tables]
+    home: str = ""  # of a set that is not there
 
 
 _SOURCES = {
@@ -104,9 +111,10 @@ _SOURCES = {
     "movielens-100k": _Source("movielens", "ml-100k", movielens.FILES_100K, movielens.read_100k),
     "movielens-1m": _Source("movielens", "ml-1m", movielens.FILES_1M, movielens.read_1m),
     "movielens-25m": _Source("movielens", "ml-25m", movielens.FILES_CSV, movielens.read_csv),
-    "anime": _Source("", "anime-5k", anime.FILES, anime.read),
+    "anime": _Source("", "anime-5k", anime.FILES, anime.read, anime.HOME),
+    "camera": _Source("", "camera", panels.CAMERA_FILES, panels.read_camera, panels.CAMERA_HOME),
 }
-NAMES = tuple(_SOURCES)
+NAMES = (*_SOURCES, *panels.ECDAT, "grocery")
 # The SHA-256 sums are those of TensorFlow Datasets, and the MD5 sums those of DataRec. GroupLens
 # replaces ml-latest-small under the same name, so it can have none.
 CHECKSUMS = {
@@ -125,6 +133,10 @@ def load(
     `mirror`, or `BPFIS_MIRROR`, is a base URL that serves the zip archives under their own names,
     in place of GroupLens. A copy that is found but damaged raises `DataError`.
     """
+    if name == "grocery":
+        return Dataset(name, grocery.EDITION, *grocery.read())
+    if name in panels.ECDAT:
+        return Dataset(name, f"Ecdat/{panels.ECDAT[name]}", *panels.read_ecdat(name))
     if name not in _SOURCES:
         raise DataError(f"no data set is named {name!r}; choose from {', '.join(NAMES)}")
     source = _SOURCES[name]
@@ -138,8 +150,8 @@ def load(
 
     if not source.shelf:
         raise DataError(
-            f"{name} is not downloaded for you; put {', '.join(source.files)} from {anime.HOME} in "
-            f"{places[0] / source.folder}, or in a folder named with `data_dir=`"
+            f"{name} is not downloaded for you; put {', '.join(source.files)} from {source.home} "
+            f"in {places[0] / source.folder}, or in a folder named with `data_dir=`"
         )
     base = mirror or os.environ.get("BPFIS_MIRROR") or f"{GROUPLENS}/{source.shelf}"
     url = f"{base.rstrip('/')}/{source.folder}.zip"

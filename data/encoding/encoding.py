@@ -19,7 +19,7 @@ from bpfis.data.encoding.features import (
     role_readings,
     titles_of,
 )
-from bpfis.data.encoding.feedback import FEEDBACK, IMPLICIT, Feedback
+from bpfis.data.encoding.feedback import FEEDBACK, IMPLICIT, NO_ITEM, NONE_ITEM, Feedback
 from bpfis.data.encoding.fields import Field
 from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
 from bpfis.data.encoding.interactions import (
@@ -30,6 +30,7 @@ from bpfis.data.encoding.interactions import (
     read_interactions,
 )
 from bpfis.data.encoding.matrices import Matrices
+from bpfis.data.encoding.offers import judge_offers, read_offers
 from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import (
     FeatureTable,
@@ -77,6 +78,11 @@ class Encoding:
     def items(self) -> pd.Index:
         return self.item_ids.index
 
+    @property
+    def has_items(self) -> bool:
+        """The alternatives of a choice study have only attributes."""
+        return self.roles["item"] != NO_ITEM
+
     def __repr__(self) -> str:
         sizes = f"{len(self.users)} users, {len(self.items)} items, {len(self.features)} features"
         return f"<Encoding: {sizes}, {self.feedback.name}>"
@@ -99,7 +105,15 @@ class Encoding:
             choices = ", ".join(FEEDBACK)
             raise DataError(f"feedback is {feedback!r}; choose auto or one of {choices}")
         asked = Columns.of(**columns)
-        read = judge_interactions(prepared(ratings, "ratings"), asked, FEEDBACK.get(feedback))
+        kind, frame = FEEDBACK.get(feedback), prepared(ratings, "ratings")
+        if kind and kind.in_sets != (asked.choice_set is not None):
+            raise DataError("`choice_set=` and `likelihood='logit'` each need the other")
+        if asked.choice_set is None:
+            read = judge_interactions(frame, asked, kind)
+        elif (read := judge_offers(frame, asked)).roles[
+            "item"
+        ] == NO_ITEM and item_features is not None:
+            raise no_column(frame, "item column", "; `item_features=` need one, named with `item=`")
         frame, tables = read.frame, {}
         for side, given in zip(_SIDES, (item_features, user_features), strict=True):
             as_given = feature_tables(given, side, read.roles[side])
@@ -114,6 +128,10 @@ class Encoding:
                 tables[side].append(merged_table(frame, side, read.roles[side], merged[side]))
             found[side] = judge_tables(tables[side], read.ids(side), asked)
             ids[side] = Ids.of([]).extended([read.ids(side), *(t.ids for t in tables[side])])
+        if read.rules.declinable:
+            ids["item"] = ids["item"].extended(
+                [IdColumn(np.zeros(1, int), [NONE_ITEM], [NONE_ITEM])]
+            )
         described = found["item"] + found["user"]
         fields = tuple(field for table in (*described, context) for field in table.entries)
 
@@ -126,6 +144,7 @@ class Encoding:
         context.entries.clear()  # so that looking for repeats does not hold two copies
         if read.feedback.timed and read.time is not None and frame[read.time].notna().any():
             rows = replace(rows, time=moments(frame, read.time))
+        read = replace(read, feedback=read.feedback.settled(rows))
         rows = read.feedback.without_repeats(rows, read)
         matrices.warn()
 
@@ -181,24 +200,27 @@ class Encoding:
     def pairs(self, frame: pd.DataFrame) -> Rows:
         """Rows to predict, in order, with none dropped. Context columns are optional."""
         frame = prepared(frame, "pairs")
-        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        roles = self._ids_of(frame)
+        if self.feedback.in_sets:
+            return self._known(read_offers(frame, roles, replace(self.rules, skip_missing=False)))
         users, items = (read_ids(frame, column) for column in roles.values())
         return self._known(Interactions(frame, roles, users, items, None, IMPLICIT, self.rules))
 
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
         every_row = RowRules(notation=self.rules.notation, words=self.rules.words)
+        every_row = self.rules if self.feedback.in_sets else every_row
         return self._known(self.interactions(prepared(frame, "held-out rows"), every_row))
 
-    def validation(self, frame: Table, training: Rows) -> Rows:
+    def validation(self, frame: Table, training: Rows, label: str = "validation") -> Rows:
         """The held-out rows that count, less those that are also among `training`."""
-        read = self.interactions(prepared(frame, "validation"))
+        read = self.interactions(prepared(frame, label))
         rows = self._known(read)
-        shared = np.isin(rows.keys(), training.keys())
+        shared = np.isin(self.feedback.keys(rows), self.feedback.keys(training))
         if shared.sum() <= self.feedback.overlap * len(rows):
             return rows
         told = f"{shared.sum():,} of its {len(rows):,} rows are also training rows"
-        warn(read.frame, f"{told}, and are left out of validation")
+        warn(read.frame, f"{told}, and are left out of {label}")
         return rows.where(~shared)
 
     def with_users(self, kept: np.ndarray) -> Self:
@@ -294,14 +316,26 @@ class Encoding:
 
     def interactions(self, frame: pd.DataFrame, rules: RowRules | None = None) -> Interactions:
         """The rows of a later table that count, by default under the rules of the fit."""
+        if self.feedback.in_sets:
+            roles = self._ids_of(frame) | {"response": self.column(frame, "response")}
+            return read_offers(below_headers(frame), roles, self.rules)
         if rules is None:
             frame = one_row_each(below_headers(frame), self.roles["user"], self.roles["item"])
-        roles = {role: self.column(frame, role) for role in ("user", "item")}
+        roles = self._ids_of(frame)
         if self.feedback.responds:
             roles["response"] = self.column(frame, "response")
         elif "response" in self.roles:
             roles["response"] = match_column(frame, [self.roles["response"]])
         return read_interactions(frame, roles, self.feedback, rules or self.rules)
+
+    def _ids_of(self, frame: pd.DataFrame) -> dict[str, Any]:
+        """The columns of the user, the item and any choice set."""
+        if self.feedback.in_sets and len(frame):  # an attribute that is not given is not average
+            for field in self.fields[: len(self.fields) - self.rules.declinable]:
+                if field.side == "context" and match_column(frame, [field.column]) is None:
+                    raise no_column(frame, f"column of the attribute {field.column!r}")
+        fitted = {role: name for role, name in self.roles.items() if role != "response"}
+        return {r: name if name == NO_ITEM else self.column(frame, r) for r, name in fitted.items()}
 
     def _known(self, read: Interactions) -> Rows:
         self._check_shard(read.users)
@@ -319,16 +353,22 @@ class Encoding:
 
     def context_row(self, values: Mapping[str, object]) -> csr_array:
         """(1, features): the context in which to score, by column."""
+        if not isinstance(values, Mapping | pd.Series):
+            raise DataError("context: give a value for each column, as in {'weekend': True}")
         known = [field.column for field in self.fields if field.side == "context"]
         for column in values:
             if folded(column) not in map(folded, known):
                 has = f"its context columns are {', '.join(known)}" if known else "it has none"
                 raise DataError(f"context: the model has no context column {column!r}; {has}")
         cells = {column: pd.Series([value]) for column, value in values.items()}
+        return self.contexts(prepared(pd.DataFrame(cells, index=[0]), "context"))
+
+    def contexts(self, frame: pd.DataFrame) -> csr_array:
+        """(rows, features)"""
         matrices = Matrices(self.fields)
-        row = matrices.context(prepared(pd.DataFrame(cells, index=[0]), "context"))
+        rows = matrices.context(frame)
         matrices.warn()
-        return row
+        return rows
 
     def user_codes(self, ids: Iterable[Any]) -> np.ndarray:
         """The code of each id, -1 for an unknown one."""
@@ -394,7 +434,7 @@ class Encoding:
         """The column of `frame` that holds the user, the item or the response."""
         others = {folded(field.column) for field in self.fields if field.side == "context"}
         others |= {folded(column) for column in self.roles.values()}
-        usual = (name for name in NAMES[role] if name not in others)
+        usual = (name for name in NAMES.get(role, ()) if name not in others)
         column = match_column(frame, (self.roles[role], *usual))
         if column is None:
             raise no_column(frame, f"{role} column", f"; call it {self.roles[role]!r}")
@@ -430,4 +470,5 @@ def _restored(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rows(read: Interactions, users: Ids, items: Ids, context: csr_array) -> Rows:
     codes = users.codes(read.users), items.codes(read.items)
-    return Rows(*codes, read.response, context, weight=read.weight)
+    rows = Rows(*codes, read.response, context, weight=read.weight)
+    return read.offers.arranged(rows, items.code_of.get(NONE_ITEM, -1)) if read.offers else rows

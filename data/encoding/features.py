@@ -12,14 +12,17 @@ from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import FLAGS
 from bpfis.data.cells.values import NO_VALUE
 from bpfis.data.columns import Reading, folded, match_column, no_column
-from bpfis.data.encoding.fields import Entries, Field, judge
+from bpfis.data.encoding.feedback import NO_ITEM
+from bpfis.data.encoding.fields import Entries, Field, entries, judge
 from bpfis.data.encoding.ids import IdColumn, Ids
 from bpfis.data.encoding.interactions import Columns, Interactions
 from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes, encoding_note
-from bpfis.data.errors import DataError, source_of
+from bpfis.data.errors import DataError, refuse, source_of
 
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
+FAR = 1e4  # the limit of an attribute's scaled numbers
+NONE = Field("context", "none", "indicator")
 
 _PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "reviewername")
 
@@ -43,12 +46,16 @@ class Found:
         codes: bool = False,
         **place: Any,
     ) -> None:
-        note, field, entries = judge(
+        note, field, found = judge(
             frame, column, side, asked.kinds.get(folded(column)), codes=codes
         )
-        if field is None or entries is None:
+        if field is None or found is None:
             return self.skip(frame, column, note)
-        self.entries[replace(field, **place)] = entries
+        if field.numeric and asked.choice_set is not None:  # a price must count in full
+            found = entries(field := replace(field, limit=FAR), frame, column)
+            far = np.isin(np.arange(len(frame)), found.row[np.abs(found.value) >= FAR])
+            refuse(frame, column, far, "is {}, which is vastly beyond its other values")
+        self.entries[replace(field, **place)] = found
         kind = "numeric" if field.numeric else field.kind.replace("indicator", "categorical")
         self.readings.append(Reading(source_of(frame), str(column), kind, field.width, note))
 
@@ -62,17 +69,27 @@ def check_kinds(kinds: Mapping[str, str], frames: list[pd.DataFrame]) -> None:
 
 
 def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
-    source, dropped = source_of(read.frame), len(read.frame) - len(rows)
+    source, dropped = source_of(read.frame), max(len(read.frame) - len(rows), 0)
     left_out = f"rows left out: {read.left_out:,}" * bool(read.left_out)
     notes = {"user": "; ".join(filter(None, [left_out, encoding_note(read.frame)]))}
     how = "dropped, keeping the last" if rows.weight is None else "added up"
     notes["item"] = f"repeated rows {how}: {dropped:,}" * bool(dropped)
+    if read.feedback.repeats:
+        notes["item"] = (
+            "users return to items, and each row counts" + f"; copies: {dropped:,}" * bool(dropped)
+        )
     readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
+    if read.offers is not None:
+        count, none = len(np.unique(read.offers.choice)), read.offers.declinable.sum()
+        note = f"{count:,} sets" + f", {none:,} with an option of none" * bool(none)
+        readings = readings[: 1 + (read.roles["item"] != NO_ITEM)]
+        readings.append(Reading(source, str(read.roles["set"]), "choice set", 0, note))
     if "response" in read.roles:
         kind, note = "ignored", "implicit feedback has no response: each row is a choice"
         if rows.response is not None:
             kind = "response"
             note = f"{read.feedback.label} from {rows.response.min():g} to {rows.response.max():g}"
+            note = f"{rows.response.sum():,.0f} choices" if read.offers else note
         readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
     if rows.weight is not None:
         note = f"from {rows.weight.min():g} to {rows.weight.max():g}"
@@ -103,7 +120,9 @@ def judge_context(
     for column in others:
         in_doubt = asked.context is None and column != read.time
         side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
-        if any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
+        if str(column) in read.rules.positions:
+            found.skip(frame, column, "it numbers the alternatives; give its kind to use it")
+        elif any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
             found.skip(frame, column, f"the {side} table has it too")
         elif side is not None:
             merged[side].append(column)
@@ -122,7 +141,11 @@ def judge_context(
             named = asked.context is not None
             implicit = "implicit feedback: name it as the weight if it counts, or as context"
             found.skip(frame, column, "not named as context" if usual or named else implicit)
-    column = None if read.response is None or asked.response else read.roles["response"]
+    if read.rules.declinable:  # last, as `Offers.arranged` has it
+        empty = np.zeros(0, np.int32)
+        found.entries[NONE] = Entries(empty, empty, empty, [])
+    named_response = read.response is None or asked.response or read.offers
+    column = None if named_response else read.roles["response"]
     if column is not None and others and describes(read.items, frame[column]):
         raise DataError(
             f"{source_of(frame)}: {column} has one value for each item, like an average; name the "

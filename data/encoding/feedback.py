@@ -1,10 +1,11 @@
 """The kinds of feedback. Each says what a row can hold, which rows count, and how to fit them."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from bpfis.data.encoding.rows import Rows
 from bpfis.data.errors import refuse, warn
@@ -12,11 +13,17 @@ from bpfis.data.errors import refuse, warn
 if TYPE_CHECKING:
     from bpfis.data.encoding.interactions import Interactions
 
+# The column and the id that stand in where alternatives have no ids; and the id of "none".
+NO_ITEM, NONE_ITEM = "(offer)", "(none of these)"
+LEAST_REPEATS = 0.05  # the share of rows from which a log is taken to repeat
+
 
 class Feedback:
     name: ClassVar[str]  # in saved models, and in `Likelihood.feedback`
     label: ClassVar[str]
     responds: ClassVar[bool] = True  # or else each row is a choice from the catalogue
+    in_sets: ClassVar[bool] = False  # its rows are the alternatives of choice sets
+    repeats: ClassVar[bool] = False  # users come back to the same items
     graded: ClassVar[bool] = False  # its responses are opinions, on a scale
     timed: ClassVar[bool] = True  # it has a use for the rows' times
     lists: ClassVar[bool] = True  # and for a history
@@ -37,13 +44,21 @@ class Feedback:
     def check(self, read: "Interactions") -> None:
         """Refuse a response that it cannot hold."""
 
+    def keys(self, rows: Rows) -> np.ndarray:
+        """A number for each row, which its copies share."""
+        return rows.keys()
+
+    def settled(self, rows: Rows) -> "Feedback":
+        """The kind that a table's rows turn out to be."""
+        return self
+
     def kept(self, rows: Rows) -> np.ndarray:
-        """A mask of the rows that count: the last of those with one user, item and context."""
-        keep, keys = np.ones(len(rows), bool), rows.keys()
+        """A mask of the rows that count: the last of each one's copies."""
+        keep, keys = np.ones(len(rows), bool), self.keys(rows)
         # Most tables have no repeats, and a plain sort shows that in the least time and memory.
         keys.sort()
         if (same := keys[1:] == keys[:-1]).any():
-            keep[np.argsort(rows.keys(), kind="stable")[:-1][same]] = False
+            keep[np.argsort(self.keys(rows), kind="stable")[:-1][same]] = False
         return keep
 
     def totalled(self, rows: Rows) -> Rows:
@@ -112,12 +127,83 @@ class Implicit(Feedback):
     def totalled(self, rows: Rows) -> Rows:
         """Each has the latest of its repeats' times, and the sum of their weights."""
         totals = {
-            name: pd.Series(values).groupby(rows.keys()).transform(how).to_numpy()
+            name: pd.Series(values).groupby(self.keys(rows)).transform(how).to_numpy()
             for name, how in (("time", "max"), ("weight", "sum"))
             if (values := getattr(rows, name)) is not None
         }
         return replace(rows, **totals)
 
+    def settled(self, rows: Rows) -> Feedback:
+        """Weights with no times are counts, which say all that repeated rows would."""
+        if rows.time is None and rows.weight is not None:
+            return self
+        counts = np.unique(rows.pairs()[REPEATED.kept(rows)], return_counts=True)[1]
+        copied = rows.time is None and counts.min() == counts.max()  # as by joining a table twice
+        return self if copied or len(counts) > (1 - LEAST_REPEATS) * counts.sum() else REPEATED
 
-RATINGS, CLICKS, IMPLICIT = Ratings(), Clicks(), Implicit()
-FEEDBACK = {kind.name: kind for kind in (RATINGS, CLICKS, IMPLICIT)}
+
+class Repeated(Implicit):
+    """A log in which users come back to items. Each row counts, but for those of one moment."""
+
+    name, label = "repeats", "a log that repeats"
+    repeats, overlap, most_in_batch = True, 0.9, 1 << 15
+    defaults: ClassVar = Implicit.defaults | {"k": 16}
+
+    def keys(self, rows: Rows) -> np.ndarray:
+        if rows.time is None:
+            return rows.pairs()
+        return rows.pairs() + pd.util.hash_array(rows.time).view(np.int64)
+
+    def kept(self, rows: Rows) -> np.ndarray:
+        return np.ones(len(rows), bool) if rows.time is None else super().kept(rows)
+
+    def totalled(self, rows: Rows) -> Rows:
+        return rows if rows.time is None else super().totalled(rows)
+
+
+class ChoiceSets(Clicks):
+    """Each row is an alternative, which was chosen or not. `offers.py` reads them."""
+
+    name, label = "sets", "choice sets"
+    in_sets, metric = True, "log_probability"
+    defaults: ClassVar = Feedback.defaults | {
+        "k": 8,
+        "kl_weight": 1.0,
+        "max_gated": 64,
+        "likelihood": "logit",
+        "slab": "attendance",
+    }
+    folded_at_once = 2_000  # each has hundreds of draws
+
+
+class Offers(NamedTuple):
+    """How a table's rows fall into sets. "None" options are taken out of it, and noted here."""
+
+    choice: np.ndarray  # (rows,) the set of each, numbered in the table's order
+    line: np.ndarray  # (rows,) its position in the table as it was given
+    declinable: np.ndarray  # (sets,) whether each has a "none" option
+    declined: np.ndarray  # (sets,) whether that was chosen
+    none_line: np.ndarray  # (sets,) its position, or −1 if it was not written
+
+    def arranged(self, rows: Rows, none_item: int) -> Rows:
+        """Set by set, each followed by its "none" option, which has only the last feature."""
+        (sets,), width = self.declinable.nonzero(), rows.context.shape[1]
+        user = np.zeros(len(self.declinable), rows.user.dtype)
+        user[self.choice] = rows.user
+        ones = np.ones(len(sets), np.float32), np.full(len(sets), width - 1)
+        marks = sparse.csr_array((*ones, np.arange(len(sets) + 1)), (len(sets), width))
+        order = np.argsort(np.append(self.choice, sets), kind="stable")
+        response = None if rows.response is None else np.append(rows.response, self.declined[sets])
+        return Rows(
+            np.append(rows.user, user[sets])[order],
+            np.append(rows.item, np.full(len(sets), none_item))[order],
+            None if response is None else response[order],
+            sparse.vstack([rows.context, marks], "csr")[order],
+            choice=np.append(self.choice, sets)[order],
+            line=np.append(self.line, self.none_line[sets])[order],
+        )
+
+
+RATINGS, CLICKS, CHOICE_SETS = Ratings(), Clicks(), ChoiceSets()
+IMPLICIT, REPEATED = Implicit(), Repeated()
+FEEDBACK = {kind.name: kind for kind in (RATINGS, CLICKS, CHOICE_SETS, IMPLICIT, REPEATED)}

@@ -51,6 +51,7 @@ class Field:
     separator: str = ""  # between the categories of one cell
     centre: Any = 0.0  # for a vector, a tuple
     scale: Any = 1.0
+    limit: float = CLIP  # of a scaled number
     notation: Notation = dataclasses.field(default=UNSETTLED, compare=False)
 
     @property
@@ -264,7 +265,8 @@ def _number_entries(field: Field, cells: pd.Series, parsed: Parsed) -> Entries:
         strange = strange | (~np.isnan(values) & (values != 0) & (values != 1))
         values = np.where(values == 1, 1.0, np.nan)
     with np.errstate(over="ignore"):
-        values = ((values - field.centre) / field.scale).clip(-CLIP, CLIP).astype(np.float32)
+        values = ((values - field.centre) / field.scale).clip(-field.limit, field.limit)
+        values = values.astype(np.float32)
     values = values.reshape(len(cells), field.width)
     row, code = np.nonzero(~np.isnan(values))
     unknown = sorted(set(map(str, cells[strange]))) if strange.any() else []

@@ -13,7 +13,7 @@ from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.cells.values import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
 from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding import responses
-from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback
+from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback, Offers
 from bpfis.data.encoding.fields import CODE_WORDS
 from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
@@ -22,7 +22,7 @@ from bpfis.data.tables.frames import below_headers, one_row_each
 
 MAX_RESPONSE = 1e100  # the variance of anything much larger overflows
 
-_SKIP = "; `skip_missing=True` leaves such rows out"
+SKIP = "; `skip_missing=True` leaves such rows out"
 # These name a response only when they hold numbers.
 _LESS_SURE = ("overall", "feedback", "starrating", "reviewscore", "reviewrating", "ratingvalue")
 _RATING_WORDS = {"rating", "ratings", "stars", "star", "score", "grade", "vote"}
@@ -38,6 +38,7 @@ class Columns:
     user: str | None = None
     item: str | None = None
     response: str | None = None
+    choice_set: str | None = None
     time: str | None = None
     weight: Weight = None
     context: Sequence[str] | None = None
@@ -75,6 +76,15 @@ class RowRules:
     events: dict[str, float] | None = None  # what its values weigh, unless they are numbers
     blanks: Sequence[str] = ()  # what stands for a missing id, in lower case
     words: dict[str, float] | None = None  # the numbers that a response's words stand for
+    # Of choice sets:
+    positions: Sequence[str] = ()  # the columns that only number the alternatives
+    none_marker: str | None = None  # the column that says which rows are "none" options
+    none_if_empty: Sequence[str] = ()  # or those in which such a row has nothing
+    open: bool = False  # a set with no such row can end with no choice
+
+    @property
+    def declinable(self) -> bool:
+        return bool(self.none_marker or self.none_if_empty or self.open)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ class Interactions:
     left_out: int = 0
     weight: np.ndarray | None = None
     time: Any = None  # the column
+    offers: Offers | None = None
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users
@@ -124,7 +135,7 @@ def judge_interactions(
             responses.check_scale(*response, rules.unrated)
         if feedback.responds:
             feedback.check(read)
-            return _with_time(replace(read, feedback=feedback), asked)
+            return with_time(replace(read, feedback=feedback), asked)
 
     counts = [c for c in frame if _QUANTITY_WORDS & {*words_of(c)} and c not in roles.values()]
     likes = words is not None and min(words.values()) < 0
@@ -133,7 +144,7 @@ def judge_interactions(
     counts = [c for c in counts if asked.kinds.get(folded(c)) != "ignored" and c != weight]
     weight = None if weight is None else str(weight)
     rules = replace(rules, positive=tuple(map(str, counts)), weight=weight, events=events)
-    read = _with_time(_not_empty(read_interactions(frame, roles, IMPLICIT, rules)), asked)
+    read = with_time(_not_empty(read_interactions(frame, roles, IMPLICIT, rules)), asked)
     if feedback is None:
         check_unused(read, asked)
     return read
@@ -152,24 +163,24 @@ def read_interactions(
         blanks |= {column: set(NO_VALUE)} if feedback.responds else {}
         frame = frame[~np.any([_among(frame[c], words, True) for c, words in blanks.items()], 0)]
     for ids in (roles["user"], roles["item"]) if rules.blanks else ():
-        keep = f"{_SKIP}, and if it is an id, `kinds={{{str(ids)!r}: 'categorical'}}` keeps it"
+        keep = f"{SKIP}, and if it is an id, `kinds={{{str(ids)!r}: 'categorical'}}` keeps it"
         refuse(frame, ids, _among(frame[ids], rules.blanks), "is {}, which stands for no id", keep)
     if rules.unrated and column is not None:
         frame = frame[~np.isin(try_numbers(frame, column, rules.notation).values, rules.unrated)]
     for name in rules.positive:
         for role in ("user", "item"):  # an error comes before any warning
-            refuse(frame, roles[role], frame[roles[role]].isna(), "is missing", _SKIP)
+            refuse(frame, roles[role], frame[roles[role]].isna(), "is missing", SKIP)
         if (found := match_column(frame, [name])) is not None:
             frame = _positives(frame, found)
     weight = None
     if rules.weight is not None and (found := match_column(frame, [rules.weight])) is not None:
         weight = strengths(frame, found, rules.events)
         frame, weight = frame[weight > 0], weight[weight > 0]
-    users, items = (read_ids(frame, roles[role], _SKIP) for role in ("user", "item"))
+    users, items = (read_ids(frame, roles[role], SKIP) for role in ("user", "item"))
     if feedback.responds:
         response, textual, notation = try_numbers(frame, column, rules.notation)
         refuse(frame, column, textual, "is {}, which is not a number")
-        refuse(frame, column, np.isnan(response), "is missing", _SKIP)
+        refuse(frame, column, np.isnan(response), "is missing", SKIP)
         refuse(frame, column, np.isinf(response), "is {}, which is not finite")
         large = (response > MAX_RESPONSE) | (response < -MAX_RESPONSE)
         refuse(frame, column, large, "is {}, which is too large")
@@ -274,7 +285,7 @@ def check_unused(read: Interactions, asked: Columns) -> None:
             )
 
 
-def _with_time(read: Interactions, asked: Columns) -> Interactions:
+def with_time(read: Interactions, asked: Columns) -> Interactions:
     """With its column of times: the one named, or of a usual name, or else the only one."""
     frame = read.frame
     if asked.time is not None:

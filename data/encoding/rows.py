@@ -15,6 +15,8 @@ class Rows:
     context: csr_array  # (rows, features) float32, with sorted indices
     time: np.ndarray | None = None  # float64; seconds, where `is_clock`
     weight: np.ndarray | None = None  # above 0
+    choice: np.ndarray | None = None  # its choice set, whose rows are neighbours
+    line: np.ndarray | None = None  # if they were put in sets: its position in the table, or −1
 
     def __len__(self) -> int:
         return len(self.user)
@@ -24,20 +26,32 @@ class Rows:
         if keep.all():
             return self
         user = self.user[keep]
-        parts = (self.response, self.time, self.weight)
-        response, time, weight = (None if part is None else part[keep] for part in parts)
+        parts = (self.response, self.time, self.weight, self.choice, self.line)
+        response, *rest = (None if part is None else part[keep] for part in parts)
         if self.context.nnz:
             context = self.context[np.flatnonzero(keep)]
         else:
             context = csr_array((len(user), self.context.shape[1]), dtype=np.float32)
-        return type(self)(user, self.item[keep], response, context, time, weight)
+        return type(self)(user, self.item[keep], response, context, *rest)
 
-    def keys(self) -> np.ndarray:
-        """A number for each row, shared by the rows with the same user, item and context."""
+    def pairs(self) -> np.ndarray:
+        """A number for each row, shared by the rows with the same user and item."""
         keys = np.left_shift(self.user, 32, dtype=np.int64)
         keys += self.item
+        return keys
+
+    def keys(self) -> np.ndarray:
+        """A number for each row, shared by the rows with the same user, item and context.
+
+        The rows of a choice set have one number, which follows from them all and from the choice.
+        """
+        keys = self.pairs()
         if self.context.nnz:
             keys += _fingerprints(self.context).view(np.int64)
+        if self.choice is not None and self.response is not None and len(self):
+            keys *= 1 + 2 * self.response.astype(np.int64)
+            (first,) = np.diff(self.choice, prepend=-1).nonzero()
+            keys = np.add.reduceat(keys, first).repeat(np.diff(first, append=len(self)))
         return keys
 
 

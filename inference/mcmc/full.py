@@ -27,6 +27,8 @@ from bpfis.model.terms.scoring import Values
 DRAWS = 20  # kept, from all chains together
 # By default: the sweeps that are left out; those before the first check; and how often they double.
 WARM_UP, FIRST_CHECK, DOUBLINGS = 80, 120, 3
+# Choices are predicted from draws and not from means, so they need more, as far as room allows.
+DRAWS_OF_SETS, SWEEPS_OF_SETS, MOST_NUMBERS = 480, (60, 240), 40_000_000
 ROWS_AT_ONCE = 1_000_000  # between two reports of progress
 LONG = 8  # a run is long enough for kernels to take turns, at so many sweeps between kept draws
 
@@ -58,13 +60,18 @@ class FullChains:
 
     def __init__(self, start: Posterior, count: int, sweeps: int | None, traced: int = 0) -> None:
         self.device, start = start.design.device, moved(start, HOST)
-        warm_up, kept = (sweeps // 4, sweeps - sweeps // 4) if sweeps else (WARM_UP, FIRST_CHECK)
-        draws = max(min(DRAWS // count, kept) // 2 * 2, STRETCHES)  # even, so that it halves
+        first, self.rows, self.seed = _target(start), start.rows, start.seed
+        usual, most = (WARM_UP, FIRST_CHECK), DRAWS
+        if start.system.likelihood.in_sets:
+            sites = start.system.sites.values()
+            numbers = sum(len(first.batch.keys[x.space]) * max(x.width, 1) for x in sites)
+            usual, most = SWEEPS_OF_SETS, min(max(MOST_NUMBERS // numbers, DRAWS), DRAWS_OF_SETS)
+        warm_up, kept = (sweeps // 4, sweeps - sweeps // 4) if sweeps else usual
+        draws = max(min(most // count, kept) // 2 * 2, STRETCHES)  # even, so that it halves
         self.length, self.most = (
             Length(warm_up, kept, draws),
             sweeps or warm_up + (kept << DOUBLINGS),
         )
-        first, self.rows, self.seed = _target(start), start.rows, start.seed
         self.chains, self.records = list[Chain](), [Record(first) for _ in range(count)]
         self.logs = [Log(first, traced) for _ in range(count * Log.suits(first, count * traced))]
         groups = first_groups(first, start, warm_up)
@@ -97,7 +104,7 @@ class FullChains:
         if stop <= warm_up:  # in which no kernel rests: where pairs matter, their scale must climb
             return chain.warm_up(stop - chain.done)
         logs = [partial(self.logs[number], kept)] if self.logs else []
-        chain.run(stop - chain.done, record, *logs, long=kept >= LONG * draws)
+        chain.run(stop - chain.done, record, *logs, long=kept >= LONG * min(draws, DRAWS))
         if stop in self.length.ends():
             record.keep(chain, draws)
 

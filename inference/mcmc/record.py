@@ -50,7 +50,11 @@ class Record:
     def __call__(self, chain: Chain) -> None:
         if self.tally:
             self.tally(chain)
-        self.scores.add(spaced(chain.state.score, WATCHED_ROWS))
+        self.scores.add(
+            spaced(
+                self.target.likelihood.watched(self.target.batch, chain.state.score), WATCHED_ROWS
+            )
+        )
         for name, average in self.weights.items():
             average.add(chain.state.values[name])
 
@@ -103,7 +107,7 @@ def verdict_of(records: list[Record]) -> Verdict:
     passes = {"predictions": error(*(x.scores for x in records)) <= NEGLIGIBLE * unit}
     if tallies:
         rows, cells = rows_of(target.batch, 1), [tally.moments[1] for tally in tallies]
-        passes["selections"] = converged(cells, unit)[rows >= JUDGED_ROWS]
+        passes["selections"] = converged(cells, target.system)[rows >= JUDGED_ROWS]
         errors = error(*(x.on for x in cells))[rows >= WELL_OBSERVED]
         precise = not errors.square().mean().sqrt() > PRECISE
     passed = {kind: [int(x.sum()), len(x)] for kind, x in passes.items()}
@@ -137,6 +141,7 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
         record.draws, record.tally = [], None
     del tallies
     draws = Draws.of(target.model, batch.keys, rows, seed, states, len(records))
+    means = {} if system.likelihood.in_sets else means  # a choice is not linear in them
     return replace(draws, averages={name: _compact(x) for name, x in means.items()}, tallies=found)
 
 

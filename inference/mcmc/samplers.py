@@ -4,6 +4,9 @@ from bpfis.inference.mcmc.chain import Kernel
 from bpfis.inference.mcmc.kernels.choices import ChosenTastes, ChosenVectors
 from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
 from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
+from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
+from bpfis.inference.mcmc.kernels.offers.respondents import Respondents
+from bpfis.inference.mcmc.kernels.offers.tables import PairMeans, TableStep
 from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
 from bpfis.inference.mcmc.kernels.own_likelihood import OwnTastes, OwnVectors
 from bpfis.inference.mcmc.kernels.population import Population
@@ -36,16 +39,20 @@ def of_users(target: Target) -> list[Kernel]:
     A user's vector was fitted on the same rows as their selections and multiplies them, so
     holding it at a point would make the inclusion probabilities overconfident.
     """
+    if target.likelihood.in_sets:
+        return _among_offers(target, learns=False)
     noise = [Noise(target, ["user_noise"])] if "user_noise" in target.system.weights else []
     return [*_augmentation(target), *noise, *_vectors(target), *_cells(target, learns=False)]
 
 
 def of_everything(target: Target) -> list[Kernel]:
-    """Full Bayes, for a conjugate likelihood and a Normal slab.
+    """Full Bayes, for a conjugate likelihood and a Normal slab, or for choice sets.
 
     Cells come late, so that their conditionals still hold when a sweep is tallied. Kernels that
     take turns only speed up what others also move, or move a few numbers that rows pin.
     """
+    if target.likelihood.in_sets:
+        return _among_offers(target, learns=True)
     system, priors, cells = target.system, target.priors, _cells(target, learns=True)
     with_cells = {name for kernel in cells for name in kernel.updates}
     tables = dict.fromkeys((x.site, entries_of(x)) for x in system.lookups if not x.site.personal)
@@ -77,6 +84,20 @@ def of_everything(target: Target) -> list[Kernel]:
     if priors.learns("coin2"):
         kernels += [CoinRates(target, order) for order in system.coin_orders]
     return kernels
+
+
+def _among_offers(target: Target, learns: bool) -> list[Kernel]:
+    """Users' own variables, or with `learns` everything. Gates come last, for the tally."""
+    system, kernels = target.system, list[Kernel]()
+    for site, entries in dict.fromkeys((x.site, entries_of(x)) for x in system.lookups):
+        wanted = site.space == "pair_cells" or (learns and not site.personal)
+        if wanted and target.batch.entries(entries).entries:
+            kernels.append(TableStep(target, site, entries))
+    kernels += [Scales(target)] * (learns and "item" in system.weights)
+    if system.orders and len(target.batch.keys["pairs"]):
+        rates = learns and bool(system.used_orders) and target.priors.learns("used2")
+        kernels += [PairMeans(target)] * learns + [PairSwitches(target, rates)] * system.selects
+    return [*kernels, Respondents(target, learns)]
 
 
 def _augmentation(target: Target) -> list[Kernel]:

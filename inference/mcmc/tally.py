@@ -111,13 +111,18 @@ def tables_of(tallies: Sequence[Tally], scope: Scope) -> dict[int, Columns]:
                 on = torch.minimum(on, torch.stack(parents).amin(0))
         tables[order] = cell_columns(system, scope, order, on, coin, found) | {"mcse": errors}
         chains = [tally.moments[order] for tally in tallies]
-        unit = system.likelihood.floor_unit
-        tables[order]["converged"] = converged(chains, unit) if order == 1 else errors <= MOST_ERROR
+        tables[order]["converged"] = (
+            converged(chains, system) if order == 1 else errors <= MOST_ERROR
+        )
     return tables
 
 
-def converged(chains: Sequence[Moments[Average]], unit: float) -> Tensor:
+def converged(chains: Sequence[Moments[Average]], system: System) -> Tensor:
     on, first = error(*(x.on for x in chains)), error(*(x.first for x in chains))
+    unit = torch.full_like(first, system.likelihood.floor_unit)
+    if system.likelihood.in_sets:  # part-worths can be huge, so a tenth of their sd will do too
+        variance = mean(*(x.second for x in chains)) - mean(*(x.first for x in chains)) ** 2
+        unit = unit.maximum(0.1 / MOST_ERROR * variance.clamp_min(0).sqrt())
     return on.maximum(first / unit) <= MOST_ERROR
 
 
@@ -157,6 +162,11 @@ def add_counts(tables: dict[int, Columns], batch: Batch, expected_choices: Tenso
 def rows_of(batch: Batch, order: int) -> Tensor:
     """(cells,): how many rows each has. Alternatives that were not chosen are none."""
     entries = batch.cells[order].entries
+    if (attributes := batch.attributes) and order == 1:  # "none" only borrows the other features
+        declines = attributes.declines(features := batch.entries("features"))
+        entries = entries.where(
+            ~take(declines, entries.rows) | (features.columns == attributes.none)
+        )
     if batch.exposure is None or batch.response is None:
         return entries.columns.bincount(minlength=entries.width)
     return (

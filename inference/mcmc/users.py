@@ -9,6 +9,7 @@ from bpfis.inference.mcmc.samplers import of_users
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.posterior import Posterior
 from bpfis.model.rng import generator_for
+from bpfis.model.sparse.alternatives import queries_of
 from bpfis.model.sparse.batch import PERSONAL, make_batch
 from bpfis.model.sparse.design import Observations
 
@@ -18,6 +19,7 @@ HELD = 1e-3  # the scale of a prior that keeps a weight where it is
 def with_alternatives(posterior: Posterior, rows: Observations) -> Observations:
     """Rows sorted by user, as a sampler observes them."""
     rng = generator_for(rows.user.device, posterior.seed, *rows.user[:1].tolist())
+    rows = posterior.design.independent(rows)
     return posterior.system.likelihood.with_alternatives(rows, posterior.item_counts, rng)
 
 
@@ -83,7 +85,7 @@ def user_chunks(posterior: Posterior, budget: int) -> Tensor:
     cost = design.entry_counts(rows, system.orders) + system.k // 4
     of_users = cost.new_full((design.users,), design.features + 1).index_add_(0, rows.user, cost)
     if alternatives := system.likelihood.alternatives(rows):
-        sets = rows.user.bincount(minlength=design.users) if rows.side.entries else 1
+        sets = queries_of(rows)[0].user.bincount(minlength=design.users) if rows.side.entries else 1
         of_users += sets * (alternatives * cost.sum() // max(len(cost), 1))
     chunk = (of_users.cumsum(0) - of_users) // budget
     starts = (chunk.diff(prepend=chunk[:1] - 1) > 0) | (of_users >= budget)

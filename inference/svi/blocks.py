@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bpfis.inference.svi.team import Team
 from bpfis.model.generative import Model
-from bpfis.model.sparse.alternatives import Proposal, choice_sets, queries_of
+from bpfis.model.sparse.alternatives import Proposal, choice_sets, count_of, queries_of
 from bpfis.model.sparse.batch import (
     CELLS,
     Batch,
@@ -74,8 +74,11 @@ class Blocks:
         self.model, self.team = model, team
         system, design = model.system, model.design
         self.chooses = system.likelihood.chooses and rows.choice is None
+        every, rows = rows, design.independent(rows)
         if self.chooses and rows.side.entries:
-            size = min(size, 512)  # each row is then a column of the grid
+            size = min(
+                size, 512 * len(rows) // count_of(rows.queries)
+            )  # a query is a column of the grid
         cuts = cut_points(rows.user, size, team)
         self.total = (len(cuts) - 1) * team.holders.size
         self.numbers = list(range(team.rank, self.total, team.size))
@@ -90,7 +93,7 @@ class Blocks:
             self.queries = [GridQueries(design, rows, system.orders) for rows, _ in occasions]
             self.query_of = [(query, query.bincount().float()) for _, query in occasions]
             self._place([queries.keys for queries in self.queries])
-            counts = design.item_counts(rows) if counts is None else counts
+            counts = design.item_counts(every) if counts is None else counts
             self._share_items(Proposal.by_popularity(counts))
         else:
             self.batches = [make_batch(design, part, system.listed_orders) for part in parts]

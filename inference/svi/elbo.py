@@ -65,11 +65,13 @@ def elbo(
     model: Callable[[], object],
     guide: Callable[[], object],
     switches: Mapping[str, str] | None = None,
+    tied: Callable[[Tensor], Tensor] = lambda gates: gates,
 ) -> Estimate:
     """The KLs are analytic wherever they can be.
 
     `switches` names, for some weights, the selection that they lie under. The guide is then
     q(s) q(a | s = 1), with the prior while s = 0, so a weight pays its KL only while it is on.
+    `tied` is `Design.tied`.
 
     Pyro's `TraceMeanField_ELBO` computes the same for a full batch, but evaluates densities that
     it then discards, and scales a KL as the guide's site says where we follow the model's.
@@ -93,7 +95,8 @@ def elbo(
                 except NotImplementedError:
                     divergence = posterior.log_prob(draws[name]) - site["fn"].log_prob(draws[name])
                 if switches and name in switches:
-                    divergence = divergence * draws[switches[name]].probability
+                    on = draws[switches[name]].probability
+                    divergence = divergence * (tied(on) if switches[name] == "gate" else on)
                 divergence = (divergence * site["scale"]).sum()
                 if name in weights:
                     weights_kl = weights_kl + divergence

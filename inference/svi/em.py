@@ -15,12 +15,14 @@ from bpfis.model.sparse.matrix import Sparse, sums_by
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
+CONTEXT_RATE = 0.5
+
 
 def update_scales(guide: Guide, private: set[str], team: Team) -> None:
     """Set each field's prior to the mean and spread of its weights under the guide."""
     hyper = guide.hyper
     for name, site in guide.sites.items():
-        if site.width:
+        if site.width and name not in guide.model.system.slab.fixed:
             loc, log_scale = guide.tables[name].unbind(1)
             if f"{name}/slope" in hyper:
                 hyper |= _slopes(guide, site, team if site.space in private else Team())
@@ -78,6 +80,8 @@ def update_rates(guide: Guide, private: set[str], team: Team) -> None:
             sums = (team.sum(sums) if site.space in private else sums).float()
             on, off = priors.rate_posterior(name, *sums)
             rate = on / (on + off)
+        if name == "gate" and slots > 1:  # a context's gate has no evidence but its few pairs'
+            rate[slots - priors.design.crossed :] = CONTEXT_RATE
         guide.hyper[f"{name}/rate"] = rate[:, None] if name == "gate" else rate
 
 

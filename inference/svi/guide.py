@@ -108,7 +108,8 @@ class Guide:
     def probability(self, name: str) -> Tensor:
         """Of each selection that has a row in a table."""
         prior = self.model.priors.rate(name, self.keys[self.sites[name].space], self.hyper)
-        return (self.tables[name] + logit(prior)).sigmoid()
+        found = (self.tables[name] + logit(prior)).sigmoid()
+        return self.model.design.tied(found) if name == "gate" else found
 
     def modules(self) -> dict[str, torch.nn.Module]:
         network = self.model.system.network

@@ -106,6 +106,7 @@ class Trainer:
             lambda: guide.model(batch, guide.hyper, shares),
             lambda: guide(batch.keys, rows, temperature, rng),
             guide.model.system.switches,
+            guide.model.design.tied,
         )
         for divergence in whole.values():
             estimate = estimate._replace(weights_kl=estimate.weights_kl + part * divergence)
@@ -258,15 +259,15 @@ class Trainer:
 
     def _update_priors(self, epoch: int) -> None:
         plan, guide, private, team = self.plan, self.guide, self.blocks.private, self.team
-        noted, self.stretches = self.stretches, {}
+        system, noted, self.stretches = guide.model.system, self.stretches, {}
         if plan.only:
             return
         # Not at first: the likelihood would shrink weights that are still random to nothing.
         if plan.learn_priors and epoch >= WARM_UP / 3 * plan.epochs:
             gradients = {
                 name: team.sum(noted.get(name, torch.zeros_like(guide.hyper[f"{name}/loc"][0])))
-                for name, site in guide.model.system.weights.items()
-                if not (site.floor and guide.model.system.selects)
+                for name, site in system.weights.items()
+                if not (site.floor and system.selects) and name not in system.slab.fixed
             }
             stretch(guide, gradients, self.optimizer, STRETCH_RATE * (1 - epoch / plan.epochs))
         # Weights that have not yet moved from their start would mislead every prior.

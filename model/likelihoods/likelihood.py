@@ -57,6 +57,11 @@ class Likelihood(Value):
         return self.feedback == "choices"
 
     @property
+    def in_sets(self) -> bool:
+        """Whether rows are the alternatives of choice sets."""
+        return self.feedback == "sets"
+
+    @property
     def parts(self) -> dict[Site, str]:
         """Sites of users or of features, and the one of `points` that each adds to."""
         return {}
@@ -102,6 +107,10 @@ class Likelihood(Value):
         """Each row's part of the validation metric, which is `mean_loss` of their mean."""
         return -self._log_prob(response, score, parameters)
 
+    def losses(self, rows: Observations, score: Tensor, parameters: Values) -> Tensor:
+        assert rows.response is not None
+        return self.loss(rows.response, score, parameters)
+
     def mean_loss(self, mean: float) -> float:
         return mean
 
@@ -122,6 +131,10 @@ class Likelihood(Value):
     def with_alternatives(self, rows: Observations, counts: Tensor, rng: Any) -> Observations:
         """Rows sorted by user, and what they were chosen over. `counts` are the items' rows."""
         return rows
+
+    def watched(self, batch: Batch, score: Tensor) -> Tensor:
+        """What must settle for predictions to have converged, in the units of a score."""
+        return score
 
     def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
         """The arguments of `gain`, given which the rows are independent."""

@@ -19,13 +19,13 @@ from bpfis.model.likelihoods.likelihood import (
     response_of,
 )
 from bpfis.model.rng import gamma, seeded
-from bpfis.model.sparse.alternatives import Proposal, choice_sets
+from bpfis.model.sparse.alternatives import Proposal, choice_sets, few_contexts
 from bpfis.model.sparse.batch import Batch, Choices
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import like
+from bpfis.model.sparse.matrix import Sparse, like
 from bpfis.model.terms.scoring import Values
 
-# Rows with context are each a choice set of their own, and get fewer.
+# Each of a user's contexts is a choice set of its own. Where they have many, each gets fewer.
 ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
 
 
@@ -48,11 +48,11 @@ class Softmax(Likelihood):
         chosen, by_row = chosen_rows(batch), score.movedim(-1, 0)
         log_chance = (by_row + self._shift(batch, by_row)).movedim(0, -1)
         with pyro.plate("choices", len(chosen), dim=-1, device=str(score.device)):
-            pyro.sample("choice", _Choice(batch, log_chance), obs=chosen if observed else None)
+            pyro.sample(self.observed, _Choice(batch, log_chance), obs=chosen if observed else None)
 
     def alternatives(self, rows: Observations) -> int:
         """A sampler needs a fixed target, so they are drawn once and frozen."""
-        return ALTERNATIVES_IN_CONTEXT if rows.side.entries else ALTERNATIVES
+        return ALTERNATIVES if few_contexts(rows) else ALTERNATIVES_IN_CONTEXT
 
     def with_alternatives(self, rows: Observations, counts: Tensor, rng: Any) -> Observations:
         if not len(rows):
@@ -72,13 +72,9 @@ class Softmax(Likelihood):
 
     def _shift(self, batch: Batch, score: Tensor) -> Tensor:
         """What turns a score into the log-probability of the items that its row stands for."""
-        assert batch.exposure is not None
-        exposure, query = like(batch.exposure, score), batch.query
-        exposed = score + exposure
-        top = score.new_zeros(query.width, *score.shape[1:])
-        index = like(query.columns.long(), score).expand_as(score)
-        top.scatter_reduce_(0, index, exposed.detach(), "amax", include_self=False)
-        return exposure - query @ (top + (query.T @ (exposed - query @ top).exp()).log())
+        assert batch.sets is not None
+        exposed = score if batch.exposure is None else score + like(batch.exposure, score)
+        return log_chances(batch.sets, exposed) - score
 
     def expected(self, batch: Batch, score: Tensor) -> Tensor:
         """How many times each row is expected to be chosen."""
@@ -99,7 +95,15 @@ class Softmax(Likelihood):
         return normal_summary(mean, sd, level)
 
 
-def chosen_rows(batch: Batch) -> Tensor:
+def log_chances(sets: Sparse, score: Tensor) -> Tensor:
+    """(rows, ...): the log of the softmax over each set. sets: (rows, sets)"""
+    top = score.new_zeros(sets.width, *score.shape[1:])
+    index = like(sets.columns.long(), score).expand_as(score)
+    top.scatter_reduce_(0, index, score.detach(), "amax", include_self=False)
+    return score - sets @ (top + (sets.T @ (score - sets @ top).exp()).log())
+
+
+def chosen_rows(batch: Batch | Observations) -> Tensor:
     """(choices,): the row of each choice that was made."""
     assert batch.response is not None
     return torch.repeat_interleave(batch.response.long())
@@ -112,7 +116,8 @@ class _Choice(dist.TorchDistribution):
     support = dist.constraints.nonnegative_integer
 
     def __init__(self, batch: Batch, log_chance: Tensor) -> None:
-        self.log_chance, self.row_set = log_chance, batch.query.columns.long()
+        assert batch.sets is not None
+        self.log_chance, self.row_set = log_chance, batch.sets.columns.long()
         self.sets = self.row_set[chosen_rows(batch)]
         super().__init__(log_chance.shape[:-1] + self.sets.shape, validate_args=False)
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import spans
+
+FEW_CONTEXTS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,28 +57,45 @@ class Proposal:
 
 
 def queries_of(chosen: Observations) -> tuple[Observations, Tensor]:
-    """The distinct occasions of choice, and each row's: a user, or the row if it has context."""
-    every = torch.arange(len(chosen), device=chosen.user.device)
-    if chosen.side.entries:
-        return chosen, every
-    users, query = chosen.user.unique(return_inverse=True)
-    return chosen.take(torch.empty_like(users).scatter_(0, query, every)), query
+    """A row for each distinct user in each distinct context, and which of them each row is."""
+    every, query = torch.arange(len(chosen), device=chosen.user.device), chosen.queries
+    return chosen.take(query.new_empty(count_of(query)).scatter_(0, query, every)), query
+
+
+def count_of(codes: Tensor) -> int:
+    return int(codes.max()) + 1 if len(codes) else 0
+
+
+def few_contexts(chosen: Observations) -> bool:
+    """Whether users have so few that each can have all of its user's alternatives."""
+    return not chosen.side.entries or count_of(chosen.queries) <= FEW_CONTEXTS * len(
+        chosen.user.unique()
+    )
 
 
 def choice_sets(
     chosen: Observations, proposal: Proposal, draws: int, rng: torch.Generator
 ) -> Observations:
-    """Write choices out as rows: each query's own items, and its own drawn alternatives."""
+    """Write choices out as rows: each query's own items, and drawn alternatives.
+
+    A user's contexts have the same alternatives where they can. The luck of the draw would
+    otherwise pass for a difference between them.
+    """
     queries, query = queries_of(chosen)
-    items = len(proposal.probability)
-    each = torch.arange(len(queries), device=query.device)[:, None]
-    drawn = each * items + proposal.draw(len(queries), draws, rng)
-    places, place = torch.cat([query * items + chosen.item, drawn.flatten()]).unique(
-        return_inverse=True
+    items, group = len(proposal.probability), torch.arange(len(queries), device=query.device)
+    group = queries.user.unique(return_inverse=True)[1] if few_contexts(chosen) else group
+    each = torch.arange(count_of(group), device=query.device)[:, None]
+    drawn = each * items + proposal.draw(len(each), draws, rng)
+    own = group[query] * items + chosen.item
+    places = torch.cat([own, drawn.flatten()]).unique()
+    exposure = torch.where(
+        torch.isin(places, own), 0.0, -proposal.reach(draws)[places % items].log()
     )
-    count = place[: len(chosen)].bincount(minlength=len(places)).float()
-    choice, item = places // items, places % items
-    exposure = torch.where(count > 0, 0.0, -proposal.reach(draws)[item].log())
+    first = torch.searchsorted(places, group * items)
+    choice, place = spans(first, torch.searchsorted(places, (group + 1) * items) - first)
+    item, choice = places[place] % items, choice.long()
+    picked = torch.searchsorted(choice * items + item, query * items + chosen.item)
+    count = picked.bincount(minlength=len(item)).float()
     return replace(
-        queries.take(choice), item=item, response=count, choice=choice, exposure=exposure
+        queries.take(choice), item=item, response=count, choice=choice, exposure=exposure[place]
     )

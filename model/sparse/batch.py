@@ -13,13 +13,14 @@ A cell is one owner's copy of a set of features, and an owner is usually one use
 the keys that it touches, and numbers everything by position in those lists.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
+from bpfis.model.sparse.attributes import Attributes
 from bpfis.model.sparse.design import Design, Observations, set_members
 from bpfis.model.sparse.matrix import Sparse, take
 
@@ -61,6 +62,8 @@ class Batch(Scored):
     features: int  # G
     response: Tensor | None
     exposure: Tensor | None
+    sets: Sparse | None = None  # (rows, choice sets)
+    attributes: Attributes | None = None
     _entries: dict[str, Sparse] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -114,6 +117,8 @@ class Grid(Scored):
     query_owner: Tensor  # (queries,)
     owners: int
     item_sets: dict[int, Sparse]  # order: (items, sets)
+    # By order, where sets can hold a feature of the context: (sets, queries) its value, or else 1.
+    contexts: dict[int, Tensor]
 
     def own(self, table: Tensor, order: int) -> Tensor:
         by_owner = table.reshape(self.owners, self.item_sets[order].width, *table.shape[1:])
@@ -137,6 +142,9 @@ class Grid(Scored):
         each = torch.arange(self.owners, device=query.device)[:, None]
         for order, of_items in self.item_sets.items():
             taken, sets = of_items.take(item), of_items.width
+            if order in self.contexts:
+                values = taken.weights * self.contexts[order][taken.columns, query[taken.rows]]
+                taken = replace(taken, values=values)
             cells[order] = Cells(
                 taken.renumbered(owner[taken.rows] * sets + taken.columns, self.owners * sets),
                 (each * features + self.members[order][:, None]).flatten(1),
@@ -146,9 +154,8 @@ class Grid(Scored):
             Sparse.pick(query, len(self.query_owner)),
             Sparse.pick(item, len(self.keys["items"])),
         )
-        return Batch(
-            self.keys, self.sums, self.members, *picks, cells, max(features, 1), response, exposure
-        )
+        scored, size = (self.keys, self.sums, self.members), max(features, 1)
+        return Batch(*scored, picks[0], picks[1], cells, size, response, exposure, picks[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,9 +175,10 @@ def make_batch(
     `whole_users` (sorted, and including the rows') get a cell for every feature, touched or not.
     """
     users = rows.user.unique() if whole_users is None else whole_users
+    whole_users = users if design.attributes else whole_users
     user = torch.searchsorted(users, rows.user)
     items, item = rows.item.unique(return_inverse=True)
-    if rows.choice is not None:
+    if rows.choice is not None and rows.exposure is not None:
         query = rows.choice
     elif rows.side.entries:
         query = torch.arange(len(rows), device=user.device)
@@ -191,10 +199,11 @@ def make_batch(
     size, cells, members = max(design.features, 1), {}, {}
     owners, owner = design.owners(users).unique(return_inverse=True)
     # Where features follow from the items alone, their sets are found once for each item.
-    by_item = not rows.gated.entries and not design.user_gated.entries
+    by_item = not (rows.gated.entries or design.user_gated.entries)
     gated = design.item_gated.take(items) if by_item else design.gated(rows)
     for order in (1, *orders):
-        sets, matrix = design.sets_in(gated, order)
+        held = design.attributes.filled(gated) if design.attributes and order == 1 else gated
+        sets, matrix = design.sets_in(held, order)
         if whole := order == 1 and whole_users is not None and len(users) > 0:
             matrix = matrix.renumbered(sets[matrix.columns], design.features)
             sets = torch.arange(design.features, device=users.device)
@@ -215,7 +224,9 @@ def make_batch(
         keys["sittings"], entries["sittings"] = design.sittings.of_rows(rows.user, rows.time)
     elif design.sittings:
         keys["sittings"], sums["sittings"] = design.sittings.usual(rows.user[example])
-    return Batch(keys, sums, members, *picks, cells, size, rows.response, rows.exposure, entries)
+    offers = None if rows.choice is None else rows.sets
+    rest = cells, size, rows.response, rows.exposure, offers, design.attributes, entries
+    return Batch(keys, sums, members, picks[0], picks[1], *rest)
 
 
 def _distinct(codes: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -273,7 +284,12 @@ class GridQueries:
             sets = self.keys[SETS[order]] = features if order == 1 else design.item_sets(order)[0]
             self.keys[CELLS[order]] = (owners[:, None] * design.features**order + sets).flatten()
             self.members[order] = set_members(sets, max(design.features, 1), order)
+        self.contexts = {}
+        if design.crossed:
+            values = queries.gated.dense.T.clone()
+            values[: design.features - design.crossed] = 1
+            self.contexts = {order: values[self.members[order][-1]] for order in orders}
 
     def against(self, items: GridItems) -> Grid:
         keys, sums = self.keys | {"items": items.items}, self.sums | {"item_sides": items.sides}
-        return Grid(keys, sums, self.members, self.owner, self.owners, items.sets)
+        return Grid(keys, sums, self.members, self.owner, self.owners, items.sets, self.contexts)

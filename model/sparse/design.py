@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from bpfis.model.sparse.matrix import Sparse, find, spans
+from bpfis.model.sparse.attributes import Attributes
+from bpfis.model.sparse.matrix import Sparse, find, spans, sums_by
 from bpfis.model.sparse.sittings import Sittings
 
 
@@ -21,6 +23,14 @@ def set_keys(members: list[Tensor], features: int) -> Tensor:
 def set_members(keys: Tensor, features: int, order: int) -> Tensor:
     """The inverse of `set_keys`, ignoring any owner above them: (order, sets)."""
     return torch.stack([keys // features**place % features for place in reversed(range(order))])
+
+
+def _kinds(matrix: Sparse) -> tuple[int, Tensor]:
+    """How many distinct rows it has, and which each is. Two are confused once in about 10¹²."""
+    terms = matrix.weights.double() * (1 + matrix.columns.double()).sqrt().mul(997).sin()
+    sums = sums_by(matrix.rows, terms, len(matrix)).round(decimals=12)
+    kinds, kind = sums.unique(return_inverse=True)
+    return len(kinds), kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +56,10 @@ class Design:
     elsewhere: Tensor | None = None  # (fitted items,) their rows in the other shards of a fit
     # By order, where there are too many: the sorted keys of the only sets that are in the model.
     kept_sets: dict[int, Tensor] = field(default_factory=dict)
+    attributes: Attributes | None = None  # for choices among what was offered
+    # Under implicit feedback: how many gated features, the last, are the context's. Alone they
+    # would cancel, so they count only in sets, one at a time, with an item's.
+    crossed: int = 0
     _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
 
     @property
@@ -69,6 +83,10 @@ class Design:
         """Where selections are shared, an unknown user has those of owner 0."""
         return users if self.owner is None else torch.where(users < 0, 0, self.owner[users])
 
+    def tied(self, gates: Tensor, dim: int = 0) -> Tensor:
+        """Something of each cell's gate, or of the one that it shares."""
+        return self.attributes.tied(gates, dim) if self.attributes else gates
+
     def fields(self, space: str) -> Tensor | None:
         """The field of every key of a space; None where they all have the same."""
         return {"features": self.gated_field, "sides": self.side_field}.get(space)
@@ -91,6 +109,22 @@ class Design:
             counts[: len(self.elsewhere)] += self.elsewhere
         return counts
 
+    def independent(self, rows: "Observations") -> "Observations":
+        """Where contexts are gated: one row for each kind of item that an occasion has.
+
+        Five yoghurts in one basket are one decision. Counted as five, they would pass for a taste
+        for yoghurt on such days.
+        """
+        if not self.crossed or rows.time is None or not len(rows):
+            return rows
+        (times, time), (kinds, kind) = (
+            rows.time.unique(return_inverse=True),
+            _kinds(self.item_gated),
+        )
+        occasion = (rows.queries * len(times) + time).unique(return_inverse=True)[1]
+        keys, order = (occasion * kinds + kind[rows.item]).sort(stable=True)
+        return rows.take(order[keys.diff(prepend=keys[:1] - 1) > 0].sort().values)
+
     def with_users(self, users: int) -> "Design":
         """This design with more users, who have no features."""
         gated, side = (
@@ -102,7 +136,14 @@ class Design:
     def item_sets(self, order: int) -> tuple[Tensor, Sparse]:
         """The catalogue's distinct pairs or triples: their keys, and an (items, sets) matrix."""
         if order not in self._item_sets:
-            self._item_sets[order] = self.sets_in(self.item_gated, order)
+            gated = self.item_gated
+            if self.crossed and order > 1:  # as if in every context; a grid scales them by its own
+                context = torch.arange(
+                    self.features - self.crossed, self.features, device=self.device
+                )
+                every = Sparse.from_entries(0 * context, context, None, (1, self.features))
+                gated = gated.joined(every.take(context.new_zeros(self.items)))
+            self._item_sets[order] = self.sets_in(gated, order)
         return self._item_sets[order]
 
     def sets_in(self, gated: Sparse, order: int) -> tuple[Tensor, Sparse]:
@@ -111,9 +152,13 @@ class Design:
         codes = [gated.columns[member] for member in members]
         keys, column = set_keys(codes, self.features).unique(return_inverse=True)
         matrix = Sparse(starts, column.int(), values, len(keys))
-        if order not in self.kept_sets:
+        first = self.features - self.crossed
+        if self.crossed and order == 1:
+            return keys, replace(matrix, values=matrix.weights * (keys < first)[column])
+        if order not in self.kept_sets and not self.crossed:
             return keys, matrix
-        kept = find(self.kept_sets[order], keys)[1]
+        kept = set_members(keys, self.features, order)[-2] < first
+        kept &= find(self.kept_sets[order], keys)[1] if order in self.kept_sets else True
         keys, matrix = keys[kept], matrix.where(kept[column])
         return keys, matrix.renumbered((kept.cumsum(0) - 1)[matrix.columns], len(keys))
 
@@ -127,9 +172,8 @@ class Observations:
     gated: Sparse  # (rows, gated features) the context
     side: Sparse  # (rows, side features) the context
     response: Tensor | None = None
-    # Implicit feedback written out as choices among alternatives:
-    choice: Tensor | None = None  # (rows,) the choice set of each row, in order
-    exposure: Tensor | None = None  # (rows,) log of how many items each stands for
+    choice: Tensor | None = None  # (rows,) its choice set, whose rows are neighbours
+    exposure: Tensor | None = None  # (rows,) if alternatives are drawn: log of the items it is for
     time: Tensor | None = None  # (rows,) float64
     weight: Tensor | None = None  # (rows,) the strength of each choice
 
@@ -144,6 +188,29 @@ class Observations:
 
     def __len__(self) -> int:
         return len(self.user)
+
+    @property
+    def sets(self) -> Sparse:
+        """(rows, choice sets)"""
+        assert self.choice is not None
+        names, place = self.choice.unique_consecutive(return_inverse=True)
+        return Sparse.pick(place, len(names))
+
+    @cached_property
+    def queries(self) -> Tensor:
+        """(rows,): numbers the distinct users in distinct contexts, in the order of the users."""
+        user = self.user.unique(return_inverse=True)[1]
+        if not self.side.entries:
+            return user
+        contexts, context = _kinds(self.side)
+        return (user * contexts + context).unique(return_inverse=True)[1]
+
+    def whole_sets(self, stops: Tensor) -> Tensor:
+        """Some places among the rows, each moved on until it cuts no choice set."""
+        if self.choice is None or not len(self):
+            return stops
+        ends = self.choice.unique_consecutive(return_counts=True)[1].cumsum(0)
+        return ends[torch.searchsorted(ends, stops)].unique()
 
     def take(self, index: Tensor) -> "Observations":
         parts = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -160,6 +227,9 @@ class Observations:
             if (mine := getattr(self, name)) is not None
             and (theirs := getattr(other, name)) is not None
         }
+        if self.choice is not None and other.choice is not None:
+            after = self.choice.max() + 1 if len(self) else 0
+            columns["choice"] = torch.cat([self.choice, other.choice + after])
         gated, side = self.gated.above(other.gated), self.side.above(other.side)
         return Observations(gated=gated, side=side, **columns)
 
@@ -178,7 +248,10 @@ class Observations:
     def seen(self, users: Tensor) -> tuple[Tensor, Tensor]:
         """Among rows sorted by user: for each row of `users`, whose it is, and its item."""
         lengths, index = self.index_of(users)
-        return torch.repeat_interleave(lengths), self.item[index]
+        whose = torch.repeat_interleave(lengths)
+        if self.choice is not None and self.response is not None:  # being shown it is not having it
+            whose, index = (x[self.response[index] > 0] for x in (whose, index))
+        return whose, self.item[index]
 
     def by_user(self) -> "Observations":
         in_order = bool((self.user.diff() >= 0).all())

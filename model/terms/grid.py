@@ -90,6 +90,7 @@ def _products(terms: list[Term], scope: Scope) -> Iterator[Product]:
     )
     for level, amount in amounts.items():
         sets = grid.item_sets[ORDER[level]]
+        amount = amount * grid.contexts[ORDER[level]] if ORDER[level] in grid.contexts else amount
         dense = level == "cells" and sets.width <= DENSE_FEATURES
         yield sets.dense if dense else sets, amount.expand(-1, queries)
 

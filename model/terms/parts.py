@@ -66,7 +66,8 @@ def mean_effects(terms: Iterable[Term], scope: Scope, order: int) -> Tensor:
     """(cells, ...): `effects`, averaged over the rows of each cell."""
     of_cells, of_entries = effects(terms, scope, order)
     if of_entries is None:
-        return of_cells
+        attributes = scope.batch.attributes
+        return attributes.centred(of_cells) if attributes and order == 1 else of_cells
     entries = scope.batch.entries(CELLS[order])
     if scope.memo.get("mean", ([None],))[0][0] is not of_entries:
         weight = like(entries.weights.square(), of_entries)

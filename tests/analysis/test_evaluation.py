@@ -142,7 +142,9 @@ def test_an_oracle_wins_on_a_users_own_file(tmp_path, protocol):
         seeds=[0],
     )
     means = summary.set_index(["system", "metric"])["mean"]
-    assert means["oracle", "hr@1"] == means["oracle", "full_ndcg@10"] == approx(1)
+    # At the next occasion, the items that the user has had compete too.
+    perfect = ["new_ndcg@10"] if protocol == "next-occasion" else ["hr@1", "full_ndcg@10"]
+    assert means["oracle"][perfect].tolist() == approx([1] * len(perfect))
     assert means["popularity", "full_ndcg@10"] < 0.4
 
 
@@ -228,7 +230,8 @@ def test_coverage_and_popularity_bias_of_lists_worked_by_hand():
         return [[order[item] for item in items]] * len(users)
 
     # a gets y, which has one training user, and b gets z. No test item has any.
-    found = evaluation.ranking.list_metrics(scorer, split, "vwxyz", 1)
+    evaluation.rank_held_out(scorer, split, "vwxyz", lists=(lists := evaluation.ranking.Lists(1)))
+    found = lists.metrics(split, "vwxyz")
     assert found == {"catalogue_coverage@1": 2 / 5, "popularity_bias@1": 1.5}
 
 

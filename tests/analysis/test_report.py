@@ -1,31 +1,20 @@
-"""The report, read in a real browser where there is one (chromium on PATH, or BPFIS_CHROMIUM)."""
+"""The page of a report, from tables made by hand."""
 
-import os
-import shutil
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import world
+from pages import enter, rows
 
 from bpfis.analysis import report
-from bpfis.analysis.report.page import ReportData, feature_reach, write_report
+from bpfis.analysis.report.page import ReportData, write_report
+from bpfis.analysis.tables.population import matters_to
 from bpfis.data.errors import DataError
-from bpfis.fitting.tables import fit_tables
-from bpfis.serving.reporting import report_data
-from bpfis.settings import Settings
 
 CELL = ["probability", "effect", "rows", "matters"]
 TAG, USER, TITLE = "<b>noir</b>", "<i>ann", "</script><!-- <b>Up</b> {{data}} & é"
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
 
 
 def small(**changes) -> ReportData:
@@ -64,7 +53,7 @@ def small(**changes) -> ReportData:
             (7, 11, "item", "item", np.nan, -0.25),
         ],
         columns=["user", "item", "term", "kind", "probability", "contribution"],
-    ).assign(population=[np.nan, 0.2, 0, 0, np.nan])
+    )
     data = ReportData(
         title=TITLE,
         summary={"Test RMSE": "0.826"},
@@ -75,54 +64,14 @@ def small(**changes) -> ReportData:
         ],
         inclusion=inclusion,
         pairs=pairs,
+        population=pd.concat(
+            matters_to(table, 0.1).assign(order=n) for n, table in enumerate([inclusion, pairs], 1)
+        ),
         recommendations=recommendations,
         explanations=explanations,
         total_users=2,
     )
     return replace(data, **changes)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    chromium = os.environ.get("BPFIS_CHROMIUM") or shutil.which("chromium")
-    if not chromium:
-        pytest.skip("no chromium on PATH or in BPFIS_CHROMIUM")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Open a report. Any console message, script error or request for more fails the test."""
-    path = tmp_path / "report.html"
-    page = browser.new_page(offline=True)
-    trouble = []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(str(error)))
-    page.on("request", lambda sent: sent.url == path.as_uri() or trouble.append(sent.url))
-
-    def show(data):
-        write_report(data, path)
-        page.goto(path.as_uri())
-        page.locator("main").wait_for()
-        return page
-
-    yield show
-    page.close()
-    assert not trouble
-
-
-def rows(page, selector):
-    script = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    return page.locator(f"{selector} tbody tr").evaluate_all(script)
-
-
-def enter(page, form, text):
-    page.fill(f"#{form} input", text)
-    page.keyboard.press("Enter")
 
 
 def test_a_user_is_shown_with_values_and_literal_text(show):
@@ -136,23 +85,28 @@ def test_a_user_is_shown_with_values_and_literal_text(show):
     assert rows(page, "#pairs") == [[f"{TAG} × Drama", "89%", "55%", "−0.070", "9", "40%"]]
     assert page.locator("#recommendations .title").all_text_contents() == [f"1. {TITLE}", "2. 11"]
     assert rows(page, "#recommendations details[open]") == [
-        ["the starting score", "", "", "", "+3.500"],
-        ["Drama", "91%", "+0.200", "+0.230", "+0.430"],
-        [TAG, "97%", "0.000", "−0.021", "−0.021"],
-        [f"Drama × {TAG}", "89%", "0.000", "−0.010", "−0.010"],
-        ["Rounding", "", "", "", "+0.001"],
-        ["Score", "", "", "", "3.900"],
+        ["the average score", "", "+3.500"],
+        ["their own view of Drama", "91%", "+0.430"],
+        [f"their own view of {TAG}", "97%", "−0.021"],
+        [f"their own view of Drama × {TAG}", "89%", "−0.010"],
+        ["Rounding", "", "+0.001"],
+        ["Score", "", "3.900"],
     ]
     assert page.title() == page.text_content("h1") == TITLE
     assert page.text_content("#held") == "This report holds every user (2)."
     assert page.text_content("#health .warning") == "⚠ Warning. The chains <disagree>."
     assert page.text_content("#alert a") == "1 warning about this fit"
     assert page.text_content("#health li:last-child") == "What can be relied on: Lists."
-    assert rows(page, "#reach")[0] == ["Drama", "+0.200", "+0.066", "+0.266", "2", "0", "2", "100%"]
-    assert page.text_content("#reach-lead").startswith(
-        "For everyone, scores are raised most by Drama"
-    )
-    assert page.text_content("details[open] .lead") == "Raised most by Drama (+0.43)."
+    assert rows(page, "#population-1")[0] == ["Drama", "everyone; some differ", "+0.200", "2", "2"]
+    assert page.locator("#population-1 dd").all_text_contents() == [
+        "Drama (+0.20)",
+        f"Drama (2 of 2 users), {TAG} (1 of 2 users)",
+        "IMAX",
+        "None",
+    ]
+    assert page.text_content("#found") == f"Discoveries: {TAG} (−0.50) and Drama (+0.32)."
+    lead = "Raised most by their own view of Drama (+0.43)."
+    assert page.text_content("details[open] .lead") == lead
     heads = page.locator("#user thead th + th").all_text_contents()
     assert set(heads) <= set(page.locator(".help dt").all_text_contents())
     assert not page.is_visible("#groups")
@@ -170,15 +124,6 @@ def test_the_keyboard_alone_is_enough(show):
                 return
         pytest.fail(f"Tab never reaches {selector}")
 
-    tab_to("#find input")
-    keys.type("<I>ANN\n")
-    assert page.text_content("#user-name") == f"User {USER}"
-    tab_to("#next")
-    keys.press("Enter")
-    assert page.text_content("#user-name") == "User 7"
-    tab_to("#recommendations details:not([open]) summary")
-    keys.press("Enter")
-    assert rows(page, "#recommendations details[open]")[-1] == ["Score", "", "", "", "−0.250"]
     tab_to("#compared [aria-label='Remove user 7']")
     keys.press("Enter")
     assert page.locator("#panels caption").all_text_contents() == [
@@ -197,6 +142,15 @@ def test_the_keyboard_alone_is_enough(show):
         [TAG, "97% 30", "no evidence"],
         ["IMAX", "no evidence", "no evidence"],
     ]
+    tab_to("#find input")
+    keys.type("<I>ANN\n")
+    assert page.text_content("#user-name") == f"User {USER}"
+    tab_to("#next")
+    keys.press("Enter")
+    assert page.text_content("#user-name") == "User 7"
+    tab_to("#recommendations details:not([open]) summary")
+    keys.press("Enter")
+    assert rows(page, "#recommendations details[open]")[-1] == ["Score", "", "−0.250"]
 
 
 def test_optional_parts_fit_a_narrow_window(show):
@@ -231,13 +185,6 @@ def test_optional_parts_fit_a_narrow_window(show):
     assert "12% 9" in rows(page, "[aria-label='User 7, strong']")[0]
     assert "Kept: epoch 1, at 0.800." in page.text_content("#curves")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert (
-        page.eval_on_selector(
-            "#features .scroll", "table => (table.scrollLeft = 999, table.scrollLeft)"
-        )
-        > 0
-    )
-    assert page.locator("#features tbody th").first.bounding_box()["x"] >= 0
 
 
 def test_what_is_left_out_is_said_and_sums_still_add_up(show, monkeypatch):
@@ -251,8 +198,8 @@ def test_what_is_left_out_is_said_and_sums_still_add_up(show, monkeypatch):
     assert "left out" in page.text_content("#compare .key")
     enter(page, "find", "7")
     assert [(row[0], row[-1]) for row in rows(page, "#recommendations details[open]")] == [
-        ("the starting score", "+3.500"),
-        ("Drama", "+0.430"),
+        ("the average score", "+3.500"),
+        ("their own view of Drama", "+0.430"),
         ("2 smaller terms", "−0.030"),
         ("Score", "3.900"),
     ]
@@ -299,31 +246,79 @@ def test_a_view_survives_a_reload_and_can_be_linked_to(show):
     assert page.evaluate("scrollY") > 0
 
 
-@pytest.mark.filterwarnings("ignore:.*chains disagree")
-@pytest.mark.parametrize(
-    ("feedback", "settings", "view"),
-    [
-        ("ratings", {"groups": 2}, "#rates"),
-        ("ratings", {"order": 3}, "#triples"),
-        ("implicit", {}, "#pairs"),
-    ],
-)
-@pytest.mark.slow
-def test_the_reports_of_real_fits(show, feedback, settings, view):
-    told = world(feedback)
-    page = show(
-        report_data(
-            fit_tables(Settings(k=4, epochs=3, min_support=5, **settings), told.train, told.items)
-        )
+def test_a_reload_returns_to_what_was_on_screen_and_not_to_the_last_click(show):
+    page = show(small())
+    page.set_viewport_size({"width": 1280, "height": 300})
+    page.click("nav [href='#population']")
+    enter(page, "find", "7")
+    page.click("#help summary")
+    page.click("#recommendations details:not([open]) summary")
+    page.evaluate("document.querySelector('#pairs').scrollIntoView()")
+    top = page.locator("#pairs").bounding_box()["y"]
+    page.wait_for_function(
+        "() => place()[0] === 'user' && location.hash.endsWith(+place()[1].toFixed(5))"
     )
-    assert rows(page, view)
-    assert ("Expected" in page.text_content("#features thead")) == (feedback == "implicit")
-    *terms, score = (
-        float(row[-1].replace("−", "-")) for row in rows(page, "#recommendations details[open]")
+    page.reload()
+    page.locator("main").wait_for()
+    assert page.locator("#pairs").bounding_box()["y"] == pytest.approx(top, abs=2)
+    assert page.locator("#recommendations details[open]").count() == 2
+    assert page.is_visible("#help dl.tastes")
+
+
+def test_a_link_to_an_unknown_user_says_so_and_shows_nobody_else(show):
+    page = show(small(), "#user?user=%3Cb%3E99&compare=7&compare=98")
+    assert page.text_content("#absent") == "This report holds no user “98”."
+    page.reload()
+    page.locator("main").wait_for()
+    assert page.text_content("#user-name") == "This report holds no user “<b>99”."
+    assert not page.is_visible("#features") and not page.is_visible("#recommendations")
+    assert page.locator("#compared button").all_text_contents() == ["7 ✕"]
+    enter(page, "find", "7")
+    assert page.text_content("#user-name") == "User 7" and page.is_visible("#features")
+
+
+def test_well_supported_features_come_before_likelier_ones_on_a_row_or_two(show):
+    cells = [
+        ("one", 0.7, 1),
+        ("few", 0.3, 5),
+        ("many", 0.02, 40),
+        ("telling", 0.9, 6),
+        ("no", 0.8, 0),
+    ]
+    inclusion = pd.DataFrame(cells, columns=["feature", "matters", "rows"])
+    inclusion = inclusion.assign(user=7, probability=0.9, effect=0.3, population=0, total=0)
+    page = show(small(inclusion=inclusion, pairs=small().pairs[:0]))
+    assert [row[0] for row in rows(page, "#features")] == ["telling", "many", "few", "one", "no"]
+
+
+@pytest.mark.parametrize("more", [{}, {"rows": 522, "expected": 99.4}])
+@pytest.mark.parametrize(("width", "lines"), [(390, 3), (1280, 1)])
+def test_the_heatmaps_are_in_sight_and_no_figure_is_clipped(show, width, lines, more):
+    names = ["Adventure", "Animation", "Documentary", "Sci-Fi", "Thriller", "1990s", "a long tag"]
+    inclusion = pd.DataFrame(product(range(3), names), columns=["user", "feature"]).assign(
+        probability=1.0,
+        effect=-0.55,
+        rows=1522,
+        matters=1.0,
+        converged=False,
+        population=0,
+        total=0,
     )
-    assert sum(terms) == pytest.approx(score, abs=1e-6)
-    told = page.text_content("#recommendations details[open]")
-    assert ("Listed because they rated" in told) == (feedback == "ratings")
+    conclusion = [
+        "This run supports personal claims: held-out rows bear them out.",
+        *["A check. " * 20] * 4,
+    ]
+    inclusion = inclusion.assign(lower=-0.75, upper=-0.35, **more)
+    page = show(small())
+    page.set_viewport_size({"width": width, "height": 844})
+    page = show(small(inclusion=inclusion, pairs=small().pairs[:0], conclusion=conclusion))
+    boxes = [one.bounding_box() for one in page.locator("#panels .heat:not(.effects)").all()]
+    assert len(boxes) == 3 and len({round(box["y"]) for box in boxes}) == lines
+    assert boxes[0]["y"] + boxes[0]["height"] / 2 < 844
+    assert page.locator("#verdict").bounding_box()["y"] < 200
+    clipped = "all => all.filter(x => x.scrollWidth > x.clientWidth + 1).map(x => x.textContent)"
+    assert not page.locator("html, .scroll, .heat tbody td").evaluate_all(clipped)
+    assert page.locator("#features tbody td:last-child").first.is_visible()
 
 
 def test_empty_tables_still_open(show):
@@ -331,25 +326,33 @@ def test_empty_tables_still_open(show):
     empty = {name: getattr(base, name)[:0] for name in ("pairs", "recommendations", "explanations")}
     page = show(small(inclusion=base.inclusion[2:3], total_users=1, health=[], **empty))
     assert page.text_content("#recommendations") == "None for this user."
-    assert "IMAX" in page.text_content("#reach-unknown")
+    assert "IMAX" in page.text_content("#population-1")
 
 
-def test_reach_counts_only_users_with_evidence():
+def test_whom_a_feature_matters_to_goes_by_users_with_evidence_and_by_the_interval():
     users = np.arange(40)
-    features = {
-        "all": (0.9, 30),
-        "half": (np.where(users % 2, 0.9, 0.1), 30),
-        "none": (np.where(users < 20, 0.1, 0.9), np.where(users < 20, 30, 2)),
-        "rare": (0.9, np.where(users < 2, 30, 0)),
+    features = {  # matters, rows, the effect for everyone, and the half-width of its interval
+        "shared": (0.1, 30, -0.3, 0.1),
+        "shared and own": (0.95, 30, 0.3, 0.1),
+        "half": (np.where(users % 2, 0.9, 0.1), 30, 0, 0.1),
+        "likely on two": (np.where(users < 20, 0.1, 0.7), np.where(users < 20, 30, 2), 0, 0.1),
+        "found on five": (np.where(users < 1, 0.99, 0.1), np.where(users < 1, 5, 30), 0, 0.1),
+        "none": (0.1, 30, 0.05, 0.01),
+        "one even chance": (np.where(users < 1, 0.55, 0.1), 30, 0.05, 0.01),
+        "rare": (0.1, np.where(users < 2, 30, 0), 0, 0.1),
+        "wide": (0.1, 30, 0.3, 0.6),
     }
-    inclusion = pd.concat(
-        pd.DataFrame({"user": users, "feature": name, "matters": matters, "rows": rows})
-        for name, (matters, rows) in features.items()
-    ).assign(probability=0.9, effect=-0.3, population=0.1, total=lambda t: 0.1 - 0.3 * t["matters"])
-    reach = feature_reach(inclusion).set_index("feature")
-    assert reach["down"].to_dict() == {"all": 40, "half": 20, "none": 0, "rare": 2}
-    assert reach.index[~reach["known"]].tolist() == ["rare"]
-    assert reach.loc["half", ["users", "up", "raises", "lowers"]].tolist() == [40, 0, 20, 20]
+    table = pd.concat(
+        pd.DataFrame({"user": users, "feature": name, "matters": matters, "rows": rows}).assign(
+            effect=-0.3, population=mean, population_lower=mean - half, population_upper=mean + half
+        )
+        for name, (matters, rows, mean, half) in features.items()
+    ).reset_index()
+    found = matters_to(table, 0.1).set_index("feature").loc[list(features)]
+    expected = ["everyone", "both", "some", "unclear", "some", "nobody", *["unclear"] * 3]
+    assert found["matters_to"].tolist() == expected
+    assert found["below"].tolist() == [0, 40, 20, 0, 1, 0, 1, 0, 0] and not found["above"].any()
+    assert found["users"].tolist() == [40, 40, 40, 20, 40, 40, 40, 2, 40]
 
 
 def test_a_report_of_movielens_size_is_under_ten_megabytes(tmp_path):

@@ -12,6 +12,7 @@ from worlds import QUICK, fit, shared_fit, world
 
 import bpfis
 from bpfis.data import datasets
+from bpfis.recommender import holding
 
 SCENES, EACH, USERS = ["punk", "jazz", "soul", "folk"], 30, 160
 pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
@@ -88,7 +89,7 @@ def test_new_categories_of_every_table_leave_the_old_ones_meaning_what_they_did(
         pd.DataFrame({"user": [700], "town": "Bern"}),
     )
     widened = bpfis.fitting.folding.with_data(fitted, None, *new[1:], lambda field: True)[0]
-    np.testing.assert_allclose(type(model)._of(widened).predict(train)["mean"], before, atol=1e-5)
+    np.testing.assert_allclose(holding(widened).predict(train)["mean"], before, atol=1e-5)
     model.update(*new)
     assert set(model.features["feature"]) - set(names["feature"]) == {
         "friday",

@@ -73,6 +73,18 @@ def test_reasons_add_up_to_the_score_and_to_the_chance_of_choosing(user):
     assert terms.loc[terms["choose"].idxmax(), "term"] != "other ratings"
 
 
+def test_a_reason_cites_only_films_that_the_user_liked():
+    lists = critic().recommend(range(160), 5, reasons=True)
+    cited = lists["reason"].str.extractall(r"(\d+)")[0].astype(int).droplevel(1).rename("cited")
+    rated = lists.join(cited, how="inner").merge(
+        cinema(), left_on=["user", "cited"], right_on=["user", "item"]
+    )
+    assert len(rated) == len(cited) > 400 and rated["rating"].min() == 4
+    grump = pd.DataFrame({"user": "grump", "item": [3, 5, 7, 9, 11], "rating": 2})
+    reasons = copy(critic()).fold_in(grump).recommend("grump", 3, reasons=True)["reason"]
+    assert set(reasons) == {"often rated by people who rated what you did"}
+
+
 def test_a_newcomer_s_list_follows_the_rows_that_are_folded_in():
     rows = pd.DataFrame({"user": "new", "item": [3, 5, 7, 9, 11], "rating": 4})
     assert (copy(critic()).fold_in(rows).recommend("new", 5)["item"] % 2 == 1).all()

@@ -242,10 +242,10 @@ def test_context_reaches_every_answer(feedback, max_gated):
     rows = told.train.assign(day=np.resize(["mon", "sat", "sun"], len(told.train)))
     model = new(max_gated=max_gated).fit(rows, told.items, context=["day"])
     gated = model.features.set_index("feature")["gated"]
-    assert gated["sat"] == (max_gated > 0 and feedback != "implicit")
+    assert gated["sat"] == (max_gated > 0)
     model.fold_in(told.newcomer.assign(day="sat"))
     check_every_answer(model, 24, 0, {"day": "sat"})
-    assert "sat" in set(model.explain(24, 0, context={"day": "sat"})["term"])
+    assert (model.explain(24, 0, context={"day": "sat"})["term"] == "sat").sum() == 1
     assert (
         model.scores(1, context={"day": "sat"}) != model.scores(1, context={"day": "mon"})
     ).any()

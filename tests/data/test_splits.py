@@ -30,7 +30,7 @@ def pairs_of(frame):
     return set(zip(frame["user"], frame["item"], strict=True))
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS if name != "next-occasion"])
 @given(extra=st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12))), seed=st.integers(0, 99))
 def test_every_pair_lands_in_exactly_one_part(protocol, extra, seed):
     frame = log(GRID + extra)

@@ -1,5 +1,6 @@
 """The default fit: SVI, then full Gibbs chains until they converge."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,8 @@ from worlds import QUICK, world
 import bpfis
 from bpfis.analysis.metrics import auc
 from bpfis.analysis.tables.inference_data import inference_data
-from bpfis.fitting import planning
-from bpfis.fitting.tables import fit_tables
+from bpfis.fitting import planning, reading
+from bpfis.fitting.tables import fit_job, job_for
 from bpfis.inference.mcmc import full, record
 from bpfis.model.rng import polya_gamma
 from bpfis.serving.predictions import predict
@@ -64,7 +65,8 @@ def test_tables_explanations_and_the_export_are_one_posterior():
 
 def test_a_fit_s_logged_sweeps_export_the_posterior_that_its_tables_tally():
     settings = Settings(k=4, epochs=3, sweeps=160, min_support=5, pair_rate=0.3, history=False)
-    fit = fit_tables(settings, world().train, world().items, traced=120)
+    data = reading.read(settings, world().train, world().items, None)
+    fit = fit_job(settings, replace(job_for(settings, data), traced=120))
     users = fit.known([3, 1])
     data = inference_data(fit.posterior, fit.labels, users, 2, 120, fit.logs)
     drawn, table = data.posterior, fit.selections().table(users, 1).set_index(["user", "feature"])

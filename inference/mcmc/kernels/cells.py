@@ -235,13 +235,13 @@ def standing(cells: CellArrays, c: int, cell: int) -> tuple[int, np.float32]:
     for parent in range(len(cells.parents)):
         count += cells.gates[c, cells.parents[parent, cell]]
     case = cells.rule[np.uint64(count)]
-    allowed = np.float32(case == ON) + np.float32(case == COIN) * cells.coin[c, cell]
-    return case, cells.used[c, cell] * allowed
+    return case, cells.used[c, cell] * allowed_by(case, cells.coin[c, cell])
 
 
 @compiled
-def allowed_by(cells: CellArrays, c: int, cell: int, case: int) -> np.float32:
-    return np.float32(case == ON) + np.float32(case == COIN) * of_key(cells.coin_rate, c, cell)
+def allowed_by(case: int, coin: float) -> np.float32:
+    """Whether the heredity allows a cell, given its coin; the chance of that, given the rate."""
+    return np.float32(case == ON) + np.float32(case == COIN) * np.float32(coin)
 
 
 @compiled
@@ -257,10 +257,8 @@ def settle(
 
     Returns whether it is. One uniform draw serves: what is left of it decides an idle coin.
     """
-    heads, prior = (
-        of_key(cells.coin_rate, c, cell),
-        np.float64(rate) * allowed_by(cells, c, cell, case),
-    )
+    heads = of_key(cells.coin_rate, c, cell)
+    prior = np.float64(rate) * allowed_by(case, heads)
     unit = 1 / (1 - prior + prior * factor)
     chance, barred, drawn = prior * factor * unit, (rate - prior) * unit, cells.chance[c, cell]
     on, used = drawn < chance, drawn < chance + barred

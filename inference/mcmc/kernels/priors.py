@@ -33,14 +33,19 @@ class Scales(Kernel):
 
     @property
     def updates(self) -> list[str]:
-        sites = (site for site in self.target.system.weights.values() if not site.floor)
-        return [f"{site.name}/{part}" for site in sites for part in ("scale", "loc")]
+        return [f"{site.name}/{part}" for site in self._sites for part in ("scale", "loc")]
+
+    @property
+    def _sites(self) -> list[Site]:
+        system = self.target.system
+        return [
+            x for x in system.weights.values() if not x.floor and x.name not in system.slab.fixed
+        ]
 
     def __call__(self, state: State, step: Step) -> Move:
         system, drawn = self.target.system, {}
-        for name, site in system.weights.items():
-            if site.floor:
-                continue
+        for site in self._sites:
+            name = site.name
             kind = name in system.slab.centred, precision_prior(system, site)[1]
             centre, strength, shape, rate = normal_gamma(*self._moments(state, site), *kind)
             scale = drawn[f"{name}/scale"] = (rate / gamma(shape, step.rng)).sqrt()

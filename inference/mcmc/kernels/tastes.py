@@ -225,7 +225,7 @@ def _sweep(
                 kept, rest = 1 / (1 + h * scale * scale), fit[SLOPE, n] - h * loc
                 step, root = rest * kept * scale * scale, math.sqrt(kept)
                 cells.means[0, c, cell] = of_key(cells.loc, c, cell) + step
-                allowed, factor = allowed_by(cells, c, cell, fit[CASE, n]), 1.0
+                allowed, factor = allowed_by(fit[CASE, n], of_key(cells.coin_rate, c, cell)), 1.0
                 if allowed:
                     factor = root * bayes_factor(
                         fit[GAIN, n] + (loc * (fit[SLOPE, n] + rest) + rest * step) / 2

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from bpfis.analysis import plots
 from bpfis.analysis.tables.choose import choose_features, choose_users
+from bpfis.data.encoding import Rows
 from bpfis.fitting.fit import Fit
 from bpfis.serving.predictions import scores
 from bpfis.serving.reporting import sample_of_users
@@ -38,17 +39,18 @@ def tables(fit: Fit, users: list[Any], features: list[str]) -> tuple[pd.DataFram
     return inclusion(fit, users, 1, features), pairs_or_none(fit, users, features)
 
 
-def case_study(fit: Fit, users: list[Any], features: list[str]) -> Figure:
-    items = _items(fit, users, features)
+def case_study(fit: Fit, users: list[Any], features: list[str], held_out: Rows) -> Figure:
+    items = _items(fit, users, features, held_out) if fit.encoding.has_items else None
     return plots.case_study(*tables(fit, users, features), users, features, items)
 
 
-def _items(fit: Fit, users: list[Any], features: list[str]) -> pd.DataFrame | None:
+def _items(fit: Fit, users: list[Any], features: list[str], held_out: Rows) -> pd.DataFrame | None:
     """Well-known items that one of the users ranks high and another does not."""
     names, gated = np.array(features, object), fit.posterior.design.item_gated
     has = gated.T.take(fit.feature_codes(features)).dense.T.cpu().numpy() > 0
     counts = fit.posterior.item_counts.cpu().numpy().copy()
     counts[fit.posterior.rows.seen(fit.known(users))[1].cpu().numpy()] = 0
+    counts[held_out.item[np.isin(held_out.user, fit.encoding.user_codes(users))]] = 0
     pool = np.argsort(-counts * has.any(1), kind="stable")[:POOL]
     pool = pool[(counts[pool] > 0) & has[pool].any(1)]
     pool = pool[~pd.Index(fit.labels.titles[pool]).duplicated()]

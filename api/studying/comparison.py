@@ -10,24 +10,27 @@ import torch
 from scipy.optimize import brentq
 
 from bpfis.analysis import metrics
-from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
-from bpfis.data.encoding import Tables
+from bpfis.data.encoding import Rows
 from bpfis.data.errors import DataError
-from bpfis.data.splits import Split
 from bpfis.fitting.fit import Fit
-from bpfis.fitting.tables import fit_tables
+from bpfis.fitting.tables import fit_job
+from bpfis.fitting.training import Job
 from bpfis.inference import pair_rates, summary
 from bpfis.inference.mcmc.users import user_chunks
-from bpfis.inference.scoring import row_scores
 from bpfis.model.heredity import Heredity
+from bpfis.model.slabs import Slab
 from bpfis.serving import groups, predictions
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion
 from bpfis.settings import PI1, Settings
+from bpfis.studying.accuracy import accuracy
+from bpfis.studying.material import Material
 
 # A difference is clear when it exceeds this many standard errors, and this much log density a
 # row. Two fits of one model differ by very little, but by it in nearly every row.
 CLEAR, NEGLIGIBLE = 2.0, 0.001
+Heredities = str | Heredity | Sequence[str | Heredity]
+Slabs = str | Slab | Sequence[str | Slab]
 BY_PARENTS = ("on_with_none", "on_with_one", "on_with_both")
 
 
@@ -38,43 +41,60 @@ class Comparison:
     verdict: str
     models: dict[str, Any]  # by prior: its Recommender, or inside the package its Fit
 
+    def __str__(self) -> str:
+        shown = self.table.loc[:, ~self.table.columns.str.startswith(BY_PARENTS)]
+        lines = [shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")]
+        lines.append(
+            "Pairs with several rows that are on, when none, one and both of their features are:"
+        )
+        for _, row in self.table.iterrows():
+            shares = ((row[name], row[f"{name}_low"], row[f"{name}_high"]) for name in BY_PARENTS)
+            said = (
+                "-" if np.isnan(x[0]) else "{:.1%} ({:.1%} to {:.1%})".format(*x) for x in shares
+            )
+            lines.append(f"  {row['prior']}: {'; '.join(said)}")
+        return "\n".join([*lines, f"Priors: {self.verdict}"])
+
+
+def priors_of(
+    asked: Settings, heredity: Heredities, slab: Slabs, match_density: bool
+) -> dict[str, Settings]:
+    """Each heredity under each slab, named by what differs. One that is given twice counts once."""
+    slabs = [slab] if isinstance(slab, str | Slab) else slab
+    rules = [heredity] if isinstance(heredity, str | Heredity) else heredity
+    every = [replace(asked, heredity=rule, slab=one) for one in slabs for rule in rules]
+    priors = list({(str(one.slab), one.rule): one for one in every}.values())
+    if not priors:
+        raise ValueError("`heredity=` and `slab=` each need one prior or more")
+    if match_density and len(priors) == 1:
+        several = "`heredity=['strong', 'weak']`"
+        raise ValueError(f"`match_density=True` needs several priors, as in {several}")
+    parts = [str(one.slab) for one in priors], [one.rule.name for one in priors]
+    varied = [names for names in parts if len(set(names)) > 1] or parts[1:]
+    names = [", ".join(one) for one in zip(*varied, strict=True)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"two different priors have one name, among {'; '.join(names)}")
+    return dict(zip(names, _matched(priors) if match_density else priors, strict=True))
+
 
 def compare_fits(
-    priors: list[Settings],
-    match_density: bool,
-    train: pd.DataFrame,
-    test: pd.DataFrame,
-    *features: Tables,
-    judged: pd.DataFrame | None = None,
-    **options: Any,
+    priors: dict[str, Settings], material: Material, job: Job, judged: Rows
 ) -> Comparison:
-    """`bpfis.compare`, of settings that differ in their prior. `options` go to `fit_tables`.
-
-    The verdict is on the rows `judged`, which by default are those of `test`.
-    """
-    slabs, rules = [str(one.slab) for one in priors], [one.rule.name for one in priors]
-    varied = [names for names in (slabs, rules) if len(set(names)) > 1]
-    names = [", ".join(parts) for parts in zip(*varied, strict=True)]
-    if len(set(names)) < max(len(priors), 2):
-        raise ValueError("compare needs two or more different priors")
-    priors = _matched(priors) if match_density else priors
-    fits = {
-        name: fit_tables(one, train, *features, **options)
-        for name, one in zip(names, priors, strict=True)
-    }
-    found, validation = judge(fits, test if judged is None else judged), options.get("validation")
-    details = [
-        accuracy(fit, train, test, validation) | _selected(fit) | _by_parents(fit)
-        for fit in fits.values()
-    ]
+    """The verdict is on the rows `judged`. Only the first prior's chains are logged."""
+    fits: dict[str, Fit] = {}
+    for name, prior in priors.items():
+        fits[name] = fit_job(prior, replace(job, traced=0) if fits else job)
+    found = judge(fits, judged)
+    details = [accuracy(fit, material) | _selected(fit) | _by_parents(fit) for fit in fits.values()]
     return replace(found, table=found.table.join(pd.DataFrame(details)))
 
 
-def judge(models: dict[str, Fit], test: pd.DataFrame) -> Comparison:
+def judge(models: dict[str, Fit], test: Rows) -> Comparison:
     """Each model's mean log density, and its paired difference from the best, clustered by user."""
-    densities = pd.DataFrame({n: predictions.log_density(fit, test) for n, fit in models.items()})
-    encoding = next(iter(models.values())).encoding
-    user = test[encoding.column(test, "user")].astype(str).to_numpy()
+    densities = pd.DataFrame(
+        {n: predictions.log_densities(fit, fit.observations(test)) for n, fit in models.items()}
+    )
+    user = test.user if test.choice is None else test.user[np.diff(test.choice, prepend=-1) != 0]
     scored = np.isfinite(densities).all(axis=1).to_numpy()
     if not scored.any():
         raise DataError("test: none of its rows can be scored")
@@ -94,32 +114,6 @@ def judge(models: dict[str, Fit], test: pd.DataFrame) -> Comparison:
         return Comparison(table, leader, verdict, models)
     verdict = f"no clear difference: {leader} leads, but {' and '.join(close)} could be as good"
     return Comparison(table, None, verdict, models)
-
-
-def accuracy(
-    fit: Fit, train: pd.DataFrame, test: pd.DataFrame, validation: pd.DataFrame | None
-) -> dict[str, float]:
-    """RMSE for ratings, AUC for clicks, and the ranking metrics for implicit feedback."""
-    encoding = fit.encoding
-    if encoding.feedback.metric == "ranking":
-        parts = []
-        for frame in (train, train[:0] if validation is None else validation, test):
-            rows = encoding.pairs(frame)
-            known = (rows.user >= 0) & (rows.item >= 0)
-            parts.append(pd.DataFrame({"user": rows.user[known], "item": rows.item[known]}))
-
-        def scorer(user: Sequence[int], item: Sequence[int]) -> np.ndarray:
-            ids = encoding.users[np.asarray(user)], encoding.items[np.asarray(item)]
-            return predictions.scores(fit, *ids, None)
-
-        return ranking_metrics(rank_held_out(scorer, Split(*parts), range(len(encoding.items))))
-    held_out = encoding.held_out(test)
-    assert held_out.response is not None
-    if encoding.feedback.metric == "auc":
-        score = row_scores(fit.posterior, fit.observations(held_out)).cpu().numpy()
-        return {"auc": metrics.auc(score, held_out.response)}
-    mean = predictions.means(fit, fit.observations(held_out))
-    return {"rmse": metrics.rmse(mean, held_out.response)}
 
 
 def _matched(priors: list[Settings]) -> list[Settings]:

@@ -1,0 +1,1 @@
+"""The kernels for choices among what was offered, under the attendance slab."""

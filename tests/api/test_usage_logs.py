@@ -1,0 +1,178 @@
+"""Logs that repeat, and contexts that matter to some users."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bpfis
+from bpfis.analysis.baselines import own_frequency
+from bpfis.data.splits import next_occasion
+
+pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+START, WEEK = 1_600_000_000, 604_800
+ITEMS = pd.DataFrame({"item": range(80), "aisle": np.repeat(["milk", "soap", "snack", "tool"], 20)})
+
+
+def baskets(users=60, weeks=24, seed=0):
+    """Each user has a staple, and one that they gave up halfway. Nobody buys a tool twice."""
+    random, rows = np.random.default_rng(seed), []
+    for user in range(users):
+        tools = random.permutation(20) + 60
+        for week in range(weeks):
+            basket = {user % 20, *random.integers(0, 60, 2)}
+            basket |= {20 + user % 20} if week < weeks // 2 else set()
+            basket |= {tools[week // 2]} if week % 2 == user % 2 else set()
+            rows += [(user, item, START + week * WEEK) for item in basket]
+    return pd.DataFrame(rows, columns=["user", "item", "timestamp"])
+
+
+def fitted(rows, *tables, **reading):
+    return bpfis.Recommender(k=8, epochs=8, progress=False).fit(rows, ITEMS, *tables, **reading)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fitted(baskets())
+
+
+def test_lists_give_new_finds_old_favourites_or_both(model):
+    had = set(baskets().query("user == 3")["item"])
+    new, old, both = (
+        model.recommend(3, 80, include_seen=x, reasons=True) for x in (False, "only", True)
+    )
+    assert set(old["item"]) == had and set(new["item"]) == set(range(80)) - had
+    assert new["score"].is_monotonic_decreasing and both["chance"].is_monotonic_decreasing
+    assert both.loc[0, ["item", "reason"]].tolist() == [3, "you choose this most weeks"]
+    assert old.set_index("item").loc[23, "reason"].startswith("you have chosen this 1")
+    assert not new["reason"].str.startswith("you").any()
+    np.testing.assert_allclose(
+        model.scores(3, both["item"][:30], rank_by="auto")[0], both["chance"][:30], 1e-4
+    )
+
+
+def test_habits_fade_and_some_items_are_chosen_only_once(model):
+    rows, chance = baskets(), model.scores(range(60), range(80), rank_by="chance")
+    user, counts = np.arange(60), pd.crosstab(rows["user"], rows["item"]).to_numpy()
+    assert chance[user, user % 20].min() > 0.8 > 0.15 > chance[user, 20 + user % 20].mean()
+    once = counts == 1
+    assert chance[:, 60:][once[:, 60:]].mean() < chance[:, :60][once[:, :60]].mean() / 3
+    assert chance.sum(1).mean() == pytest.approx(3.45, rel=0.2)  # the size of a basket
+
+
+def test_habits_are_saved_and_follow_new_rows(model, tmp_path):
+    for serving in (True, False):
+        model.save(tmp_path / "m.bpfis", serving=serving)
+        copy = bpfis.load(tmp_path / "m.bpfis")
+        pd.testing.assert_frame_equal(*(x.recommend(include_seen=True) for x in (copy, model)))
+    weeks = START + WEEK * np.arange(24, 32)
+    new = pd.DataFrame({"user": np.repeat([3, 99], 8), "item": 45, "timestamp": np.tile(weeks, 2)})
+    for changed in (copy.fold_in(new), bpfis.load(tmp_path / "m.bpfis").update(new).forget(5)):
+        assert changed.recommend([3, 99], 1, include_seen=True)["item"].tolist() == [45, 45]
+    assert len(copy.recommend("stranger", include_seen=True)) == 10
+
+
+def test_copies_of_rows_change_nothing():
+    rows = baskets(20, 8)
+    once, twice = (fitted(x).recommend(include_seen=True) for x in (rows, pd.concat([rows, rows])))
+    pd.testing.assert_frame_equal(once, twice)
+    pairs = rows[["user", "item"]].drop_duplicates()
+    assert "chance" not in fitted(pd.concat([pairs, pairs])).recommend(0)
+
+
+def test_with_no_times_counts_still_tell():
+    rows = baskets().sort_values(["user", "item"]).drop(columns="timestamp")
+    listed = fitted(rows).recommend(3, 2, include_seen=True, reasons=True)
+    assert (
+        listed["item"].tolist() == [3, 23]
+        and listed["reason"][0] == "you have chosen this 24 times"
+    )
+
+
+def test_the_next_occasion_keeps_repeats_and_scores_the_two_kinds_apart():
+    rows = pd.DataFrame({"user": 1, "item": list("aabacbd"), "timestamp": [1, 2, 2, 3, 3, 4, 4]})
+    assert next_occasion(rows).test["item"].tolist() == ["b", "d"]
+
+    def fixed(*_):
+        return lambda users, items: [[{"a": 4, "b": 3, "c": 2, "d": 1}[item] for item in items]]
+
+    found = bpfis.evaluate({"fixed": fixed}, rows, protocol="next-occasion", seeds=[0])
+    second, fourth = 1 / np.log2(3), 1 / np.log2(5)
+    wanted = {"full": (second + fourth) / (1 + second), "repeat": second, "new": 1}
+    assert found["mean"].tolist() == pytest.approx(list(wanted.values()))
+    assert found["metric"].tolist() == [f"{kind}_ndcg@10" for kind in wanted]
+
+
+def test_own_frequency_counts_a_users_rows_and_breaks_ties_by_popularity():
+    rows = pd.DataFrame({"user": [1, 1, 1, 2, 2, 3], "item": list("aabccc")})
+    own, stranger = own_frequency(rows)([1, 9], list("abcd"))
+    assert own[0] > own[1] > own[2] > own[3] and stranger.argmax() == 2
+
+
+@pytest.fixture(scope="module")
+def weekends():
+    """At the weekend, every fourth user is e² times as drawn to snacks."""
+    random = np.random.default_rng(0)
+    user, day = (x.ravel() for x in np.indices((60, 240)))
+    weekend = day % 7 > 4
+    score = random.normal(0, 0.5, (60, 4))[user] + np.outer(weekend & (user % 4 == 0), [0, 0, 2, 0])
+    item = 20 * (score + random.gumbel(size=score.shape)).argmax(1) + random.integers(
+        20, size=len(user)
+    )
+    rows = pd.DataFrame(
+        {"user": user, "item": item, "timestamp": START + 86_400 * day, "weekend": weekend}
+    )
+    return rows, bpfis.Recommender(k=8, progress=False).fit(rows, ITEMS, context=["weekend"])
+
+
+def test_it_finds_for_whom_the_weekend_matters(weekends):
+    model = weekends[1]
+    found = model.discoveries(order=2)
+    true = (found["feature_a"] == "snack") & (found["user"] % 4 == 0) & (found["effect"] > 0)
+    assert (found["feature_b"] == "weekend").all() and true.sum() >= 10 and (~true).sum() <= 2
+    assert (model.inclusion(features=["weekend"])[["effect", "matters"]] == 0).all().all()
+
+
+def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
+    random = np.random.default_rng(0)
+    user, day, place = (x.ravel() for x in np.indices((40, 42, 8)))
+    item = 20 * random.integers(4, size=40 * 42).repeat(8) + (place + day) % 20
+    rows = pd.DataFrame({"user": user, "item": item, "timestamp": START + 86_400 * day})
+    rows["weekend"] = day % 7 > 4
+
+    def claims(table):
+        return len(fitted(table, context=["weekend"]).discoveries(order=2))
+
+    assert claims(rows) <= 1 and claims(rows.assign(timestamp=rows["timestamp"] + place)) > 10
+
+
+def test_each_user_gets_a_list_for_their_own_context(weekends, tmp_path):
+    rows, model = weekends
+    asked = pd.DataFrame({"user": [0, 0, 1], "weekend": [True, False, True]})
+    listed = model.recommend(asked, 20, include_seen=True)
+    each = (
+        model.recommend(u, 20, include_seen=True, context={"weekend": w}) for u, w in asked.values
+    )
+    pd.testing.assert_frame_equal(
+        listed.drop(columns="weekend"), pd.concat(each, ignore_index=True), atol=1e-4
+    )
+    snacks = listed["item"].between(40, 59).groupby([listed["user"], listed["weekend"]]).mean()
+    assert snacks[0, True] > 0.7 and snacks[0, True] > snacks[0, False] + 0.2
+    with pytest.raises(bpfis.DataError, match="context columns are weekend"):
+        model.recommend(asked.rename(columns={"weekend": "day"}))
+
+    model.save(tmp_path / "s.bpfis", serving=True)
+    pd.testing.assert_frame_equal(
+        bpfis.load(tmp_path / "s.bpfis").recommend(asked, 20, include_seen=True), listed
+    )
+
+    # A whole catalogue is scored by other code than single rows are.
+    some = rows[::997]
+    model.save(tmp_path / "m.bpfis")
+    wanted = bpfis.load(tmp_path / "m.bpfis").predict(some)["mean"]
+    for row, score in zip(some.itertuples(), wanted, strict=True):
+        context = {"weekend": row.weekend}
+        assert model.scores(row.user, context=context)[0, row.item] == pytest.approx(
+            score, abs=1e-3
+        )
+    terms = model.explain(0, 45, context={"weekend": True}).set_index("term")
+    assert terms.loc["snack × weekend", "contribution"] > 1
