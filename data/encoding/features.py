@@ -13,15 +13,14 @@ from bpfis.data.cells.numbers import FLAGS
 from bpfis.data.cells.values import NO_VALUE
 from bpfis.data.columns import Reading, folded, match_column, no_column
 from bpfis.data.encoding.feedback import NO_ITEM
-from bpfis.data.encoding.fields import Entries, Field, entries, judge
+from bpfis.data.encoding.fields import FAR, Entries, Field, entries, judge
 from bpfis.data.encoding.ids import IdColumn, Ids
 from bpfis.data.encoding.interactions import Columns, Interactions
 from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import WEIGHTS, FeatureTable, check_join, describes, encoding_note
-from bpfis.data.errors import DataError, refuse, source_of
+from bpfis.data.errors import DataError, source_of
 
 KINDS = ("categorical", "multi-valued", "numeric", "ignored")
-FAR = 1e4  # the limit of an attribute's scaled numbers
 NONE = Field("context", "none", "indicator")
 
 _PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "reviewername")
@@ -53,8 +52,6 @@ class Found:
             return self.skip(frame, column, note)
         if field.numeric and asked.choice_set is not None:  # a price must count in full
             found = entries(field := replace(field, limit=FAR), frame, column)
-            far = np.isin(np.arange(len(frame)), found.row[np.abs(found.value) >= FAR])
-            refuse(frame, column, far, "is {}, which is vastly beyond its other values")
         self.entries[replace(field, **place)] = found
         kind = "numeric" if field.numeric else field.kind.replace("indicator", "categorical")
         self.readings.append(Reading(source_of(frame), str(column), kind, field.width, note))

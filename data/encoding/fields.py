@@ -19,6 +19,7 @@ from bpfis.data.encoding.ids import natural_order
 from bpfis.data.errors import DataError, refuse, shown, source_of
 
 CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a product of features
+FAR = 1e4  # an attribute's are not clipped, and are refused from here on
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
 NEARLY_ALL = 0.9
 MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
@@ -245,7 +246,11 @@ def entries(field: Field, frame: pd.DataFrame, column: Any) -> Entries:
         split = [members(cell, field.separator, field.notation) for cell in found.tolist()]
         return _category_entries(field, rows, split)
     parse = try_numbers if cells.dtype.kind in "iuf" else _PARSERS.get(field.kind, try_numbers)
-    return _number_entries(field, cells, parse(frame, column, field.notation))
+    found = _number_entries(field, cells, parse(frame, column, field.notation))
+    if field.limit == FAR:
+        far = np.isin(np.arange(len(frame)), found.row[np.abs(found.value) >= FAR])
+        refuse(frame, column, far, "is {}, which is vastly beyond the column's usual values")
+    return found
 
 
 def _vectors(cells: pd.Series, size: int) -> Parsed:

@@ -1,5 +1,6 @@
 """Choices among what was offered, from a table to a finding."""
 
+import copy
 import json
 
 import numpy as np
@@ -108,6 +109,16 @@ def test_shares_are_the_mean_of_users_chances(model):
     assert found["lower"][0] < 1 / (1 + np.exp(-2)) < found["upper"][0] + 0.05
     with_none = model.shares(pd.concat([MARKET, pd.DataFrame({"brand": ["none"]})]))
     assert with_none["share"].sum() == pytest.approx(1) and with_none["share"].iloc[2] > 0.1
+
+
+def test_a_price_too_large_to_count_in_full_is_refused_in_any_table(model):
+    dear = ROWS.assign(price=ROWS["price"].mask(ROWS.index == 1, 1e12))
+    calls = (fitted, model.predict, model.log_density, copy.copy(model).fold_in)
+    for call in calls:
+        with pytest.raises(bpfis.DataError, match="vastly beyond"):
+            call(dear)
+    with pytest.raises(bpfis.DataError, match="vastly beyond"):
+        model.shares(MARKET.assign(price=[200, 1e12]))
 
 
 def test_an_explanation_has_the_part_worths(model):
