@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import peers
+import sasrec
 from peers import Problem
 
 import bpfis
@@ -86,6 +87,7 @@ SYSTEMS = {
     "recent-popularity": System(peers.recent_popularity, peers.RECENT_GRID, ["time"]),
     "ease": System(peers.ease, peers.EASE_GRID, RANKED),
     "recent-ease": System(peers.recent_ease, peers.RECENT_EASE_GRID, ["time"]),
+    "sasrec": System(sasrec.sasrec, sasrec.GRID, ["time"]),
     "ials": System(peers.ials, peers.IALS_GRID, ["ranking"]),
     "lightfm": System(peers.lightfm, peers.LIGHTFM_GRID, ["ranking"]),
     "lightfm-cold": System(partial(peers.lightfm, cold=True), peers.LIGHTFM_COLD_GRID, ["cold"]),

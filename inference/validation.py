@@ -28,6 +28,7 @@ class Validation:
         number = number if rows.choice is None else rows.sets.columns
         self.rows = rows.take((number % stride == 0).nonzero()[:, 0])
         self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
+        self.stride = 1 if likelihood else 3  # ranking costs a third of an epoch
         self.count = int(team.sum(rows.user.new_tensor(len(self.rows))))
 
     def margin(self, loss: float) -> float:

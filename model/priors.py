@@ -210,7 +210,10 @@ class Priors:
         """Which of those rates is each cell's, or each set's."""
         if (order := USED_ORDER.get(name)) not in self.sets:
             return keys % self.slots(name)
-        place, known = find(self.sets[order], keys % max(self.design.features, 1) ** order)
+        size = max(self.design.features, 1) ** order
+        if size < len(keys):  # many users' cells share a few sets, so each is searched for once
+            return take(self.slot(name, torch.arange(size, device=keys.device)), keys % size)
+        place, known = find(self.sets[order], keys % size)
         return place.masked_fill_(~known, len(self.sets[order]))
 
     def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:

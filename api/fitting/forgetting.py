@@ -41,7 +41,7 @@ def without(fit: Fit, users: Any) -> Fit:
     posterior = replace(posterior, model=old.model.on(tensorizer.with_rows(design, rows)))
     history = fit.history
     if history and not encoding.shard:  # its weights come straight from who had what
-        history = refreshed(history.tuned, rows, design.items)
+        history = refreshed(history.tuned, posterior)
     parts: dict[str, Any] = {"encoding": encoding, "tensorizer": tensorizer, "posterior": posterior}
     return replace(fit, **parts, history=history)
 

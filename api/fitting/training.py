@@ -94,7 +94,7 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
     trainer = Trainer(guide, blocks, planning.steps_of(settings))
     if (check := _validation(settings, job, tensorizer, guide)) is not None:
         trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
-        trainer.margin = check.margin
+        trainer.margin, trainer.stride = check.margin, check.stride
     return settings, tensorizer, rows, trainer
 
 

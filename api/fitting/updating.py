@@ -59,5 +59,5 @@ def updated(
         assert isinstance(posterior, Draws)
         posterior, verdict = update.by_gibbs(posterior, settings.sweeps or 0, share)
         curves.attrs["gibbs"] = verdict._asdict()
-    history = fit.history and refreshed(fit.history.tuned, posterior.rows, posterior.design.items)
+    history = fit.history and refreshed(fit.history.tuned, posterior)
     return replace(fit, tensorizer=tensorizer, posterior=posterior, history=history, curves=curves)

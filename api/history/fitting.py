@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bpfis.history import habits
 from bpfis.history.ease import Cooccurrence
-from bpfis.history.history import History, HistorySettings, later_rows, popularity
+from bpfis.history.history import History, HistorySettings, crowd_of, later_rows, popularity
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.inference.svi.team import SOLO, Team
@@ -37,12 +37,18 @@ START = {
 }
 POWER = 0.25  # the least, so that weights always count
 HALF_LIVES, HALF_LIVES_OF_REPEATS = (20.0, 5.0, 2.0), (400.0, 100.0, 20.0)
+# Tried where recency counts. Transitions are of the last few choices, so old ones must fade.
+ORDERED: list[dict[str, Any]] = [
+    {"transitions": 1.0, "oldest": 0.01},
+    {"transitions": 4.0, "oldest": 0.01, "half_life": 2.0},
+]
 POWERS = (0.5, 1.0)
 PENALTIES_PER_USER, OTHER_PENALTY = (
     (0.1, 1.0),
     {"choices": 25.0, "repeats": 100.0, "ratings": 800.0},
 )
-TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0, 2.0), 0.1
+# A trend of 1 gives a newcomer recent popularity. More can win on one period, but not the next.
+TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0), 0.1
 SHARPNESS = torch.arange(0.25, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
 GAIN, CLEAR = 0.003, 1.0
@@ -94,31 +100,43 @@ def fit_history(
     rows, items = posterior.rows, posterior.design.items
     tuned = START["repeats" if repeats else "choices" if rows.response is None else "ratings"]
     tuned = replace(tuned, power=POWER * (rows.response is not None or rows.weight is not None))
+    tuned = replace(tuned, crowd=rows.response is None)
     if repeats:
         returns = habits.returns_of(rows, items, team)
         weights, gap = team.gather(habits.learned(rows, returns, posterior.seed))[0]
         tuned = replace(tuned, habits=weights, gap=gap)
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if team.gather(len(held))[0] < FEWEST:
-        return refreshed(replace(tuned, **CAUTIOUS), rows, items, team)
+        return refreshed(replace(tuned, **CAUTIOUS), posterior, team)
     most, among = SIZES[slow and rows.response is None]
     held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
-    counts, whole = Cooccurrence.of(past, items, team), len(past) == len(rows)
+    counts = Cooccurrence.of(past, items, team, ordered=past.time is not None and not repeats)
+    whole = len(past) == len(rows)
     if team.rank == 0:
         search = _Search(posterior, past, held, among, counts)
         tuned = search.best(tuned, None if whole else _trend(rows, items))
         if whole and team.size == 1:
-            return History.of(search.history(tuned).ease, tuned, rows, items)
-    return refreshed(team.gather(tuned)[0], rows, items, team)
+            return History.of(search.history(tuned).ease, tuned, rows, items, team, search.average)
+    return refreshed(team.gather(tuned)[0], posterior, team)
 
 
 @torch.no_grad()
-def refreshed(tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO) -> History:
-    """The history of these rows, as of the latest, under settings that are already chosen."""
+def refreshed(tuned: HistorySettings, posterior: Posterior, team: Team = SOLO) -> History:
+    """The history of its rows, as of the latest, under settings that are already chosen."""
+    rows, items = posterior.rows, posterior.design.items
     if tuned.trend and rows.time is not None:
         tuned = replace(tuned, now=max(team.gather(float(rows.time.max()))))
-    ease = Cooccurrence.of(rows, items, team).solved(tuned.penalty, tuned.penalty_per_user)
-    return History.of(ease, tuned, rows, items, team)
+    counts = Cooccurrence.of(rows, items, team, ordered=bool(tuned.transitions))
+    ease = counts.solved(tuned.penalty, tuned.penalty_per_user, tuned.transitions)
+    return History.of(ease, tuned, rows, items, team, _average(posterior) if tuned.crowd else None)
+
+
+def _average(posterior: Posterior) -> Tensor:
+    """(items,): the model's scores for an unknown user."""
+    design = posterior.design
+    items = torch.arange(design.items, device=design.device)
+    nobody = Observations.of(design, *items.new_full((2, 1), -1))
+    return next(Catalogue(posterior, items).chunks(nobody))[1][:, 0]
 
 
 def _trend(rows: Observations, items: int) -> dict[str, Any]:
@@ -196,9 +214,14 @@ class _Search:
         base[torch.searchsorted(self.items, seen[listed]), query[listed]] = -torch.inf
         return base.scatter_(0, self.own, own)
 
+    @cached_property
+    def average(self) -> Tensor | None:
+        return None if self.rated else _average(self.posterior)
+
     def history(self, tuned: HistorySettings) -> History:
-        ease = self.solved(tuned.penalty, tuned.penalty_per_user)
-        return History(ease, tuned, *popularity(tuned, self.past, self.posterior.design.items))
+        ease = self.solved(tuned.penalty, tuned.penalty_per_user, tuned.transitions)
+        share, rise = popularity(tuned, self.past, self.posterior.design.items)
+        return History(ease, tuned, share, rise, crowd=crowd_of(share, self.average))
 
     def best(self, start: HistorySettings, trend: dict[str, Any] | None = None) -> HistorySettings:
         """`trend` holds its settings, where they are not to be chosen on these rows."""
@@ -215,6 +238,7 @@ class _Search:
         """The same search, with weights among fewer items and fewer to rank."""
         search = replace(self, among=min(count, self.among), counts=self.counts.commonest(count))
         search.base = self.base[torch.searchsorted(self.items, search.items)]
+        search.average = self.average
         return search
 
     def shaped(self, start: HistorySettings) -> _Trial:
@@ -222,6 +246,8 @@ class _Search:
         if self.past.time is not None:
             lives = HALF_LIVES_OF_REPEATS if start.habits else HALF_LIVES
             found = self.better(found, ({"half_life": life} for life in lives))
+        if found.tuned.half_life and self.counts.transitions is not None:
+            found = self.better(found, ORDERED)
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]

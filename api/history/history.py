@@ -5,6 +5,8 @@ With `pull` the sum of item-to-item weights over the user's history, an implicit
     strength × pull + trend × presence × rise
 
 to its score, and the next choice is a softmax of `sharpness × score` over the user's unseen items.
+A newcomer, who has no rows, also gets `crowd`, which makes the average user's score `log(share)`:
+a newcomer could be anyone, and the mean of users' choices is not the choice of the mean user.
 A model of ratings has no score for choosing, so there it is one of
 
     sharpness × (log(share + strength × max(pull, 0)) + trend × presence × rise)
@@ -18,7 +20,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from bpfis.history.ease import Ease
 from bpfis.history.habits import returns_of
@@ -26,7 +28,6 @@ from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import sums_by
 
-OLDEST = 0.05  # what a choice still weighs long after, beside the latest's 1
 MAX_LOG_WEIGHT = 3.0
 PRIOR_ROWS = 3.0  # which hold a rare item's rise near 0
 CHUNK = 1 << 22
@@ -40,11 +41,14 @@ class HistorySettings:
     penalty: float
     penalty_per_user: float = 0.3
     half_life: float | None = None  # of a choice's weight, in the user's later choices
+    oldest: float = 0.05  # what a choice still weighs long after, beside the latest's 1
+    transitions: float = 0.0  # as in `Cooccurrence.solved`
     power: float = 0.0  # to which a choice's strength is raised
     trend: float = 0.0
     trend_half_life: float = 1.0  # in units of time
     now: float = 0.0
     sharpness: float = 1.0
+    crowd: bool = False  # whether newcomers get that term
     # Where the log repeats: the weights of `habits.py`, and the usual time between occasions.
     habits: Sequence[float] = ()
     gap: float = 1.0
@@ -57,15 +61,23 @@ class History:
     share: Tensor  # (fitted items + 1,) The last stands for any other item.
     rise: Tensor  # (fitted items + 1,)
     returns: Tensor | None = None  # as from `returns_of`, where the log repeats
-    context: Tensor | None = (
-        None  # if it has one too: the rows' means, gated features and then sides
-    )
+    # If it has a context too: the rows' means, of gated features and then of sides.
+    context: Tensor | None = None
+    crowd: Tensor | None = None  # (fitted items + 1,)
 
     @classmethod
     def of(
-        cls, ease: Ease, tuned: HistorySettings, rows: Observations, items: int, team: Team = SOLO
+        cls,
+        ease: Ease,
+        tuned: HistorySettings,
+        rows: Observations,
+        items: int,
+        team: Team = SOLO,
+        average: Tensor | None = None,
     ) -> "History":
-        history = cls(ease, tuned, *popularity(tuned, rows, items, team))
+        """`average` has the model's scores of all items for an unknown user, for `crowd`."""
+        share, rise = popularity(tuned, rows, items, team)
+        history = cls(ease, tuned, share, rise, crowd=crowd_of(share, average))
         if not tuned.habits:
             return history
         ones = torch.ones(len(rows), device=rows.user.device)
@@ -83,7 +95,7 @@ class History:
         weight = torch.ones(len(index), device=index.device)
         if tuned.half_life and past.time is not None:
             later = later_rows(user, past.time[index])
-            weight = OLDEST + (1 - OLDEST) * 0.5 ** (later / tuned.half_life)
+            weight = tuned.oldest + (1 - tuned.oldest) * 0.5 ** (later / tuned.half_life)
         strengths = past.response if past.weight is None else past.weight
         if tuned.power and strengths is not None:
             # A standardised rating stands for the log of a weight.
@@ -142,14 +154,22 @@ class History:
         )
         return rise * presence
 
+    def crowded(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
+        """`crowd` for newcomers, and 0 for others; `users` and `items` broadcast."""
+        table = torch.zeros_like(self.share) if self.crowd is None else self.crowd
+        return self.of_items(table, items) * (past.index_of(users)[0] == 0)
+
     def row_scores(self, rows: Observations, past: Observations) -> Tensor:
         """(rows,): what an implicit model's scores gain."""
         row, _, amount = self.terms(rows, past)
-        return self.trend(past, rows.user, rows.item).index_add(0, row, amount)
+        popular = self.trend(past, rows.user, rows.item) + self.crowded(past, rows.user, rows.item)
+        return popular.index_add(0, row, amount)
 
     def grid_scores(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
         """(items, users): the same."""
         pull = self.pull(past, users, items).mul_(self.tuned.strength)
+        if self.crowd is not None and not past.index_of(users)[0].all():
+            pull += self.crowded(past, users, items[:, None])
         return pull.add_(self.trend(past, users, items[:, None])) if self.tuned.trend else pull
 
     def appeal(self, past: Observations, users: Tensor, items: Tensor) -> Tensor:
@@ -188,6 +208,16 @@ def popularity(
         )
         rise = ((recent * (counts.sum() / recent.sum()) + PRIOR_ROWS) / (counts + PRIOR_ROWS)).log()
     return (counts + 0.5) / (team.total(len(rows.user.unique())) + 1), rise
+
+
+def crowd_of(share: Tensor, average: Tensor | None) -> Tensor | None:
+    """Items that nobody chose get the rarest ones' mean, so their features still order them."""
+    if average is None:
+        return None
+    gap, chosen = share[:-1].log() - average, share[:-1] > share[-1]
+    gap -= gap[chosen].mean()
+    rarest = share[:-1] == share[:-1][chosen].min()
+    return torch.where(pad(chosen, (0, 1)), pad(gap, (0, 1)), gap[rarest].mean())
 
 
 def later_rows(user: Tensor, time: Tensor) -> Tensor:

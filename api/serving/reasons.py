@@ -94,6 +94,9 @@ def _with_choices(
     if history and history.tuned.trend:
         trend = history.trend(past, rows.user, rows.item)
         frames.append(_frame("trend", "recent popularity", contribution=trend))
+    if history and (crowd := history.crowded(past, rows.user, rows.item)).any():
+        (new,) = crowd.nonzero().T
+        frames.append(_frame("popularity", "popularity", new, contribution=crowd[new]))
     return frames
 
 

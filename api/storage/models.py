@@ -65,14 +65,8 @@ def save(fit: Fit, path: archive.Path) -> None:
         tensors |= nested(ease={"items": history.ease.items} | _matrix(history.ease.weights))
         if torch.equal(weights := history.ease.weights.weights, weights.half().float()):
             tensors["ease/values"] = weights.half()
-        tensors |= nested(
-            history={
-                "share": history.share,
-                "rise": history.rise,
-                "returns": history.returns,
-                "context": history.context,
-            }
-        )
+        names = ("share", "rise", "returns", "context", "crowd")
+        tensors |= nested(history={name: getattr(history, name) for name in names})
 
     encoding, arrays = fit.encoding.state()
     arrays = nested(encoding=arrays, curves={c: fit.curves[c].to_numpy() for c in fit.curves})

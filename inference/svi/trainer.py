@@ -65,6 +65,7 @@ class Trainer:
         self.guide, self.blocks, self.plan = guide, blocks, plan
         self.validate, self.team, self.optimizer = validate, blocks.team, RowAdam()
         self.margin: Callable[[float], float] = lambda loss: 0.0  # how far chance moves a loss
+        self.stride = 1  # how many of the `VALIDATIONS` one check stands for
         self.records: list[list[float]] = []  # by epoch: ELBO, validation loss, temperature
         self.best: Values = {}
         self.stretches: Values = {}  # this epoch's gradient for `stretch`
@@ -282,8 +283,8 @@ class Trainer:
             em.update_groups(guide, team, rng, restart)
 
     def _validate(self, epoch: int) -> float:
-        due = (self.plan.epochs - 1 - epoch) % max(self.plan.epochs // VALIDATIONS, 1) == 0
-        if self.validate is None or not due:
+        between = max(self.stride * self.plan.epochs // VALIDATIONS, 1)
+        if self.validate is None or (self.plan.epochs - 1 - epoch) % between:
             return math.nan
         loss = self.validate(self.guide)
         if epoch + 1 >= WARM_UP * self.plan.epochs and loss < self._bar():
@@ -311,7 +312,7 @@ class Trainer:
         return max((epoch for loss, epoch in losses if loss < bar), default=min(losses)[1])
 
     def _stalled(self) -> bool:
-        return sum(epoch > self.best_epoch for _, epoch in self._losses()) >= PATIENCE
+        return self.stride * sum(epoch > self.best_epoch for _, epoch in self._losses()) >= PATIENCE
 
     def state(self) -> Values:
         state = nested(guide=self.guide.state(), best=self.best, adam=self.optimizer.moments)

@@ -153,6 +153,34 @@ def test_a_newcomer_gets_what_is_popular_now(tmp_path):
     assert terms.sum() == pytest.approx(lists["score"][0], abs=1e-4)
 
 
+def test_a_newcomer_s_list_is_in_the_order_of_popularity_until_they_choose(tmp_path):
+    rows = cinema()[["user", "item"]]
+    items = pd.DataFrame({"item": range(110)}).assign(even=lambda x: x["item"] % 2 == 0)
+    bpfis.Recommender(**QUICK).fit(rows, items).save(tmp_path / "model")
+    model = bpfis.load(tmp_path / "model").update(pd.DataFrame({"user": range(50), "item": 70}))
+    counts = pd.concat([rows["item"].value_counts(), pd.Series({70: 50})])
+    scores = model.scores(["stranger"], counts.index)[0]
+    assert np.ptp(scores - np.log(counts + 0.5)) < 1e-3
+    unchosen = model.scores(["stranger"], range(80, 90))[0]
+    assert np.ptp(unchosen) > 0 and unchosen.max() < np.median(scores)
+    terms = model.explain("stranger", 0).set_index("term")["contribution"]
+    assert terms.sum() == pytest.approx(scores[0], abs=1e-4) and "popularity" in terms
+    assert "popularity" not in model.explain(0, 0)["term"].tolist()
+
+
+def test_lists_follow_the_order_in_which_items_are_taken():
+    """Each item has a sequel. Who has what cannot tell it from the prequel."""
+    random = np.random.default_rng(0)
+    firsts = np.array([3 * random.permutation(20)[:4] + random.integers(3) for _ in range(500)])
+    user, time = np.divmod(np.arange(4000), 8)
+    item = (firsts[user, time // 2] + time % 2) % 60
+    rows = pd.DataFrame({"user": user, "item": item, "timestamp": time})
+    model = bpfis.Recommender(**QUICK).fit(rows)
+    model.fold_in(pd.DataFrame({"user": 1000 + np.arange(60), "item": range(60), "timestamp": 7}))
+    first = model.recommend(1000 + np.arange(60), 1)["item"]
+    assert (first == np.arange(1, 61) % 60).mean() > 0.9
+
+
 def events():
     """The same users, with no times. They view in one genre, and buy in the other."""
     rows = phases()

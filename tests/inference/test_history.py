@@ -1,6 +1,7 @@
 """The history's weights and settings, against plain loops and planted habits."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from bpfis.history.ease import Cooccurrence
 from bpfis.history.fitting import set_aside
-from bpfis.history.history import OLDEST, History, HistorySettings, later_rows
+from bpfis.history.history import History, HistorySettings, later_rows
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
 
@@ -31,13 +32,29 @@ TUNED = HistorySettings(
 )
 
 
-def test_weights_are_each_item_s_ridge_regression_on_the_others():
-    for target in range(9):
-        others = np.delete(CHOSEN, target, 1).astype(float)
+@pytest.mark.parametrize("chosen", [CHOSEN, CHOSEN.T], ids=["many users", "few users"])
+def test_weights_are_each_item_s_ridge_regression_on_the_others(chosen):
+    chosen = chosen[:, chosen.sum(0) > 1]
+    counts = Cooccurrence.of(rows_of(chosen), chosen.shape[1])
+    assert (counts.both is None) == (len(chosen) == 9)
+    for target, found in enumerate(counts.solved(5.0, 0.2).weights.dense):
+        others = np.delete(chosen, target, 1).astype(float)
         gram = others.T @ others + np.diag(5 + 0.2 * others.sum(0))
-        ridge = np.linalg.solve(gram, others.T @ CHOSEN[:, target])
-        found = EASE.weights.dense[target]
+        ridge = np.linalg.solve(gram, others.T @ chosen[:, target])
         np.testing.assert_allclose(found, np.insert(ridge, target, 0), rtol=1e-3, atol=1e-5)
+
+
+def test_transitions_add_what_came_soon_after():
+    follows, weights = np.zeros((9, 9)), 0.5 ** (np.arange(8) / 2)
+    for user in range(40):
+        mine = ROWS.user == user
+        own = list(zip(ROWS.time[mine].tolist(), ROWS.item[mine].tolist(), strict=True))
+        for (a, (then, first)), (b, (time, second)) in combinations(enumerate(sorted(own)), 2):
+            follows[second, first] += (time > then) * weights[b - a - 1] / weights.sum()
+    scale = np.sqrt(CHOSEN.sum(0) + 10)
+    found = Cooccurrence.of(ROWS, 9, ordered=True).solved(5.0, 0.2, 3.0).weights.dense
+    expected = EASE.weights.dense.numpy() + 3 * follows / np.outer(scale, scale)
+    np.testing.assert_allclose(found, expected, atol=5e-4)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), max_size=20))
@@ -58,7 +75,7 @@ def test_scores_equal_the_formula():
         mine = user == who
         later = (time[mine] > time[mine][:, None]).sum(1)
         strength = (weight[mine] / np.exp(np.log(weight[mine]).mean())) ** 0.5
-        counts = (OLDEST + (1 - OLDEST) * 0.5 ** (later / 2)) * strength
+        counts = (0.05 + 0.95 * 0.5 ** (later / 2)) * strength
         pull = EASE.weights.dense.numpy()[:, item[mine]] @ counts
         expected = 3 * pull + 0.7 * kept[mine].max() * rise
         np.testing.assert_allclose(found[:, column], expected, atol=1e-5)
