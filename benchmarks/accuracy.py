@@ -73,6 +73,8 @@ NOISE = ["noise-ranking", "noise-ratings"]
 RATED, RANKED = ["ratings", "timed-ratings"], ["ranking", "time", "lists"]
 SYSTEMS = {
     "bpfis": System(ours, [{}], [*RATED, *RANKED, *NOISE]),
+    "bpfis-short": System(ours, [{"sweeps": 120}], ["ratings", "lists"], "anime"),
+    "bpfis-short-dense": System(ours, [{"sweeps": 120, "model": "fm"}], ["ratings"], "anime"),
     "bpfis-alone": System(ours, [{"validate": False}], ["time", "cold"]),
     "bpfis-plays": System(ours, [{"weight": "plays"}], ["ranking"], "lastfm"),
     "bpfis-dense": System(ours, [{"model": "fm"}], ["ranking", "ratings", *NOISE]),

@@ -13,6 +13,14 @@ settings.register_profile("quick", derandomize=True, max_examples=30, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """ArviZ writes a stamp on its first import of a day, which fails if two workers do at once."""
+    from bpfis.analysis.tables.inference_data import arviz
+
+    arviz()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder that holds ml-latest-small and hetrec2011-lastfm-2k."""

@@ -283,7 +283,7 @@ class Trainer:
             em.update_groups(guide, team, rng, restart)
 
     def _validate(self, epoch: int) -> float:
-        between = max(self.stride * self.plan.epochs // VALIDATIONS, 1)
+        between = self.stride * max(self.plan.epochs // VALIDATIONS, 1)
         if self.validate is None or (self.plan.epochs - 1 - epoch) % between:
             return math.nan
         loss = self.validate(self.guide)
