@@ -31,8 +31,9 @@ def evaluate_choices(
     """
     if protocol == "cold-items":
         raise DataError("choice sets are held out whole, so the protocol cannot be cold-items")
-    read = judge_offers(prepared(data, "interactions"), asked)
-    frame, choice, chosen = numbered_sets(prepared(data, "interactions"), read)
+    table = prepared(data, "interactions")
+    read = judge_offers(table, asked)
+    frame, choice, chosen = numbered_sets(table, read)
     user, response = frame[read.roles["user"]].to_numpy(), read.roles["response"]
     sets = pd.DataFrame({"user": user, "item": choice, "timestamp": choice})
     if protocol in IN_TIME and read.time is not None:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis import metrics
-from bpfis.analysis.evaluation.ranking import Scorer, scored_users
+from bpfis.analysis.evaluation.ranking import Scorer, places, scored_users
 from bpfis.data.splits import Split
 
 
@@ -27,15 +26,7 @@ def rank_next_occasion(
         old = np.zeros(len(scores), bool)
         old[known] = True
         repeat[rows] = old[targets]
-        ranks[0, rows] = _places(scores, targets, np.ones_like(old))
+        ranks[0, rows] = places(scores, targets, np.ones_like(old))
         for kind in (old, ~old):
-            ranks[1, rows[kind[targets]]] = _places(scores, targets[kind[targets]], kind)
+            ranks[1, rows[kind[targets]]] = places(scores, targets[kind[targets]], kind)
     return held.assign(repeat=repeat, full_rank=ranks[0], kind_rank=ranks[1])[ranks[0] > 0]
-
-
-def _places(scores: np.ndarray, targets: np.ndarray, among: np.ndarray) -> np.ndarray:
-    rivals, own = among.copy(), scores[targets].astype(float)
-    rivals[targets] = False
-    return metrics.pessimistic_ranks(own, scores[rivals]) + np.argsort(
-        np.argsort(-own, kind="stable")
-    )

@@ -111,12 +111,15 @@ def _ranks(
     negative[known] = negative[targets] = False
     own, rivals = scores[targets].astype(float), scores[negative]
     drawn = random.choice(len(rivals), min(NEGATIVES, len(rivals)), replace=False)
-    # Held-out items share one list, so those that tie with each other take successive places.
+    return metrics.pessimistic_ranks(own, rivals[drawn]), places(scores, targets, negative)
+
+
+def places(scores: np.ndarray, targets: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """In one list of the `targets` and those marked `among`. Targets that tie take turns."""
+    rivals, own = among.copy(), scores[targets].astype(float)
+    rivals[targets] = False
     ahead = np.argsort(np.argsort(-own, kind="stable"))
-    return (
-        metrics.pessimistic_ranks(own, rivals[drawn]),
-        metrics.pessimistic_ranks(own, rivals) + ahead,
-    )
+    return metrics.pessimistic_ranks(own, scores[rivals]) + ahead
 
 
 class Lists:

@@ -37,11 +37,9 @@ START = {
 }
 POWER = 0.25  # the least, so that weights always count
 HALF_LIVES, HALF_LIVES_OF_REPEATS = (20.0, 5.0, 2.0), (400.0, 100.0, 20.0)
-# Tried where recency counts. Transitions are of the last few choices, so old ones must fade.
-ORDERED: list[dict[str, Any]] = [
-    {"transitions": 1.0, "oldest": 0.01},
-    {"transitions": 4.0, "oldest": 0.01, "half_life": 2.0},
-]
+# Tried where recency counts. Transitions are of the last few choices, so old ones must fade. More
+# weight ranks the very next choice a little better, and those of a later day worse.
+ORDERED = {"transitions": 1.0, "oldest": 0.01}
 POWERS = (0.5, 1.0)
 PENALTIES_PER_USER, OTHER_PENALTY = (
     (0.1, 1.0),
@@ -247,7 +245,7 @@ class _Search:
             lives = HALF_LIVES_OF_REPEATS if start.habits else HALF_LIVES
             found = self.better(found, ({"half_life": life} for life in lives))
         if found.tuned.half_life and self.counts.transitions is not None:
-            found = self.better(found, ORDERED)
+            found = self.better(found, [ORDERED])
         if start.power:
             found = self.better(found, ({"power": power} for power in POWERS))
         penalties = [{"penalty_per_user": penalty} for penalty in PENALTIES_PER_USER]

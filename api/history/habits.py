@@ -29,7 +29,6 @@ class Had(NamedTuple):
 
     whose: Tensor  # the user's place among them
     item: Tensor
-    times: Tensor  # on how many occasions
     log_odds: Tensor  # of being in the next
     new: Tensor  # (users,) how many new items an occasion of theirs has
 
@@ -107,7 +106,7 @@ class Occasions:
         new = sums_by(self.owner, 0.5 ** (age / HALF_LIVES[-1]), self.users)
         occasions = (1 - 0.5 ** (self.counts / HALF_LIVES[-1])) / (1 - 0.5 ** (1 / HALF_LIVES[-1]))
         log_odds = self.described(0, returns, gap)[1] @ weights
-        return Had(self.owner, self.item, self.times, log_odds, (new + 0.5) / (occasions + 0.5))
+        return Had(self.owner, self.item, log_odds, (new + 0.5) / (occasions + 0.5))
 
     @staticmethod
     def _most(values: Tensor, code: Tensor, size: int) -> Tensor:

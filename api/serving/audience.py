@@ -20,8 +20,9 @@ def audience(fit: Fit, item: Any, k: int | None, context: Context) -> pd.DataFra
     if len(code := fit.codes_of("item", item)) != 1:
         raise DataError("audience takes one item")
     rows, users = fit.posterior.rows, torch.arange(len(fit.encoding.users), device=fit.device)
-    user, had = rows.seen(users)
-    users = users[~torch.isin(users, user[had == code])]
+    met = rows.user[rows.item == code].unique()  # among offers, they may have passed it over
+    whose, had = rows.seen(met)
+    users = users[~torch.isin(users, met[whose[had == code]])]
     names = ["score", *(fit.chances if fit.choosing else ())]
     asked = users.cpu().numpy()
     queries, parts = in_context(fit, asked, asked, context), []

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from bpfis.data.cells.values import key_of
 from bpfis.data.columns import match_column
-from bpfis.data.encoding.feedback import NONE_ITEM
 from bpfis.data.errors import DataError, check_count
 from bpfis.data.tables.frames import is_frame, prepared
 from bpfis.fitting.fit import Fit, listed
@@ -46,7 +45,7 @@ def recommend(
     allowed, only = _item_lists(fit, candidates, users, required=True)
     barred, never = _item_lists(fit, exclude, users, required=False)
     items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
-    items = items[items != encoding.item_ids.code_of.get(NONE_ITEM, -1)]
+    items = items[items != encoding.none_item]
     place = torch.full((len(encoding.items),), -1, device=fit.device)
     place[items] = torch.arange(len(items), device=fit.device)
 

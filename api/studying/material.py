@@ -12,7 +12,6 @@ import pandas as pd
 from bpfis.analysis.evaluation.inputs import before
 from bpfis.data.datasets import Dataset
 from bpfis.data.encoding import Encoding, Rows, Tables
-from bpfis.data.encoding.feedback import NONE_ITEM
 from bpfis.data.encoding.shapes import feature_tables
 from bpfis.data.errors import DataError, source_of
 from bpfis.data.splits import Split, leave_one_out, random_split
@@ -114,7 +113,7 @@ def shuffled(data: Encoded, seed: int) -> Encoded:
     """With each item's features dealt to another item, and each row's context to another row."""
     (encoding, rows, validation), random = data, np.random.default_rng(seed)
     places, rated = np.arange(len(encoding.items)), np.unique(rows.item)
-    rated = rated[rated != (none := encoding.item_ids.code_of.get(NONE_ITEM, -1))]
+    rated = rated[rated != (none := encoding.none_item)]
     places[rated] = random.permutation(rated)
 
     def dealt(part: Rows) -> Rows:

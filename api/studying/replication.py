@@ -9,7 +9,6 @@ from scipy import sparse
 
 from bpfis.analysis.tables.totals import to_scipy
 from bpfis.data.encoding import Rows
-from bpfis.data.encoding.feedback import NONE_ITEM
 from bpfis.fitting.fit import Fit
 
 SHUFFLES, POOL = 400, 20_000
@@ -106,7 +105,7 @@ def _by_sets(
     """What a user chose, against what else those sets offered. Chance chooses blindly."""
     features, members = _gated(fit, held), claims["members"].to_numpy()
     assert held.choice is not None and held.response is not None
-    offers = np.flatnonzero(held.item != fit.encoding.item_ids.code_of.get(NONE_ITEM, -1))
+    offers = np.flatnonzero(held.item != fit.encoding.none_item)
     rows_of = pd.Series(offers).groupby(held.user[offers]).indices
     for user, places in claims.groupby("user").indices.items():
         if user not in rows_of:

@@ -83,6 +83,11 @@ class Encoding:
         """The alternatives of a choice study have only attributes."""
         return self.roles["item"] != NO_ITEM
 
+    @property
+    def none_item(self) -> int:
+        """The code of the option of choosing nothing, or −1."""
+        return self.item_ids.code_of.get(NONE_ITEM, -1)
+
     def __repr__(self) -> str:
         sizes = f"{len(self.users)} users, {len(self.items)} items, {len(self.features)} features"
         return f"<Encoding: {sizes}, {self.feedback.name}>"

@@ -28,9 +28,6 @@ class Logit(Softmax):
     def with_alternatives(self, rows: Observations, counts: Tensor, rng: Any) -> Observations:
         return rows
 
-    def check(self, response: Tensor) -> Tensor:
-        return (response == 0) | (response == 1)
-
     def best_constant(self, response: Tensor) -> Tensor:
         return response.new_zeros(1)
 

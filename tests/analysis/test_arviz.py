@@ -108,6 +108,7 @@ def test_arviz_summarises_compares_and_plots():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_models_have_chains(settings):
     data = shared_fit(**settings).to_arviz(1, chains=2, draws=5)
     assert data.attrs["sampler"] == "gibbs"

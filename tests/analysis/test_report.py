@@ -293,6 +293,7 @@ def test_well_supported_features_come_before_likelier_ones_on_a_row_or_two(show)
 
 @pytest.mark.parametrize("more", [{}, {"rows": 522, "expected": 99.4}])
 @pytest.mark.parametrize(("width", "lines"), [(390, 3), (1280, 1)])
+@pytest.mark.slow
 def test_the_heatmaps_are_in_sight_and_no_figure_is_clipped(show, width, lines, more):
     names = ["Adventure", "Animation", "Documentary", "Sci-Fi", "Thriller", "1990s", "a long tag"]
     inclusion = pd.DataFrame(product(range(3), names), columns=["user", "feature"]).assign(

@@ -14,7 +14,10 @@ from bpfis.analysis import plots
 from bpfis.analysis.tables.inference_data import arviz
 from bpfis.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:The (sampler's|exported) chains disagree")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The (sampler's|exported) chains disagree"),
+]
 ROWS, MARKET = (
     survey(none="row"),
     pd.DataFrame({"brand": ["acme", "core"], "zoom": 1, "price": 200}),
@@ -228,7 +231,6 @@ def test_evaluate_judges_whole_sets_and_the_choice_of_nothing():
     )
 
 
-@pytest.mark.slow
 def test_the_commands_take_a_survey_file(tmp_path, capsys):
     ROWS.to_csv(file := tmp_path / "survey.csv", index=False)
     common, out = (
@@ -252,7 +254,6 @@ def test_the_commands_take_a_survey_file(tmp_path, capsys):
     assert "pooled logit,log_probability" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_study_of_a_log(log, tmp_path):
     study = bpfis.run(log[0], choice_set="task", sweeps=60, progress=False)
     study.save(tmp_path)

@@ -173,6 +173,7 @@ def test_a_seed_repeats_exactly(system):
     np.testing.assert_array_equal(first.scores([1, 2]), second.scores([1, 2]))
 
 
+@pytest.mark.slow
 def test_an_update_takes_new_users_items_and_categories_and_spares_the_old_model(system, tmp_path):
     before, test = system.model, system.world.test
     rows = system.world.newcomer
@@ -207,6 +208,7 @@ def test_it_serves_without_its_responses(system, tmp_path):
     assert bare.vectors()[0].attrs["top_10_in_10"] > 0.9
 
 
+@pytest.mark.slow
 def test_it_forgets_users_and_the_others_keep_their_own(system, tmp_path):
     before, others = system.model, [0, 4, 22]
     copy(before).forget([3, 23]).save(tmp_path / "model")

@@ -15,7 +15,7 @@ from bpfis.data import datasets
 from bpfis.recommender import holding
 
 SCENES, EACH, USERS = ["punk", "jazz", "soul", "folk"], 30, 160
-pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
 
 
 @cache
@@ -231,7 +231,6 @@ def test_the_log_density_of_stars_is_that_of_their_level():
     np.testing.assert_allclose(np.exp(model.log_density(test)), own, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_an_artist_that_arrives_late_reaches_its_real_listeners(real_data):
     data = datasets.load("lastfm", real_data)
     rows, items = data.interactions[["user", "item"]], data.features()[0]

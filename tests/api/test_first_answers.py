@@ -10,7 +10,10 @@ from bpfis.analysis.tables.selections import TOTALS
 from bpfis.fitting import folding
 from bpfis.inference import fold_in, summary
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI"),
+]
 
 
 @pytest.fixture

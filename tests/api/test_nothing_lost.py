@@ -14,6 +14,8 @@ import bpfis
 from bpfis.analysis.evaluation import evaluate
 from bpfis.cli import main
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--k", "2", "--epochs", "2", "--refine", "none", "--quiet"]
 
 

@@ -139,6 +139,7 @@ def test_units_do_not_matter():
 
 @pytest.mark.parametrize("feedback", FEEDBACK)
 @pytest.mark.parametrize("shape", ["no features", "none gated", "no pairs", "a row each", "a row"])
+@pytest.mark.slow
 def test_the_least_of_tables(feedback, shape, tmp_path):
     told = world(feedback)
     rows, items = told.train, told.items

@@ -47,6 +47,7 @@ PAIRS = pd.DataFrame(
 
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", ANSWERS)
+@pytest.mark.slow
 def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again, tmp_path):
     """User u8 was folded in before each of these was saved."""
     parts, stored = PARTS.get(name[3:], {}), ANSWERS[name]
@@ -95,6 +96,7 @@ def unitemised(terms):
 
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if name != "v2-serving"])
+@pytest.mark.slow
 def test_an_old_file_can_be_updated_and_stays_its_own_kind_of_model(name):
     model = bpfis.load(FIXTURES / f"{name}.bpfis", **PARTS.get(name[3:], {}))
     settings, before = model.settings, model.scores("u0")

@@ -22,7 +22,7 @@ from bpfis.studying.replication import replicated, share_agreeing
 QUICK = {"k": 4, "epochs": 5, "sweeps": 40, "min_support": 5, "draws": 8, "progress": False}
 FLAGS = ["--k", "4", "--epochs", "5", "--min-support", "5", "--draws", "8", "--quiet"]
 NAMES = {"user": "resp", "item": "thing", "response": "opinion"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*(chains|converged)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(chains|converged)")]
 
 
 def survey(feedback="ratings"):
@@ -201,7 +201,6 @@ def test_compare_reads_both_tables_by_the_keywords_of_fit():
         ("implicit", [], "full_ndcg@10"),
     ],
 )
-@pytest.mark.slow
 def test_the_command_studies_a_file_under_several_priors(
     tmp_path, monkeypatch, capsys, feedback, flags, metric
 ):

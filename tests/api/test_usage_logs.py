@@ -124,6 +124,7 @@ def weekends():
     return rows, bpfis.Recommender(k=8, progress=False).fit(rows, ITEMS, context=["weekend"])
 
 
+@pytest.mark.slow
 def test_it_finds_for_whom_the_weekend_matters(weekends):
     model = weekends[1]
     found = model.discoveries(order=2)
@@ -132,6 +133,7 @@ def test_it_finds_for_whom_the_weekend_matters(weekends):
     assert (model.inclusion(features=["weekend"])[["effect", "matters"]] == 0).all().all()
 
 
+@pytest.mark.slow
 def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
     random = np.random.default_rng(0)
     user, day, place = (x.ravel() for x in np.indices((40, 42, 8)))
@@ -145,6 +147,7 @@ def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
     assert claims(rows) <= 1 and claims(rows.assign(timestamp=rows["timestamp"] + place)) > 10
 
 
+@pytest.mark.slow
 def test_each_user_gets_a_list_for_their_own_context(weekends, tmp_path):
     rows, model = weekends
     asked = pd.DataFrame({"user": [0, 0, 1], "weekend": [True, False, True]})

@@ -21,6 +21,8 @@ from bpfis.model.literal import Story, literal_model
 from bpfis.model.priors import ScalePrior
 from bpfis.model.sparse.batch import make_batch
 
+pytestmark = pytest.mark.slow
+
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6), st.sampled_from([1.0, 30.0]))
@@ -155,14 +157,12 @@ def _drift(world, draws, wrong=False):
     return dict(zip(before, moves.mean(0) / moves.std(0) * draws**0.5, strict=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("heredity", "items"), [("weak", 0), ("strong", 4)])
 def test_sweeps_keep_the_joint_distribution_of_the_literal_model(heredity, items):
     drift = _drift(World(heredity, items), 1200)
     assert all(abs(x) < 3.5 for x in drift.values()), drift
 
 
-@pytest.mark.slow
 def test_a_sampler_that_counts_each_choice_twice_does_not():
     assert max(map(abs, _drift(World(), 300, wrong=True).values())) > 5
 

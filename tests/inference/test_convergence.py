@@ -10,7 +10,7 @@ from worlds import QUICK, world
 import bpfis
 from bpfis.inference.mcmc.averages import Average, error, mean
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
 
 
 def averaged(trace):

@@ -14,7 +14,7 @@ from bpfis.inference.addons import ridge
 from bpfis.model.sparse.matrix import Sparse
 
 QUICK = {"k": 4, "progress": False, "device": "cpu"}
-pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
 
 
 def sparse(dense):
@@ -44,7 +44,6 @@ def test_intervals_follow_each_user_s_own_noise(how):
     assert np.corrcoef(np.log(sd), planted.sites["user_noise"][30:])[0, 1] > 0.9
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("slab", ["personal", "embedding"])
 def test_planted_groups_and_their_rates_are_recovered(slab):
     sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3, "noise": 0.5}
@@ -59,7 +58,6 @@ def test_planted_groups_and_their_rates_are_recovered(slab):
     assert np.corrcoef(rates.ravel(), planted.sites["group_rate"].ravel())[0, 1] > 0.6
 
 
-@pytest.mark.slow
 def test_planted_triples_are_found_and_explained():
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3, "noise": 0.5}
     planted = bpfis.plant(
@@ -74,7 +72,6 @@ def test_planted_triples_are_found_and_explained():
 
 
 @pytest.mark.parametrize("pi1", [0.2, 0.8])
-@pytest.mark.slow
 def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 10, "per_item": 2}
     planted = bpfis.plant(**sizes, pi1=pi1, heredity="strong", slab="personal")
@@ -84,7 +81,6 @@ def test_a_learned_rate_goes_over_half_way_from_its_prior_to_the_planted_one(pi1
 
 
 @pytest.mark.parametrize("pi2", [0.1, 0.9])
-@pytest.mark.slow
 def test_a_pooled_fit_learns_the_coins_rate(pi2):
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 2}
     planted = bpfis.plant(**sizes, pi2=pi2, pair_scale=1.5, noise=0.5)
@@ -93,7 +89,6 @@ def test_a_pooled_fit_learns_the_coins_rate(pi2):
     assert learned == pytest.approx(pi2, abs=0.2)
 
 
-@pytest.mark.slow
 def test_the_personal_slab_finds_likes_and_dislikes_of_one_feature_and_drops_a_useless_one():
     """The tastes are not drawn from the slab: they are ±1 or nothing."""
     random = np.random.default_rng(0)

@@ -173,6 +173,7 @@ def test_a_likelihood_that_gives_only_its_distribution(many_chains):
 
 
 @pytest.mark.parametrize("corrected", [True, False])
+@pytest.mark.slow
 def test_the_metropolis_step_under_a_likelihood_far_from_normal(
     many_chains, monkeypatch, corrected
 ):

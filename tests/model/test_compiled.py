@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bpfis.model.compiled
 
 LOOP = "from bpfis.model.compiled import compiled\n{}\n@compiled\ndef {}():\n    return {}\n"
 
 
+@pytest.mark.slow
 def test_a_loop_is_compiled_again_when_one_that_it_calls_changes(tmp_path):
     for name in ("model", "inference"):
         (tmp_path / "bpfis" / name).mkdir(parents=True)

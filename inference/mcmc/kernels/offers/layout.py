@@ -71,7 +71,7 @@ def allowances(target: Target) -> np.ndarray:
     ).T.copy()
 
 
-def switches(state: State, name: str, cells: int, absent: float) -> np.ndarray:
-    """(chains, cells): a copy of some selections, which the system may not have."""
-    lacking = torch.full((cells, state.score.shape[1]), absent)
+def switches(state: State, name: str, cells: int) -> np.ndarray:
+    """(chains, cells): a copy of some selections. Those that the system lacks are on."""
+    lacking = torch.ones(cells, state.score.shape[1])
     return copy_by_chain(state.values.get(name, lacking))

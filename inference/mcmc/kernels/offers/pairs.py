@@ -73,8 +73,8 @@ class PairSwitches(Kernel):
             rate = target.priors.rate("used2", keys["pairs"], values).expand(pairs, chains)
         walk = torch.empty(chains, pairs, len(STRIDES) * self.learns)
         every = PairCells(
-            switches(state, "used2", cells, 1.0),
-            switches(state, "coin2", cells, 1.0),
+            switches(state, "used2", cells),
+            switches(state, "coin2", cells),
             np.zeros((chains, cells), np.float32),
             np.zeros((chains, cells)),
             copy_by_chain(rate),

@@ -78,11 +78,11 @@ class Respondents(Kernel):
         every = UserValues(
             copy_by_chain(values["personal_weight"][..., 0]),
             copy_by_chain(values.get("user", torch.zeros(users, chains, 1))),
-            switches(state, "gate", cells, 1.0),
+            switches(state, "gate", cells),
             np.ones((chains, cells), np.float32),
             by_chain(partner),
-            switches(state, "used2", pairs, 1.0),
-            switches(state, "coin2", pairs, 1.0),
+            switches(state, "used2", pairs),
+            switches(state, "coin2", pairs),
             pair_weights(target, state) if pairs else np.zeros((chains, 0), np.float32),
         )
         rate = values["gate/rate"][..., 0] if system.selects else torch.ones(features, chains)
