@@ -92,7 +92,9 @@ def _divided(
     without_leaks: Callable[[pd.DataFrame], Encoded],
     seed: int,
 ) -> Material:
-    protocol = random_split if first.encoding.feedback.responds else leave_one_out
+    # A log supports so many claims of each user that two of their items could not judge them.
+    feedback = first.encoding.feedback
+    protocol = random_split if feedback.responds or feedback.repeats else leave_one_out
     try:
         frame = _frame(first.rows)  # a choice set is held out whole, as an item is
         split = protocol(

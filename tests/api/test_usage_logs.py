@@ -134,6 +134,14 @@ def test_it_finds_for_whom_the_weekend_matters(weekends):
 
 
 @pytest.mark.slow
+def test_a_study_of_a_log_draws_the_context_and_bears_its_tastes_out(weekends):
+    study = bpfis.run(weekends[0], ITEMS, context=["weekend"], progress=False, draws=20)
+    assert study.conclusion[0].startswith("This run supports personal claims")
+    drawn = study.figures["case_study"].axes[0].get_yticklabels()
+    assert [label.get_text() for label in drawn[:2]] == ["snack", "weekend"]
+
+
+@pytest.mark.slow
 def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
     random = np.random.default_rng(0)
     user, day, place = (x.ravel() for x in np.indices((40, 42, 8)))
