@@ -47,7 +47,8 @@ PENALTIES_PER_USER, OTHER_PENALTY = (
 )
 # A trend of 1 gives a newcomer recent popularity. More can win on one period, but not the next.
 TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0), 0.1
-SHARPNESS = torch.arange(0.25, 2.01, 0.125).tolist()
+# The least are for a great strength, which ranks well but spreads the scores far too wide.
+SHARPNESS = [2 ** (n / 3) for n in range(-24, -6)] + torch.arange(0.25, 2.01, 0.125).tolist()
 # A new strength must win by this share of the gain, and another change by a standard error.
 GAIN, CLEAR = 0.003, 1.0
 

@@ -31,9 +31,10 @@ def log_chances(fit: Fit, queries: Observations, items: Tensor, raw: Tensor) -> 
     every = raw if len(items) == size and bool(items[0] >= 0) else _scores(fit, queries)
     log_odds = had.log_odds
     if history.context is not None:
-        now, usual = (
-            x.log_softmax(0) for x in (every, _scores(fit, _in_context(queries, history.context)))
-        )
+        # Shares are the model's own. With the history's pull, one item could have nearly all.
+        pull = history.grid_scores(fit.posterior.rows, queries.user, fit.catalogue.items)
+        usually = _scores(fit, _in_context(queries, history.context))
+        now, usual = ((x - pull).log_softmax(0) for x in (every, usually))
         log_odds = log_odds + (now - usual)[had.item, had.whose]
     unseen = (tuned.sharpness * every).index_put_((had.item, had.whose), raw.new_tensor(-torch.inf))
     expected = tuned.sharpness * raw + (had.new.log() - unseen.logsumexp(0)).nan_to_num(posinf=0)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bpfis.history.ease import Cooccurrence
-from bpfis.history.fitting import set_aside
+from bpfis.history.fitting import _likeliest, set_aside
 from bpfis.history.history import History, HistorySettings, later_rows
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
@@ -91,6 +91,15 @@ def test_the_chances_of_a_user_s_unseen_items_add_up_to_one():
     unseen = np.pad(~CHOSEN, ((0, 0), (0, 2)), constant_values=True)
     assert (chances * unseen).sum(1) == pytest.approx(1, abs=1e-5)
     assert ((chances > 0) & (chances < 1)).all()
+
+
+@pytest.mark.parametrize("spread", [0.7, 3.0, 12.0, 80.0])
+def test_the_sharpness_undoes_any_spread_of_the_scores(spread):
+    rng = torch.Generator().manual_seed(0)
+    logits = torch.randn(50, 4000, generator=rng)
+    chosen = torch.multinomial(logits.softmax(0).T, 1, generator=rng).T
+    found = _likeliest(spread * logits, chosen, torch.ones(4000))
+    assert found * spread == pytest.approx(1, rel=0.2)
 
 
 def test_users_give_up_one_of_their_latest_rows():
