@@ -13,6 +13,8 @@ from bpfis.analysis.report.page import ReportData, write_report
 from bpfis.analysis.tables.population import matters_to
 from bpfis.data.errors import DataError
 
+pytestmark = pytest.mark.slow
+
 CELL = ["probability", "effect", "rows", "matters"]
 TAG, USER, TITLE = "<b>noir</b>", "<i>ann", "</script><!-- <b>Up</b> {{data}} & é"
 
@@ -293,7 +295,6 @@ def test_well_supported_features_come_before_likelier_ones_on_a_row_or_two(show)
 
 @pytest.mark.parametrize("more", [{}, {"rows": 522, "expected": 99.4}])
 @pytest.mark.parametrize(("width", "lines"), [(390, 3), (1280, 1)])
-@pytest.mark.slow
 def test_the_heatmaps_are_in_sight_and_no_figure_is_clipped(show, width, lines, more):
     names = ["Adventure", "Animation", "Documentary", "Sci-Fi", "Thriller", "1990s", "a long tag"]
     inclusion = pd.DataFrame(product(range(3), names), columns=["user", "feature"]).assign(

@@ -10,7 +10,10 @@ import bpfis
 from bpfis.analysis import plots
 from bpfis.analysis.tables.selections import discoveries
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI"),
+]
 USERS, ITEMS = 40, 120
 
 
@@ -140,7 +143,6 @@ def test_a_category_s_total_is_against_the_others_and_context_has_one():
     )
 
 
-@pytest.mark.slow
 def test_one_angry_review_of_a_polarising_category_is_no_taste():
     random, users, items = np.random.default_rng(0), 1000, 300
     rows = pd.DataFrame({"user": np.arange(users).repeat(11)})

@@ -46,6 +46,7 @@ def test_lists_hold_what_a_user_would_choose_and_like():
     assert flop["item"] == 0 and flop["like"] < 0.02
 
 
+@pytest.mark.slow
 def test_the_score_stays_the_predicted_rating_and_can_order_the_list():
     lists = critic().recommend(0, 100, rank_by="score")
     assert lists["score"].is_monotonic_decreasing

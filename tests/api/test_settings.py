@@ -11,6 +11,8 @@ import bpfis
 from bpfis.cli import flags
 from bpfis.inference.svi import trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("given", "meant"),

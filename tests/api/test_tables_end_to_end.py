@@ -12,6 +12,8 @@ import bpfis
 from bpfis.cli import main
 from bpfis.cli.flags import in_flags
 
+pytestmark = pytest.mark.slow
+
 QUICK = "--k 2 --epochs 2 --min-support 1 --quiet"
 GENRES = ["War", "Noir", "Epic"]
 ROWS = pd.DataFrame({"user": np.repeat(range(12), 9), "item": np.arange(108) * 7 % 20})
@@ -45,7 +47,6 @@ def test_merged_genres_guide_the_recommendations(run):
     assert (best["user"] % 3 == best["item"] % 3).mean() > 0.9
 
 
-@pytest.mark.slow
 def test_every_command_takes_the_same_flags_for_a_file_with_no_header(run):
     RATED.assign(extra="x").to_csv("r.txt", sep="^", header=False, index=False)
     ITEMS.replace("War", "Война").to_csv(

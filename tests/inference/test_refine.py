@@ -33,6 +33,8 @@ from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.sittings import Sittings
 from bpfis.model.terms import ids
 
+pytestmark = pytest.mark.slow
+
 # Lighter tails than the product's, so that every statistic has a variance.
 SHAPE, RATE, SHRUNK_RATE, QUIET_RATE = 4.0, 1.5, 0.7, 0.4
 PI1, PI2 = 0.6, 0.35
