@@ -20,7 +20,10 @@ with warnings.catch_warnings():
 OLD = az.__version__.startswith("0.")
 OBSERVED = {"ratings": "rating", "clicks": "click", "implicit": "log_popularity"}
 # Chains this short may disagree, and ArviZ divides by the variance of constant selections.
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning"),
+]
 
 
 @cache
@@ -80,7 +83,6 @@ def test_chains_differ_and_respect_heredity(rate):
     assert unused == (rate < 1)
 
 
-@pytest.mark.slow
 def test_arviz_summarises_compares_and_plots():
     data = export()
     assert {"mean", "r_hat"} <= set(az.summary(data).columns)
@@ -108,7 +110,6 @@ def test_arviz_summarises_compares_and_plots():
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_other_models_have_chains(settings):
     data = shared_fit(**settings).to_arviz(1, chains=2, draws=5)
     assert data.attrs["sampler"] == "gibbs"

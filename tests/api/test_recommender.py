@@ -18,7 +18,7 @@ from bpfis.inference import posterior, scoring
 from bpfis.serving import predictions as serving
 
 FEEDBACK = ("ratings", "clicks", "implicit")
-pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
 
 
 def new(**settings):
@@ -139,7 +139,6 @@ def test_units_do_not_matter():
 
 @pytest.mark.parametrize("feedback", FEEDBACK)
 @pytest.mark.parametrize("shape", ["no features", "none gated", "no pairs", "a row each", "a row"])
-@pytest.mark.slow
 def test_the_least_of_tables(feedback, shape, tmp_path):
     told = world(feedback)
     rows, items = told.train, told.items

@@ -18,6 +18,8 @@ from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import literal_model
 from bpfis.planted import feature_names
 
+pytestmark = pytest.mark.slow
+
 USERS = torch.arange(3)
 # Few rows and modest effects, so that the chains mix and any error is the conditionals' own.
 STORY = {"rows": 4, "k": 1, "pi1": 0.4, "pi2": 0.3, "noise": 1.3, "pair_scale": 0.6}
@@ -173,7 +175,6 @@ def test_a_likelihood_that_gives_only_its_distribution(many_chains):
 
 
 @pytest.mark.parametrize("corrected", [True, False])
-@pytest.mark.slow
 def test_the_metropolis_step_under_a_likelihood_far_from_normal(
     many_chains, monkeypatch, corrected
 ):
@@ -203,7 +204,6 @@ def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.slow
 def test_default_chains_on_eight_features(seed):
     problem = plant(3, 40, 100, 8, k=4, density=0.3, binary=True, seed=seed)
     assert errors(problem, summary.by_gibbs(problem.known(), USERS, None, 0.1)).mean() < 0.01
