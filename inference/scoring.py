@@ -12,7 +12,7 @@ from torch import Tensor
 from bpfis.inference.posterior import Posterior
 from bpfis.model.sparse.batch import PERSONAL, Batch, Grid, GridItems, GridQueries, make_batch
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import spans
+from bpfis.model.sparse.matrix import order_by, spans
 from bpfis.model.terms.grid import grid_scores
 from bpfis.model.terms.scoring import Scope, Values
 
@@ -169,8 +169,7 @@ def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     column = column[source]
     reaching = scores[row, column] >= floor[column]
     row, column = row[reaching], column[reaching]
-    order = scores[row, column].argsort(descending=True, stable=True)
-    order = order[column[order].argsort(stable=True)]
+    order = order_by(column, -scores[row, column])
     row, column = row[order], column[order]
     rank = torch.arange(1, len(row) + 1, device=row.device) - torch.searchsorted(column, column)
     return column[rank <= k], row[rank <= k], rank[rank <= k]

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import Sparse, find, take
+from bpfis.model.sparse.matrix import Sparse, find, order_by, take
 
 # The closed form costs the cube of the items, so only the most chosen take part; and a
 # candidate keeps only its largest weights.
@@ -131,8 +131,7 @@ class Cooccurrence:
 def _transitions(rows: Observations, items: Tensor) -> Tensor:
     """A row shares a weight of 1 among its user's next few, the nearest first. Ties get none."""
     assert rows.time is not None
-    order = rows.time.argsort(stable=True)
-    order = order[rows.user[order].argsort(stable=True)]
+    order = order_by(rows.user, rows.time)
     user, time, (place, popular) = rows.user[order], rows.time[order], find(items, rows.item[order])
     counts = torch.zeros(len(items) ** 2, device=user.device)
     for gap, weight in enumerate(FOLLOWERS, 1):

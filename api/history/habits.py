@@ -13,7 +13,7 @@ from torch import Tensor
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.model.rng import generator_for, uniform
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import spaced, sums_by
+from bpfis.model.sparse.matrix import order_by, spaced, sums_by
 
 HALF_LIVES = (1.5, 6.0, 24.0)  # in occasions
 HALF_LIFE_IN_GAPS = 16.0  # a gap is the usual time between a user's occasions
@@ -46,8 +46,7 @@ class Occasions:
             if past.time is None
             else past.time[index]
         )
-        order = time.argsort(stable=True)
-        order = order[whose[order].argsort(stable=True)]
+        order = order_by(whose, time)
         self.whose, self.time, self.index = whose, time[order], index[order]
         self.opens = (self.time.diff(prepend=self.time[:1]) != 0) | (place == 0)
         number = self.opens.cumsum(0)

@@ -35,6 +35,12 @@ def find(keys: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return place, keys.index_select(0, place) == wanted
 
 
+def order_by(code: Tensor, within: Tensor) -> Tensor:
+    """The order that sorts by `code`, and then by `within`. Ties stay as they are."""
+    order = within.argsort(stable=True)
+    return order[code[order].argsort(stable=True)]
+
+
 def sums_by(code: Tensor, values: Tensor, size: int) -> Tensor:
     """`code.bincount(values, size)`, which a GPU refuses when it must be deterministic."""
     return values.new_zeros(size).index_add_(0, code, values)
