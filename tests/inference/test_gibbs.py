@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from oracles.known import known_posterior
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 import bpfis
 from bpfis.inference import pair_rates, summary
 from bpfis.inference.mcmc.kernels import own_likelihood, users
+from bpfis.inference.mcmc.users import users_chain
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import literal_model
@@ -128,6 +130,23 @@ def test_the_tolerance_catches_a_wrong_rate_or_noise(many_chains, wrong):
     problem = plant(**PERSONAL | {"heavy_tails": True, "feature_noise_scale": 0.5, "rows": 3})
     posterior = replace(problem, story=replace(problem.story, **wrong)).known()
     assert errors(problem, summary.by_gibbs(posterior, USERS, 40, 0.1)).max() > WORST
+
+
+@pytest.mark.parametrize("start", [-7.0, 7.0])
+def test_a_weight_that_starts_far_out_comes_back_without_overshooting(start):
+    """Under the softmax its conditional has one tail heavier than a Normal's, and one lighter."""
+    story = PERSONAL | {"rows": 300, "pi1": 0.999, "binary": True, "density": 0.15}
+    problem = plant(1, items=60, features=1, likelihood="softmax", **story | {"weight_scale": 1.0})
+    chain = users_chain(problem.known(), USERS[:1], list(range(32)))
+    chain.kernels = [x for x in chain.kernels if "personal_weight" in x.updates]
+    values, path = chain.state.values, []
+    chain.state = chain.target.start(
+        values | {"personal_weight": torch.full_like(values["personal_weight"], start)}
+    )
+    for _ in range(60):
+        chain.warm_up(1)
+        path.append(chain.state.values["personal_weight"].flatten() * np.sign(start))
+    assert path[-1].std() < 0.5 and torch.stack(path).min() > path[-1].mean() - 1.5
 
 
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax", Clicks()], ids=str)

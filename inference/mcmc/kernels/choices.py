@@ -38,8 +38,8 @@ from bpfis.model.terms.term import Site
 
 # The share of Langevin steps that warm-up aims to accept, and the Newton steps of a new user.
 ACCEPTANCE, CLIMBS = 0.6, 5
-# Damped Newton steps towards the mode of an own weight.
-NEWTON_STEPS, NEWTON_LIMIT = 2, 1.0
+# Damped Newton steps towards the mode of an own weight: the most, the longest, and the shortest.
+NEWTON_STEPS, NEWTON_LIMIT, NEWTON_TOLERANCE = 12, 1.0, 0.2
 
 
 class ChoiceArrays(NamedTuple):
@@ -241,8 +241,8 @@ class ChosenTastes(CellKernel):
     """Each cell's selection and weight, given a Gamma rate that makes the choices Poisson counts.
 
     A quadratic fitted at the weight's mode proposes it, and is its pseudo-prior while it is off
-    (Carlin and Chib), so the chain is exact. Only its first step takes every proposal, since it
-    could not leave a start far out in a tail.
+    (Carlin and Chib), so the chain is exact. It could not leave a start far out in a tail, so
+    warm-up also takes every proposal that goes uphill.
     """
 
     def __call__(self, state: State, step: Step) -> Move:
@@ -252,7 +252,7 @@ class ChosenTastes(CellKernel):
         needed = uniform(torch.empty(cells.weight.shape), step.rng).log_()
         given = runs_of(layout.sets).place, runs_of(layout.rows), cells, links, _counts(target)
         room = np.zeros((3, len(target.batch)), np.float32)
-        _poisson(*given, means, score, needed.numpy(), room, step.number > 0)
+        _poisson(*given, means, score, needed.numpy(), room, step.warm_up)
         return self.drawn(state, cells, by_key(score)), needed.mean(1) if needed.numel() else None
 
 
@@ -279,7 +279,7 @@ def _poisson(
     scores: np.ndarray,
     needed: np.ndarray,
     room: np.ndarray,
-    corrects: bool,
+    climbs: bool,
 ) -> None:
     """of_chains: each row's Poisson mean. `needed` is replaced by whether each proposal passed.
 
@@ -309,21 +309,22 @@ def _poisson(
             prior, at = 1 / np.float64(of_key(cells.scale, c, cell)) ** 2, np.float64(loc)
             for left in range(NEWTON_STEPS, -1, -1):
                 level, slope, h = _mean(xs, sums, count, at)
-                if left:
-                    step = (chosen - slope + (loc - at) * prior) / (h + prior)
-                    at += min(max(step, -NEWTON_LIMIT), NEWTON_LIMIT)
+                step = (chosen - slope + (loc - at) * prior) / (h + prior)
+                if not left or abs(step) < NEWTON_TOLERANCE:
+                    break
+                at += min(max(step, -NEWTON_LIMIT), NEWTON_LIMIT)
             b = chosen - slope + h * at
             fitted = base + chosen * at - level - at * (b - h * at / 2)
             mean = (b + prior * loc) / (h + prior)
             gain = (h + prior) * mean**2 - prior * loc**2 - np.log(np.float32(1 + h / prior))
-            new, moves, error = mean + cells.when_on[c, cell] / math.sqrt(h + prior), True, 0.0
-            if corrects:
-                error = base + chosen * new - _mean(xs, sums, count, new)[0]
-                error -= fitted + new * (b - h * new / 2)
-            if corrects and was:
+            new, moves = mean + cells.when_on[c, cell] / math.sqrt(h + prior), True
+            error = base + chosen * new - _mean(xs, sums, count, new)[0]
+            error -= fitted + new * (b - h * new / 2)
+            if was:
                 before = base + chosen * old - _mean(xs, sums, count, np.float64(old))[0]
                 before -= fitted + old * (b - h * old / 2)
-                moves = needed[c, cell] < error - before
+                nearer = (h + prior) * ((old - mean) ** 2 - (new - mean) ** 2) / 2
+                moves = needed[c, cell] < error - before + climbs * max(nearer, 0.0)
                 new, error = (new, error) if moves else (np.float64(old), before)
             needed[c, cell], cells.means[0, c, cell] = moves, mean - borrowed
             odds, rate = bayes_factor(fitted + gain / 2 + error), of_key(cells.rate, c, cell)
