@@ -1,16 +1,13 @@
 """What a fit says of heredity: its coins' rate, and how often pairs are on beside their parents."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from bpfis.inference.mcmc.tally import rows_of
-from bpfis.inference.mcmc.users import arrive, draws_for_chains, user_chunks, users_chain
+from bpfis.inference.mcmc.users import arrive, draws_for_chains, sample_of_users, users_chain
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.summary import CHUNK
 from bpfis.model.priors import logit
-from bpfis.model.sparse.matrix import spaced
 
 RATE_GRID = (torch.arange(200) + 0.5) / 200
 # With fewer rows than this, a pair would mostly repeat the prior that it was fitted under.
@@ -54,11 +51,9 @@ def on_by_parents(posterior: Posterior) -> Tensor:
 
     It is NaN where a draw has no such pair. On large data it covers some runs of users.
     """
-    edges = user_chunks(posterior, CHUNK)
-    runs = edges.new_tensor(list(pairwise(edges.tolist())))
     draws, on, count = draws_for_chains(posterior, 1, DRAWS), torch.zeros(()), torch.zeros(())
-    for first, last in spaced(runs, CHUNKS).tolist():
-        chain = users_chain(posterior, torch.arange(first, last, device=edges.device), draws, False)
+    for users in sample_of_users(posterior, CHUNK, CHUNKS):
+        chain = users_chain(posterior, users, draws, False)
         arrive(chain, posterior, WARM_UP)
         scope, enough = (
             chain.target.scope(chain.state),

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.design import Design
@@ -120,17 +121,20 @@ class Priors:
     def columns(self, site: Site) -> tuple[Tensor, int]:
         """For each scale of a site of tastes, the source column that shares it; and their number.
 
-        All pairs share one scale, and so do all triples.
+        All pairs share one scale, and so do all triples; but those with a context have their own.
         """
         column = self.design.gated_field
         if site.space == "cells" and len(column):
             return column, int(column.max()) + 1
-        return column.new_zeros(1), 1
+        scales = 1 + bool(self.design.crossed)
+        return torch.arange(scales, device=column.device), scales
 
     def fields(self, site: Site, keys: Tensor) -> Tensor | None:
         """Each key's row of the site's hyperparameters; None where there is only one."""
         if site.floor and site.space == "cells":
             return keys % max(self.design.features, 1)
+        if site.floor and self.design.crossed:
+            return self.design.has_context(keys).long()
         if site.space == "sittings":
             return keys % WIDTHS
         field = self.design.fields(site.space)
@@ -215,6 +219,10 @@ class Priors:
             return take(self.slot(name, torch.arange(size, device=keys.device)), keys % size)
         place, known = find(self.sets[order], keys % size)
         return place.masked_fill_(~known, len(self.sets[order]))
+
+    def crossed_slots(self, name: str) -> Tensor:
+        """Which of the rates of sets' use are those of sets with a context."""
+        return pad(self.design.has_context(self.sets[USED_ORDER[name]]), (0, 1))
 
     def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         """The Beta posterior of each rate, when `on` of its `count` selections are on.

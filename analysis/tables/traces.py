@@ -176,12 +176,10 @@ class Tracer:
                 seen[name] = rate.expand(len(self.pair_keys), -1)
         if "feature_noise" in values and features:
             seen["noise_factor"] = values["feature_noise"][..., 0].exp()
-        for name, site in {
-            "scale": "personal_weight",
-            "pair_scale": "personal_pair_weight",
-        }.items():
-            if site in values and features:
-                seen[name] = values[f"{site}/scale"][..., 0]
+        if "personal_weight" in values and features:
+            seen["scale"] = values["personal_weight/scale"][..., 0]
+        if "personal_pair_weight" in values and features:  # that of pairs with a context is fixed
+            seen["pair_scale"] = values["personal_pair_weight/scale"][:1, ..., 0]
         if "log_noise" in values and self.likelihood.standardised:
             own = values.get("user_noise", torch.zeros_like(values["user"]))[..., 0]
             if "feature_noise" in values:  # only a row's whole noise is well determined

@@ -18,6 +18,7 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.history.fitting import fit_history, set_aside
 from bpfis.history.history import History
 from bpfis.inference.addons.cold_items import with_cold_items
+from bpfis.inference.addons.context_rates import with_context_rates
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.mcmc.full import DRAWS, FullChains
 from bpfis.inference.nesting import nested, under
@@ -113,7 +114,9 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     curves = _curves(trainer, settings, tensorizer, job.team.holders.total(len(rows)))
 
     guide = with_cold_items(trainer.guide, trainer.guide.model.design.item_counts(rows))
-    posterior: Posterior = Variational.of(guide, rows, settings.seed)
+    posterior: Posterior = with_context_rates(
+        Variational.of(guide, rows, settings.seed), job.team.holders
+    )
     check, slow = _validation(settings, job, tensorizer, guide), bool(guide.modules())
     trainer.optimizer.moments.clear()  # chains on large data need the room
     of_svi = trainer.state() if job.checkpoint else {}

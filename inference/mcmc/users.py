@@ -1,5 +1,6 @@
 """Chains for some users of a fit, given draws of what users share."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -12,6 +13,7 @@ from bpfis.model.rng import generator_for
 from bpfis.model.sparse.alternatives import queries_of
 from bpfis.model.sparse.batch import PERSONAL, make_batch
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import spaced
 
 HELD = 1e-3  # the scale of a prior that keeps a weight where it is
 
@@ -90,3 +92,10 @@ def user_chunks(posterior: Posterior, budget: int) -> Tensor:
     chunk = (of_users.cumsum(0) - of_users) // budget
     starts = (chunk.diff(prepend=chunk[:1] - 1) > 0) | (of_users >= budget)
     return pad(starts.nonzero()[:, 0], (0, 1), value=design.users)
+
+
+def sample_of_users(posterior: Posterior, budget: int, most: int) -> list[Tensor]:
+    """Up to `most` of `user_chunks`, evenly spaced."""
+    edges = user_chunks(posterior, budget)
+    chunks = spaced(edges.unfold(0, 2, 1), most).tolist()
+    return [torch.arange(first, last, device=edges.device) for first, last in chunks]

@@ -12,7 +12,7 @@ from bpfis.inference.svi.team import Team
 from bpfis.model.priors import ScalePrior, logit, normal_gamma, slope_posterior, slope_precision
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse, sums_by
-from bpfis.model.terms.scoring import Values
+from bpfis.model.terms.scoring import USED, Values
 from bpfis.model.terms.term import Site
 
 CONTEXT_RATE = 0.5
@@ -60,11 +60,16 @@ def _taste_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> T
     floor, centre, strength = ScalePrior.of(guide.model.system, site)
     column = Sparse.pick(*guide.model.priors.columns(site))
     variance = (column.T @ squares + strength * centre**2) / (column.T @ count + strength)
+    if site.space != "cells":  # those with a context: the guide turns on only the largest
+        variance[1:] = centre**2
     return column @ variance.sqrt().clamp_min(floor)
 
 
-def update_rates(guide: Guide, private: set[str], team: Team) -> None:
-    """A few steps of EM on the rates, holding each selection's evidence as it is."""
+def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> None:
+    """A few steps of EM on the rates, holding each selection's evidence as it is.
+
+    A `resumed` fit keeps those that `with_context_rates` has set.
+    """
     priors, chooses = guide.model.priors, guide.model.system.likelihood.chooses
     for name, site in guide.sites.items():
         if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
@@ -82,6 +87,8 @@ def update_rates(guide: Guide, private: set[str], team: Team) -> None:
             rate = on / (on + off)
         if name == "gate" and slots > 1:  # a context's gate has no evidence but its few pairs'
             rate[slots - priors.design.crossed :] = CONTEXT_RATE
+        if resumed and name == USED[2] and priors.design.crossed:
+            rate = torch.where(priors.crossed_slots(name), guide.hyper[f"{name}/rate"], rate)
         guide.hyper[f"{name}/rate"] = rate[:, None] if name == "gate" else rate
 
 

@@ -276,7 +276,7 @@ class Trainer:
         if epoch >= settled and plan.learn_priors:
             em.update_scales(guide, private, team)
         if epoch >= settled:
-            em.update_rates(guide, private, team)
+            em.update_rates(guide, private, team, plan.resumed)
         if epoch >= settled and guide.model.priors.groups > 1:
             rng = generator_for(guide.model.design.device, plan.seed, epoch)
             restart = epoch in (settled, 2 * settled) and not plan.resumed

@@ -91,6 +91,10 @@ class Design:
         """The field of every key of a space; None where they all have the same."""
         return {"features": self.gated_field, "sides": self.side_field}.get(space)
 
+    def has_context(self, keys: Tensor) -> Tensor:
+        """Whether each cell, pair or triple has a feature that is `crossed`. It would be last."""
+        return keys % max(self.features, 1) >= self.features - self.crossed
+
     def gated(self, rows: "Observations") -> Sparse:
         """(rows, gated features): those of each row's item, its user and its context."""
         of_ids = self.item_gated.take(rows.item).joined(self.user_gated.take(rows.user))

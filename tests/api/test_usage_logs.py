@@ -129,8 +129,22 @@ def test_it_finds_for_whom_the_weekend_matters(weekends):
     model = weekends[1]
     found = model.discoveries(order=2)
     true = (found["feature_a"] == "snack") & (found["user"] % 4 == 0) & (found["effect"] > 0)
-    assert (found["feature_b"] == "weekend").all() and true.sum() >= 10 and (~true).sum() <= 2
+    assert (found["feature_b"] == "weekend").all() and true.sum() >= 12 and (~true).sum() <= 3
     assert (model.inclusion(features=["weekend"])[["effect", "matters"]] == 0).all().all()
+
+
+@pytest.mark.slow
+def test_the_planted_pairs_rate_is_high_and_an_update_keeps_it(weekends, tmp_path):
+    def rates(model):
+        shared = model.to_arviz([0], chains=1, draws=4).posterior
+        return shared["pair_rate"].mean(["chain", "draw"]).to_series()
+
+    rows, model = weekends
+    found = rates(model)
+    assert "snack" in found.idxmax() and found.max() > 0.3 > found.nlargest(2).min()
+    model.save(tmp_path / "m.bpfis")
+    updated = bpfis.load(tmp_path / "m.bpfis").update(rows[:50].assign(user=99))
+    pd.testing.assert_series_equal(rates(updated), found)
 
 
 @pytest.mark.slow
