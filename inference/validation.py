@@ -23,10 +23,10 @@ class Validation:
         A `slow` model, one that scores row by row, ranks fewer rows among fewer items.
         """
         limit = (200 if slow else 2000) if likelihood is None else 200_000
-        stride = -(-len(rows) * team.size // limit) or 1
+        every = -(-len(rows) * team.size // limit) or 1
         number = torch.arange(len(rows), device=rows.user.device)
         number = number if rows.choice is None else rows.sets.columns
-        self.rows = rows.take((number % stride == 0).nonzero()[:, 0])
+        self.rows = rows.take((number % every == 0).nonzero()[:, 0])
         self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
         self.stride = 1 if likelihood else 3  # ranking costs a third of an epoch
         self.count = int(team.sum(rows.user.new_tensor(len(self.rows))))

@@ -1,9 +1,8 @@
 """The slab of choice studies, under which a gate that is off means "ignores it"."""
 
 from bpfis.model.slabs import Slab
-from bpfis.model.sparse.batch import CELLS, SETS
 from bpfis.model.terms import features, ids
-from bpfis.model.terms.term import Lookup, Site, Term
+from bpfis.model.terms.term import Lookup, Term
 
 
 class Attendance(Slab):
@@ -20,14 +19,9 @@ class Attendance(Slab):
     fixed = ("user", "feature", "pair_weight")
 
     def terms(self, k: int, order: int) -> list[Term]:
-        terms = [features.feature_weights(k), _own(1, 0.5, 0.01)]
+        terms = [features.feature_weights(k), features.personal_weights(1, 0.5, 0.01)]
         if k:
             vectors = Lookup("features", terms[0].left[0].site, embedding=True, gated=True)
             terms.append(Term("feature × user", (vectors,), ids.user(k)[:1]))
-        return terms + [features.set_weights(2), _own(2, 0.1, 0.25)] * (order > 1)
-
-
-def _own(order: int, scale: float, floor: float) -> Term:
-    name = f"personal_{features.PREFIX[order]}weight"
-    site = Site(name, CELLS[order], scales=(scale, 0), floor=floor)
-    return Term(f"personal {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
+        pairs = [features.set_weights(2), features.personal_weights(2, 0.1, 0.25)]
+        return terms + pairs * (order > 1)

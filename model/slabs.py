@@ -70,8 +70,10 @@ class Personal(Slab):
     shrunk = (*Slab.shrunk, "feature", "population", "pair_population", "triple_population")
 
     def terms(self, k: int, order: int) -> list[Term]:
-        parts = (features.population, features.personal_weights)
-        terms = [part(size) for size in range(1, order + 1) for part in parts]
+        terms = []
+        for size in range(1, order + 1):
+            start, floor = (0.2, 0.2) if size == 1 else (0.05, 0.5)
+            terms += [features.population(size), features.personal_weights(size, start, floor)]
         return [*terms, features.personal_means(k)] if k else terms
 
 

@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
     wishes = Wishes(options.control, shown, options.features, options.draws, not options.quiet)
     out, warned = _folder(options), list[str]()
     with taking_turns(out) if options.out else nullcontext(), noting_warnings(warned):
-        outputs.check_folder(out, options.overwrite)
+        outputs.check_folder(out, options.overwrite)  # again: another run may have had its turn
         data, planted = _material(options, next(iter(priors.values())))
         found = conduct(data, priors, replace(wishes, planted=planted), warned)
         outputs.write(found, out, options.formats, in_flags)

@@ -15,7 +15,7 @@ from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spaced
 from bpfis.model.terms.scoring import Scope
-from bpfis.serving.occasions import log_chances
+from bpfis.serving.occasions import log_chances_next
 
 CHANCES = ("choose", "like", "chance")
 
@@ -81,7 +81,7 @@ class Scores:
 
     @cached_property
     def _next(self) -> Tensor:
-        return log_chances(self.fit, self.queries, self.items, self.raw)
+        return log_chances_next(self.fit, self.queries, self.items, self.raw)
 
     @cached_property
     def _given(self) -> dict[str, Tensor]:

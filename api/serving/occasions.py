@@ -16,7 +16,7 @@ PERIODS = {"days": 86_400, "weeks": 604_800, "months": 2_629_800}
 RECENT, FEWEST = 12, 4  # periods, over which "most" is judged
 
 
-def log_chances(fit: Fit, queries: Observations, items: Tensor, raw: Tensor) -> Tensor:
+def log_chances_next(fit: Fit, queries: Observations, items: Tensor, raw: Tensor) -> Tensor:
     """(items, queries). `raw` has their scores, and `items` are sorted.
 
     A user's usual number of new items is shared out by a softmax of the scores. An old item has
@@ -47,12 +47,8 @@ def _scores(fit: Fit, queries: Observations) -> Tensor:
 
 
 def _in_context(queries: Observations, values: Tensor) -> Observations:
-    def each(row: Tensor) -> Sparse:
-        (columns,) = row.nonzero().T
-        one = Sparse.from_entries(0 * columns, columns, row[columns], (1, len(row)))
-        return one.take(torch.zeros_like(queries.user))
-
-    gated, side = map(each, values.tensor_split([queries.gated.width]))
+    every = torch.ones_like(queries.user, dtype=torch.bool)
+    gated, side = (Sparse.repeated(x, every) for x in values.tensor_split([queries.gated.width]))
     return replace(queries, gated=gated, side=side)
 
 

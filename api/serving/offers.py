@@ -35,4 +35,5 @@ def outcomes(fit: Fit, rows: Observations) -> pd.DataFrame:
     """For each set: its user, the log probability of its choice, and whether that was likeliest."""
     assert rows.response is not None
     user, chosen = rows.user.cpu().numpy(), rows.response.cpu().numpy()
-    return of_choices(user, rows.sets.columns.cpu().numpy(), chosen, predictive(fit, rows)["mean"])
+    means = torch.cat([rows.response[:0].double(), *(x.mean(1) for x in chances(fit, rows))])
+    return of_choices(user, rows.sets.columns.cpu().numpy(), chosen, means.cpu().numpy())

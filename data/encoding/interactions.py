@@ -221,6 +221,10 @@ def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
     taken = {folded(column) for column in (*roles.values(), *(asked.context or ()))}
     if found is not None and (asked.response is not None or folded(found) not in taken):
         roles["response"] = found
+    return distinct_roles(frame, roles)
+
+
+def distinct_roles(frame: pd.DataFrame, roles: dict[str, Any]) -> dict[str, Any]:
     if len(set(roles.values())) < len(roles):
         parts = ", ".join(f"the {role} is {column!r}" for role, column in roles.items())
         raise DataError(f"{source_of(frame)}: one column cannot play two parts ({parts})")

@@ -17,6 +17,7 @@ from bpfis.data.encoding.interactions import (
     Columns,
     Interactions,
     RowRules,
+    distinct_roles,
     read_interactions,
     with_time,
 )
@@ -140,10 +141,7 @@ def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
             roles |= {role: found} if role != "item" or ids else {}
         elif role != "item":
             raise no_column(frame, f"{role} column", f"; name it with `{role}=`")
-    if len(set(roles.values())) < len(roles):
-        parts = ", ".join(f"the {role} is {column!r}" for role, column in roles.items())
-        raise DataError(f"{source_of(frame)}: one column cannot play two parts ({parts})")
-    return {"user": roles["user"], "item": NO_ITEM} | roles
+    return {"user": roles["user"], "item": NO_ITEM} | distinct_roles(frame, roles)
 
 
 def _in_sets(

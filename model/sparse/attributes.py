@@ -46,6 +46,4 @@ class Attributes:
         """
         if self.none < 0:
             return gated
-        (features,) = self.usual.nonzero().T
-        one = Sparse.from_entries(0 * features, features, self.usual[features], (1, gated.width))
-        return gated.joined(one.take(self.declines(gated).long() - 1))
+        return gated.joined(Sparse.repeated(self.usual, self.declines(gated)))

@@ -113,6 +113,13 @@ class Sparse:
             shape[1],
         )
 
+    @classmethod
+    def repeated(cls, row: Tensor, where: Tensor) -> "Sparse":
+        """A dense `row` in each place that the mask `where` marks, and empty rows elsewhere."""
+        (columns,) = row.nonzero().T
+        one = cls.from_entries(0 * columns, columns, row[columns], (1, len(row)))
+        return one.take(where.long() - 1)
+
     def __len__(self) -> int:
         return self.starts.shape[0] - 1
 

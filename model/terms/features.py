@@ -46,12 +46,11 @@ def own_weights(order: int) -> Term:
     return Term(f"own {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
 
 
-def personal_weights(order: int) -> Term:
+def personal_weights(order: int, start: float, floor: float) -> Term:
     """`own_weights`, with a floor on their scale, so that being on means a marked taste.
 
     Without it, "nearly everyone is on, by a hair" fits as well as "a few are on, by a lot".
     """
-    start, floor = (0.2, 0.2) if order == 1 else (0.05, 0.5)
     site = Site(f"personal_{PREFIX[order]}weight", CELLS[order], scales=(start, 0), floor=floor)
     return Term(f"personal {SETS[order]}", (Lookup(SETS[order], site, gated=True),))
 
