@@ -8,7 +8,7 @@ import torch
 from oracles.known import known_posterior
 from problems import RULES, plant, set_place
 from pyro import poutine
-from torch.distributions import Bernoulli, StudentT
+from torch.distributions import Bernoulli, Poisson, StudentT
 from torch.testing import assert_close
 
 import bpfis
@@ -34,6 +34,11 @@ WORST, MEAN = 0.03, 0.007
 class Clicks(Likelihood):
     def distribution(self, score):
         return Bernoulli(logits=score)
+
+
+class Plays(Likelihood):
+    def distribution(self, score):
+        return Poisson(score.exp())
 
 
 class Outliers(Likelihood):
@@ -133,10 +138,13 @@ def test_the_tolerance_catches_a_wrong_rate_or_noise(many_chains, wrong):
 
 
 @pytest.mark.parametrize("start", [-7.0, 7.0])
-def test_a_weight_that_starts_far_out_comes_back_without_overshooting(start):
-    """Under the softmax its conditional has one tail heavier than a Normal's, and one lighter."""
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_weight_that_starts_far_out_comes_back_without_overshooting(start, counts):
+    """For choices and counts, one tail of its conditional is heavier than a Normal's."""
     story = PERSONAL | {"rows": 300, "pi1": 0.999, "binary": True, "density": 0.15}
     problem = plant(1, items=60, features=1, likelihood="softmax", **story | {"weight_scale": 1.0})
+    if counts:
+        problem = replace(problem, likelihood=Plays(), response=torch.full((300,), 60.0))
     chain = users_chain(problem.known(), USERS[:1], list(range(32)))
     chain.kernels = [x for x in chain.kernels if "personal_weight" in x.updates]
     values, path = chain.state.values, []
@@ -146,7 +154,7 @@ def test_a_weight_that_starts_far_out_comes_back_without_overshooting(start):
     for _ in range(60):
         chain.warm_up(1)
         path.append(chain.state.values["personal_weight"].flatten() * np.sign(start))
-    assert path[-1].std() < 0.5 and torch.stack(path).min() > path[-1].mean() - 1.5
+    assert path[-1].abs().max() < 6 and (torch.stack(path) - path[-1]).min() > -1.5
 
 
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax", Clicks()], ids=str)

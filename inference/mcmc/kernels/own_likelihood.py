@@ -17,7 +17,13 @@ from bpfis.inference.mcmc.kernels.cells import (
     settle,
     standing,
 )
-from bpfis.inference.mcmc.kernels.choices import ACCEPTANCE, CLIMBS, NEWTON_LIMIT, NEWTON_STEPS
+from bpfis.inference.mcmc.kernels.choices import (
+    ACCEPTANCE,
+    CLIMBS,
+    NEWTON_LIMIT,
+    NEWTON_STEPS,
+    NEWTON_TOLERANCE,
+)
 from bpfis.inference.mcmc.kernels.schedule import Colour, schedule_of
 from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, indices, of_key
 from bpfis.inference.mcmc.loops.partners import uses
@@ -167,18 +173,18 @@ class OwnTastes(CellKernel):
             slope, h = likelihood.derivatives(response, off + change(at), **given)
             slope, h = colour.total @ (slope * x), colour.total @ (h * x**2)
             newton = (slope + (loc - at) * prior) / (h + prior)
-            at = at + newton.clamp(-NEWTON_LIMIT, NEWTON_LIMIT) if left else at
+            far = newton.abs() >= NEWTON_TOLERANCE
+            if not left or not far.any():
+                break
+            at = at + far * newton.clamp(-NEWTON_LIMIT, NEWTON_LIMIT)
         b = slope + h * at
         fitted, mean = gain(at) - at * (b - h * at / 2), (b + prior * loc) / (h + prior)
         evidence = fitted + ((h + prior) * mean**2 - prior * loc**2 - (h / prior).log1p()) / 2
-        new, moves = mean + standard * (h + prior).rsqrt(), torch.ones_like(was, dtype=torch.bool)
-        if step.number:
-            before, after = error(old), error(new)
-            moves = (was == 0) | (uniform(new, step.rng).log() < after - before)
-            new, evidence = (
-                torch.where(moves, new, old),
-                evidence + torch.where(moves, after, before),
-            )
+        new = mean + standard * (h + prior).rsqrt()
+        before, after = error(old), error(new)
+        nearer = ((h + prior) * ((old - mean) ** 2 - (new - mean) ** 2) / 2).relu() * step.warm_up
+        moves = (was == 0) | (uniform(new, step.rng).log() < after - before + nearer)
+        new, evidence = torch.where(moves, new, old), evidence + torch.where(moves, after, before)
         found = np.stack([by_chain(part) for part in (evidence, new - borrowed, mean - borrowed)])
         _settle(cells, keys, found)
         score[row] = off + (colour.key @ by_key(found[0])) * change(new)
