@@ -28,7 +28,7 @@ def test_a_stored_model_gives_the_predictions_stored_with_it(name):
 
 ANSWERS = {
     f"{version}-{name}": answers
-    for version in ("v1", "v2")
+    for version in ("v1", "v2", "v3")
     for name, answers in json.loads((FIXTURES / f"{version}-answers.json").read_text()).items()
 }
 PARTS = {
@@ -62,6 +62,7 @@ def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again,
         "selected": lambda: model.inclusion("u8", source="guide")["probability"],
         "effect": lambda: model.inclusion("u8", source="guide")["effect"],
         "rates": lambda: model.rates()["rate"],
+        "lists": lambda: model.scores(["u0", "stranger"], range(0, 14, 2), rank_by="auto"),
         "tallied": lambda: model.inclusion("u0")["probability"],
         "tallied pairs": lambda: model.pair_inclusion("u0")["probability"],
     }
@@ -71,6 +72,13 @@ def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again,
         assert model.rates()["feature"].unique().tolist() == stored["features"]
     terms = model.explain("u8", 9).set_index("term")["contribution"].to_dict()
     assert unitemised(terms) == pytest.approx(unitemised(stored["terms"]), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["v3-survey", "v3-impressions"])
+def test_a_model_of_choice_sets_gives_the_chances_stored_with_it(name):
+    model, stored = bpfis.load(FIXTURES / f"{name}.bpfis"), pd.read_csv(FIXTURES / f"{name}.csv")
+    found = model.predict(stored.drop(columns=["chosen", "mean", "sd"]))
+    np.testing.assert_allclose(found[["mean", "sd"]], stored[["mean", "sd"]], atol=1e-4)
 
 
 def test_an_update_keeps_the_priors_that_a_version_2_file_was_fitted_under():
@@ -95,7 +103,7 @@ def unitemised(terms):
     return rest | {"choices": sum(terms[name] for name in chosen)}
 
 
-@pytest.mark.parametrize("name", [name for name in ANSWERS if name != "v2-serving"])
+@pytest.mark.parametrize("name", [name for name in ANSWERS if name[3:] != "serving"])
 @pytest.mark.slow
 def test_an_old_file_can_be_updated_and_stays_its_own_kind_of_model(name):
     model = bpfis.load(FIXTURES / f"{name}.bpfis", **PARTS.get(name[3:], {}))

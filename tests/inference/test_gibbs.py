@@ -211,12 +211,7 @@ def test_the_metropolis_step_under_a_likelihood_far_from_normal(
     nodes, score = prior_draws(problem, problem.item)
     weight = Outliers().distribution(score).log_prob(problem.response).sum(1).softmax(0)
     if not corrected:
-        draw = own_likelihood.OwnTastes._draw
-        monkeypatch.setattr(
-            own_likelihood.OwnTastes,
-            "_draw",
-            lambda k, x, step, *rest: draw(k, x, step._replace(number=0), *rest),
-        )
+        monkeypatch.setattr(own_likelihood, "uniform", lambda like, rng: torch.zeros_like(like))
     tables, gaps = summary.by_gibbs(problem.known(), USERS[:1], 80, 0.5).tables, []
     for order, prefix in ((1, ""), (2, "pair_")):
         on = nodes[f"{prefix}selected"]["value"][:, set_place(tables[order]["key"], 3, order)]
