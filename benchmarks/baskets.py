@@ -133,7 +133,7 @@ def size(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
 def _households(data: datasets.Dataset, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A quarter of them, with each row's weekend; and their items."""
     rows = data.interactions[data.interactions["user"] % 4 == seed % 4].reset_index(drop=True)
-    weekend = pd.to_datetime(rows["timestamp"], unit="s").dt.dayofweek >= 5
+    weekend = pd.to_datetime(rows["timestamp"], unit="s").dt.day_of_week >= 5
     return rows.assign(weekend=weekend), data.items[data.items["item"].isin(rows["item"])]
 
 

@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.design import Design
@@ -219,10 +218,6 @@ class Priors:
             return take(self.slot(name, torch.arange(size, device=keys.device)), keys % size)
         place, known = find(self.sets[order], keys % size)
         return place.masked_fill_(~known, len(self.sets[order]))
-
-    def crossed_slots(self, name: str) -> Tensor:
-        """Which of the rates of sets' use are those of sets with a context."""
-        return pad(self.design.has_context(self.sets[USED_ORDER[name]]), (0, 1))
 
     def rate_posterior(self, name: str, on: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         """The Beta posterior of each rate, when `on` of its `count` selections are on.

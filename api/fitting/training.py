@@ -18,8 +18,8 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.history.fitting import fit_history, set_aside
 from bpfis.history.history import History
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.addons.context_rates import with_context_rates
 from bpfis.inference.addons.profiles import Profiles
+from bpfis.inference.addons.sampled_rates import with_sampled_rates
 from bpfis.inference.mcmc.full import DRAWS, FullChains
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
@@ -114,8 +114,8 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     curves = _curves(trainer, settings, tensorizer, job.team.holders.total(len(rows)))
 
     guide = with_cold_items(trainer.guide, trainer.guide.model.design.item_counts(rows))
-    posterior: Posterior = with_context_rates(
-        Variational.of(guide, rows, settings.seed), job.team.holders
+    posterior: Posterior = with_sampled_rates(
+        Variational.of(guide, rows, settings.seed), len(trainer.records), job.team.holders
     )
     check, slow = _validation(settings, job, tensorizer, guide), bool(guide.modules())
     trainer.optimizer.moments.clear()  # chains on large data need the room

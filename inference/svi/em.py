@@ -68,14 +68,16 @@ def _taste_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> T
 def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> None:
     """A few steps of EM on the rates, holding each selection's evidence as it is.
 
-    A `resumed` fit keeps those that `with_context_rates` has set.
+    A `resumed` fit keeps those that were learned unasked, since chains may have set them.
     """
     priors, chooses = guide.model.priors, guide.model.system.likelihood.chooses
     for name, site in guide.sites.items():
         if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
             continue
-        if name == "gate" and priors.learn_rates == "gates" and not chooses:
+        if name == "gate" and priors.learn_rates == "gates" and (resumed or not chooses):
             continue  # the chains that follow learn them
+        if resumed and name in USED.values():
+            continue
         slots = priors.slots(name)
         slot, evidence = priors.slot(name, guide.keys[site.space]), guide.tables[name]
         rate = guide.hyper[f"{name}/rate"].flatten().expand(slots)
@@ -87,8 +89,6 @@ def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> 
             rate = on / (on + off)
         if name == "gate" and slots > 1:  # a context's gate has no evidence but its few pairs'
             rate[slots - priors.design.crossed :] = CONTEXT_RATE
-        if resumed and name == USED[2] and priors.design.crossed:
-            rate = torch.where(priors.crossed_slots(name), guide.hyper[f"{name}/rate"], rate)
         guide.hyper[f"{name}/rate"] = rate[:, None] if name == "gate" else rate
 
 
