@@ -93,6 +93,11 @@ class Posterior(ABC):
         """The mixture whose members' means give this one's mean score."""
         return self
 
+    @property
+    def for_selections(self) -> "Posterior":
+        """Under the rates by which users' selections are reported."""
+        return self
+
     def stacked_means(self, keys: Keys) -> Values:
         """The hyperparameters, and each site's mean, with `averaged`'s members in dimension 1."""
         means = {name: mean for name, (mean, _) in self.averaged.marginals(keys).items()}
@@ -182,6 +187,9 @@ class Variational(Posterior):
     """What a fitted guide says."""
 
     fitted: Guide
+    # (features, 1): gates' rates as users' chains find them. Scores, `fold_in` and `update` keep
+    # the guide's own, which its weights were fitted under.
+    sampled_rates: Tensor | None = None
 
     @classmethod
     def of(cls, guide: Guide, rows: Observations, seed: int) -> "Variational":
@@ -190,6 +198,22 @@ class Variational(Posterior):
     @property
     def guide(self) -> Guide:
         return replace(self.fitted, model=self.model, keys=self.keys)
+
+    def with_guide(self, guide: Guide) -> Self:
+        return replace(self, model=guide.model, keys=guide.keys, fitted=guide)
+
+    @cached_property
+    def for_selections(self) -> Posterior:
+        if (rates := self.sampled_rates) is None:
+            return self
+        guide = self.guide
+        # Its gates keep their probabilities, so that chains start where the fit ended.
+        shift = (logit(guide.hyper["gate/rate"]) - logit(rates)).flatten()
+        tables = guide.tables | {
+            "gate": guide.tables["gate"] + shift[guide.keys["cells"] % len(shift)]
+        }
+        guide = replace(guide, hyper=guide.hyper | {"gate/rate": rates}, tables=tables)
+        return Variational.of(guide, self.rows, self.seed)
 
     @cached_property
     def stacked_hyper(self) -> Values:

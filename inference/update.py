@@ -54,7 +54,7 @@ def by_svi(
     epochs = EPOCHS + math.floor(MORE_EPOCHS * share)
     for _ in Trainer(guide, blocks, replace(plan, epochs=epochs, learning_rate=RATE)).epochs():
         pass
-    return Variational.of(with_cold_items(guide, old.item_counts), old.rows, old.seed)
+    return old.with_guide(with_cold_items(guide, old.item_counts))
 
 
 def by_gibbs(old: Draws, sweeps: int, share: float) -> tuple[Draws, Verdict]:

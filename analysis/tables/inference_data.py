@@ -91,7 +91,7 @@ def inference_data(
     gibbs = posterior.model.samples_users
     most = _shared_draws(posterior, users, chains if gibbs else 1, draws)
     with torch.inference_mode():
-        tracer = Tracer(posterior, users)
+        tracer = Tracer(posterior.for_selections, users)
         if logs:
             sampled = tracer.by_logs(logs)
         else:

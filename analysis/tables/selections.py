@@ -104,6 +104,7 @@ class Selections:
         if len(rest := users[~torch.isin(users, tallied)]):
             sample = partial(summary.by_gibbs, sweeps=self.sweeps)
             run = partial(sample if self.source == "gibbs" else summary.by_guide, epsilon=epsilon)
+            posterior = posterior.for_selections if self.source == "gibbs" else posterior
             for after in torch.searchsorted(self._edges, rest, right=True).unique().tolist():
                 chunk = torch.arange(
                     *self._edges[after - 1 : after + 1].tolist(), device=rest.device

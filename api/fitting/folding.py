@@ -105,9 +105,7 @@ def with_data(
     design = assembly.with_groups(settings, encoding, design, every, old.design.owner)
     posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
     if new_features and isinstance(posterior, Variational):
-        posterior = Variational.of(
-            with_cold_items(posterior.guide, old.item_counts), every, old.seed
-        )
+        posterior = posterior.with_guide(with_cold_items(posterior.guide, old.item_counts))
     return replace(fit, encoding=encoding, posterior=posterior), latest
 
 

@@ -59,6 +59,8 @@ def save(fit: Fit, path: archive.Path) -> None:
     tensors |= nested(kept_sets={str(order): keys for order, keys in tensorizer.kept_sets.items()})
     if isinstance(posterior, Draws):
         tensors |= nested(averages=posterior.averages, tallies=posterior.tallies)
+    elif isinstance(posterior, Variational):
+        tensors["sampled_rates"] = posterior.sampled_rates
     if tensorizer.profiles:
         tensors |= nested(profiles=vars(tensorizer.profiles))
     if history := fit.history:
@@ -175,6 +177,11 @@ def _rebuilt(
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
+        if "sampled_rates" in arrays:
+            rates = torch.from_numpy(arrays["sampled_rates"]).to(device)
+            if rates.shape != guide.hyper["gate/rate"].shape or not rates.logit().isfinite().all():
+                raise ValueError("its features' rates are damaged")
+            posterior = replace(posterior, sampled_rates=rates)
     history = None
     if meta["history"] is not None:
         items = tensors("ease")["items"]

@@ -15,11 +15,11 @@ from torch.nn.functional import pad
 from bpfis.inference.mcmc.averages import mean
 from bpfis.inference.mcmc.tally import NEGLIGIBLE, Tally
 from bpfis.inference.mcmc.users import arrive, sample_of_users, users_chain
-from bpfis.inference.posterior import Variational
+from bpfis.inference.posterior import Posterior, Variational
 from bpfis.inference.summary import CHUNK
 from bpfis.inference.svi.team import Team
 from bpfis.inference.threads import side_by_side
-from bpfis.model.priors import GATE_PRIOR, USED_PRIOR, logit
+from bpfis.model.priors import GATE_PRIOR, USED_PRIOR
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.scoring import USED, Values
 
@@ -37,8 +37,9 @@ def with_sampled_rates(posterior: Variational, epochs: int, team: Team) -> Varia
     most = MOST_CHUNKS if USED[2] in slots else min(CHUNKS_AN_EPOCH * epochs, MOST_CHUNKS)
     chunks = sample_of_users(posterior, CHUNK, most)
     evidence = {name: torch.zeros(len(mask), len(GRID)) for name, mask in slots.items()}
+    working = _with_rates(posterior, slots, WORKING_RATES).for_selections
     with side_by_side(len(chunks)) as each:
-        sample = partial(_evidence, _with_rates(posterior, slots, WORKING_RATES), slots)
+        sample = partial(_evidence, working, slots)
         for found in each(sample, chunks):
             evidence = {name: total + found[name] for name, total in evidence.items()}
     rates = {
@@ -49,7 +50,7 @@ def with_sampled_rates(posterior: Variational, epochs: int, team: Team) -> Varia
 
 
 @torch.no_grad()
-def _evidence(working: Variational, slots: Values, users: Tensor) -> Values:
+def _evidence(working: Posterior, slots: Values, users: Tensor) -> Values:
     """By site, (slots, rates): the log likelihood of these users' rows."""
     chain, tally = users_chain(working, users, [0], False), Tally(working.system, NEGLIGIBLE)
     arrive(chain, working, WARM_UP)
@@ -79,17 +80,12 @@ def _slots(posterior: Variational) -> Values:
 def _with_rates(
     posterior: Variational, slots: Values, rates: Values | dict[str, float]
 ) -> Variational:
-    """The guide's gates keep their probabilities, which the weights were fitted to."""
-    guide = posterior.guide
-    hyper, tables = dict(guide.hyper), dict(guide.tables)
-    for name, mask in slots.items():
-        old = hyper[f"{name}/rate"]
-        new = torch.where(mask, rates[name], old.flatten())
-        hyper[f"{name}/rate"] = new.view_as(old)
-        if name == "gate":
-            shift = logit(old.flatten()) - logit(new)
-            tables[name] = tables[name] + shift[guide.keys["cells"] % len(shift)]
-    return replace(posterior, fitted=replace(guide, hyper=hyper, tables=tables))
+    hyper = posterior.fitted.hyper
+    old = {name: hyper[f"{name}/rate"] for name in slots}
+    new = {n: torch.where(slots[n], rates[n], x.flatten()).view_as(x) for n, x in old.items()}
+    gates = new.pop("gate", None)
+    guide = replace(posterior.fitted, hyper=hyper | {f"{n}/rate": x for n, x in new.items()})
+    return replace(posterior, fitted=guide, sampled_rates=gates)
 
 
 def log_likelihoods(on: Tensor, rate: float) -> Tensor:

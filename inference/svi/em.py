@@ -68,13 +68,13 @@ def _taste_scales(guide: Guide, site: Site, count: Tensor, squares: Tensor) -> T
 def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> None:
     """A few steps of EM on the rates, holding each selection's evidence as it is.
 
-    A `resumed` fit keeps those that were learned unasked, since chains may have set them.
+    A `resumed` fit keeps those of pairs' use, since chains may have set them.
     """
     priors, chooses = guide.model.priors, guide.model.system.likelihood.chooses
     for name, site in guide.sites.items():
         if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
             continue
-        if name == "gate" and priors.learn_rates == "gates" and (resumed or not chooses):
+        if name == "gate" and priors.learn_rates == "gates" and not chooses:
             continue  # the chains that follow learn them
         if resumed and name in USED.values():
             continue
