@@ -17,7 +17,7 @@ from measure import Figures, run_seeded_parts
 from tastes import pair_slopes, slopes
 
 import bpfis
-from bpfis.analysis.metrics import rmse
+from bpfis.analysis.metrics import expected_calibration_error, rmse
 from bpfis.data import datasets
 
 ENOUGH_ROWS = 20
@@ -68,6 +68,27 @@ def other_tastes(seed: int) -> Figures:
         true = taste[claims["user"], np.searchsorted(names, claims["feature"])]
         right = true * np.sign(claims["effect"]) > claims.attrs["epsilon"]
         figures[name] = claimed(model) | {"false features": float((~right).sum())}
+    return figures
+
+
+def implicit_tastes(seed: int) -> Figures:
+    """400 users choose 50 of 2,000 items. Of their cells, a share has a Normal(0, 0.8) taste."""
+    random, shape, figures = np.random.default_rng(seed), (400, 12), {}
+    names, has = np.array([f"f{n:02}" for n in range(12)]), random.random((2000, 12)) < 0.2
+    items = pd.DataFrame({"item": range(2000), "features": [list(names[x]) for x in has]})
+    for share in (0.3, 0.0):
+        taste = random.normal(0, 0.8, shape) * (random.random(shape) < share)
+        scores = taste @ has.T + random.normal(size=2000) + random.gumbel(size=(400, 2000))
+        chosen = np.argsort(-scores)[:, :50]
+        rows = pd.DataFrame({"user": np.arange(400).repeat(50), "item": chosen.ravel()})
+        model = fitted(rows, items, seed)
+        table, claims = model.inclusion(), model.discoveries()
+        cells, true = (taste[x["user"], names.searchsorted(x["feature"])] for x in (table, claims))
+        figures[f"a share of {share}"] = claimed(model) | {
+            "false features": (true * np.sign(claims["effect"]) <= claims.attrs["epsilon"]).sum(),
+            "rate": model.rates()["rate"].mean(),
+            "ECE": expected_calibration_error(table["probability"], cells != 0),
+        }
     return figures
 
 
@@ -238,6 +259,7 @@ def halves(dataset: str, seed: int) -> Figures:
 
 PARTS: dict[str, Callable[[int], Figures]] = {
     "other-tastes": other_tastes,
+    "implicit-tastes": implicit_tastes,
     "sparse-reviews": sparse_reviews,
     "alike": alike,
     "shuffled": shuffled,
