@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from bpfis.cli.entry import main
+
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
@@ -40,3 +42,14 @@ def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatc
     assert checks["replication"]["low"] > 0.65
     assert {"Animation", "Horror"} <= set(names["table"].index[-5:])
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_the_tutorials_check_runs_whoever_is_drawn(real_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = "--dataset movielens --sweeps 24 --users 1 2 3 --quiet --out runs/first"
+    assert main(["run", *flags.split()]) == 0
+    page = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert "effect[1, Horror]" in capsys.readouterr().out
