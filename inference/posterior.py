@@ -209,9 +209,8 @@ class Variational(Posterior):
         guide = self.guide
         # Its gates keep their probabilities, so that chains start where the fit ended.
         shift = (logit(guide.hyper["gate/rate"]) - logit(rates)).flatten()
-        tables = guide.tables | {
-            "gate": guide.tables["gate"] + shift[guide.keys["cells"] % len(shift)]
-        }
+        slot = self.model.priors.slot("gate", guide.keys["cells"])
+        tables = guide.tables | {"gate": guide.tables["gate"] + shift[slot]}
         guide = replace(guide, hyper=guide.hyper | {"gate/rate": rates}, tables=tables)
         return Variational.of(guide, self.rows, self.seed)
 
