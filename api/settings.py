@@ -65,6 +65,7 @@ EMBEDDINGS = Needs("a model with embeddings", lambda s, system: system.k or s.pr
 NO_PRESET = Needs("a fit without a preset", lambda s, _: not s.preset)
 RATINGS = Needs("the normal or the ordinal likelihood", lambda s, _: s.likelihood in RATED)
 ANY_RATINGS = Needs("ratings", lambda _, system: system.likelihood.feedback == "ratings")
+MEAN_FIELD = Needs("the mean-field guide", lambda s, system: not s.structured(system))
 GIBBS = Needs("full Gibbs chains", lambda s, _: s.refine)
 POPULATION = Needs(
     "a model with population effects",
@@ -138,10 +139,12 @@ class Settings:
     )
     share_selections: Switch = setting(False, SELECTION, "each group has one set of selections")
 
-    epochs: Count | None = setting(None, FITTING, "passes of SVI")
-    learning_rate: Positive | None = setting(None, FITTING, "first step, in priors' scales")
-    kl_weight: Weight | None = setting(None, FITTING, "below 1, tempers the weights' KL")
-    batch_size: Count | None = setting(None, FITTING, "rows in a step")
+    epochs: Count | None = setting(None, FITTING, "passes of SVI (default: until converged)")
+    learning_rate: Positive | None = setting(None, FITTING, "the size of SVI's steps")
+    kl_weight: Weight | None = setting(
+        None, FITTING, "below 1, tempers the weights' KL", MEAN_FIELD
+    )
+    batch_size: Count | None = setting(None, FITTING, "rows that are worked on at once")
     refine: Literal["auto", "gibbs", "none"] | None = setting(
         "auto", FITTING, "full Gibbs chains after SVI, but not for implicit feedback"
     )
@@ -176,6 +179,12 @@ class Settings:
         if name == "likelihood" and value in RATED:
             return part(names, value)(self.user_noise, self.heavy_tails and not self.preset)
         return part(names, value)() if isinstance(value, str) else value
+
+    def structured(self, system: "System") -> bool:
+        """Whether SVI fits the structured guide. Otherwise it fits the mean-field one."""
+        shared, likelihood = self.model == "fis" or self.share_selections, system.likelihood
+        apart = not (shared or self.preset) and system.network is None
+        return apart and not (likelihood.chooses or likelihood.in_sets or self.pairs == "pooled")
 
     def changed(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""

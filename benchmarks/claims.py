@@ -1,4 +1,5 @@
-"""Whether discoveries are true on data that the model did not draw. All fits are the default.
+"""Whether discoveries are true on data that the model did not draw. All fits are the default,
+but for those of the parts that end in -svi, which have no chains.
 
     python benchmarks/claims.py [PART ...] [--seeds 0 1 ...]
 
@@ -23,8 +24,10 @@ from bpfis.data import datasets
 ENOUGH_ROWS = 20
 
 
-def fitted(rows: pd.DataFrame, items: pd.DataFrame | None, seed: int) -> bpfis.Recommender:
-    return bpfis.Recommender(seed=seed, progress=False).fit(rows, items, context=[])
+def fitted(
+    rows: pd.DataFrame, items: pd.DataFrame | None, seed: int, **settings: Any
+) -> bpfis.Recommender:
+    return bpfis.Recommender(seed=seed, progress=False, **settings).fit(rows, items, context=[])
 
 
 def dealt(
@@ -92,7 +95,7 @@ def implicit_tastes(seed: int) -> Figures:
     return figures
 
 
-def sparse_reviews(seed: int) -> Figures:
+def sparse_reviews(seed: int, **settings: Any) -> Figures:
     """3,000 users, 11 ratings each, no tastes. Five of 60 categories get 1 or 5 at random."""
     random = np.random.default_rng(seed)
     rows, biases = dealt(random, 3000, 1200, 11)
@@ -101,7 +104,7 @@ def sparse_reviews(seed: int) -> Figures:
     rating = (4.1 + 0.8 * biases + random.normal(0, 0.7, len(rows))).round().clip(1, 5)
     polarised = np.where(random.random(len(rows)) < 0.3, 1, 5)
     rating = np.where(category[rows["item"]] < 5, polarised, rating)
-    return {"polarised": claimed(fitted(rows.assign(rating=rating), items, seed))}
+    return {"polarised": claimed(fitted(rows.assign(rating=rating), items, seed, **settings))}
 
 
 def alike(seed: int) -> Figures:
@@ -123,13 +126,13 @@ def alike(seed: int) -> Figures:
     return figures
 
 
-def shuffled(seed: int) -> Figures:
+def shuffled(seed: int, **settings: Any) -> Figures:
     """MovieLens, with each film's features dealt to another."""
     data = datasets.load("movielens")
     films = data.items[["genres", "decade"]].sample(frac=1, random_state=seed)
     return {
         "shuffled": claimed(
-            fitted(data.interactions, films.assign(item=data.items["item"].array), seed)
+            fitted(data.interactions, films.assign(item=data.items["item"].array), seed, **settings)
         )
     }
 
@@ -184,7 +187,7 @@ def camera(seed: int) -> Figures:
     }
 
 
-def copies(seed: int) -> Figures:
+def copies(seed: int, **settings: Any) -> Figures:
     """MovieLens with a shuffled copy of each genre, and tastes planted in the real ratings.
 
     Each of six copies is worth half a star up to a sixth of the users, and down to another sixth.
@@ -210,7 +213,7 @@ def copies(seed: int) -> Figures:
     pairs = (("Comedy", "Romance"), ("Action", "Sci-Fi"), ("Crime", "Drama"))
     for a, b in pairs:
         add(frozenset([a, b]), real[a] & real[b], 10, 1.0)
-    model, figures = fitted(ratings, items, seed), {}
+    model, figures = fitted(ratings, items, seed, **settings), {}
     gated = has.columns.intersection(model.features.query("gated")["feature"])
 
     def judged(table: pd.DataFrame) -> pd.DataFrame:
@@ -234,7 +237,7 @@ def copies(seed: int) -> Figures:
     return figures
 
 
-def halves(dataset: str, seed: int) -> Figures:
+def halves(dataset: str, seed: int, **settings: Any) -> Figures:
     """Do the claims on half of each user's ratings keep their sign in the other half?
 
     The judges are the regressions of `tastes.py`.
@@ -243,7 +246,7 @@ def halves(dataset: str, seed: int) -> Figures:
     ratings = data.interactions.sample(frac=1, random_state=seed).reset_index(drop=True)
     first = ratings.groupby("user").cumcount() % 2 == 0
     items = data.features()[0]
-    model, other = fitted(ratings[first], items, seed), ratings[~first]
+    model, other = fitted(ratings[first], items, seed, **settings), ratings[~first]
     likely = model.pair_inclusion().query("probability > 0.5")
     judged = {"features": model.discoveries().merge(slopes(other, items, least=0))}
     of_pairs = pair_slopes(other, items, likely)
@@ -268,6 +271,10 @@ PARTS: dict[str, Callable[[int], Figures]] = {
     "copies": copies,
     "halves": partial(halves, "movielens"),
     "anime-halves": partial(halves, "anime"),
+}
+PARTS |= {
+    f"{name}-svi": partial(PARTS[name], refine=None)  # type: ignore[call-arg]
+    for name in ("sparse-reviews", "shuffled", "copies", "halves")
 }
 
 if __name__ == "__main__":

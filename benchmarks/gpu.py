@@ -1,74 +1,90 @@
-"""Run the CUDA tests and time a GPU beside two CPU cores; print the table for the docs.
+"""Time a GPU beside two CPU cores, and run the CUDA tests. It prints as it goes, smallest first.
 
     pip install '.[test]' && python benchmarks/gpu.py
 
-It needs no data and no network. `--device cpu --rows 100000` checks the steps without a GPU.
+It needs no data and no network, and starts nothing that would take it past `--minutes`.
+`--device cpu --rows 100000` checks the steps without a GPU.
 """
 
 import argparse
 import subprocess
 import sys
-import tempfile
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
-from measure import apart, timed
-from scale import GENRES, MILLION, planted, sweep_time, write_tables
+from measure import timed
+from scale import GENRES, MILLION, planted
 
 import bpfis
 from bpfis.analysis.metrics import rmse
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/test_devices.py"
-HELD = 20_000
+HELD, EPOCHS, TEST_SECONDS = 20_000, (1, 4), 120
 
 
-def measured(folder: Path, rows: int, device: str) -> dict[str, float]:
-    """An epoch's time is the difference between fits of one and of three."""
-    torch.set_num_threads(2)
-    warnings.simplefilter("ignore")
+def measured(
+    table: pd.DataFrame, items: pd.DataFrame, device: str
+) -> tuple[float, bpfis.Recommender]:
+    """An epoch's time, as the difference between a short fit and a longer; and the longer."""
+    settings: dict = {"refine": None, "history": False, "progress": False, "device": device}
+    (short, _), (long, model) = (
+        timed(bpfis.Recommender(epochs=epochs, **settings).fit, table, items) for epochs in EPOCHS
+    )
+    return (long - short) / (EPOCHS[1] - EPOCHS[0]), model
+
+
+def compared(rows: int, device: str) -> None:
     ratings, items = planted(rows, GENRES)
     held = np.arange(len(ratings)) % max(rows // HELD, 10) == 0
-    found, tables = {}, {"choices": ratings[~held][["user", "item"]], "ratings": ratings[~held]}
+    train, test = ratings[~held], ratings[held]
 
-    def fit(table: object, epochs: int) -> bpfis.Recommender:
-        settings: dict = {"refine": None, "history": False, "progress": False}
-        return bpfis.Recommender(epochs=epochs, device=device, **settings).fit(table, items)
+    def show(label: str, ours: float, theirs: float) -> None:
+        print(
+            f"| {rows:,} | {label} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f} |", flush=True
+        )
 
-    for kind, table in tables.items():
-        fit(table[:HELD], 1)  # starts the device
-        (short, _), (long, model) = (timed(fit, table, epochs) for epochs in (1, 3))
-        found[f"An epoch of {kind}, s"] = (long - short) / 2
-    found["1,000 users' top 10, s"] = timed(model.recommend, model.users[:1000])[0]
-    test = ratings[held]
-    found["RMSE after three epochs"] = rmse(model.predict(test)["mean"], test["rating"])
-    del model
-    return found | {"A Gibbs sweep, s": sweep_time(folder, device, 2)[0]}
+    times, models = zip(*(measured(train, items, x) for x in ("cpu", device)), strict=True)
+    show("An epoch of ratings, s", *times)
+    show("RMSE", *(rmse(x.predict(test)["mean"], test["rating"]) for x in models))
+    show("1,000 users' top 10, s", *(timed(x.recommend, x.users[:1000])[0] for x in models))
+    if rows <= MILLION:
+        chosen = train[["user", "item"]]
+        show("An epoch of choices, s", *(measured(chosen, items, x)[0] for x in ("cpu", device)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--rows", type=int, default=10 * MILLION)
+    parser.add_argument("--rows", type=int, nargs="+", default=[MILLION // 5, MILLION, 3 * MILLION])
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--minutes", type=float, default=8)
     options = parser.parse_args()
-    on_gpu = options.device != "cpu"
+    on_gpu, end = options.device != "cpu", time.monotonic() + 60 * options.minutes
     if on_gpu and not torch.cuda.is_available():
         sys.exit("error: PyTorch finds no GPU")
-    # A failed test does not stop the timings, since a GPU may be hard to get again.
-    failed = subprocess.call([sys.executable, "-m", "pytest", "-q", "-k", "a_gpu", TESTS])
-    with tempfile.TemporaryDirectory() as name:
-        apart(write_tables, (folder := Path(name), options.rows, GENRES))
-        [theirs], [ours] = (
-            apart(measured, (folder, options.rows, device)) for device in (options.device, "cpu")
-        )
+    torch.set_num_threads(2)
+    warnings.simplefilter("ignore")
+    measured(*planted(HELD, GENRES), options.device)  # starts the device
     card = torch.cuda.get_device_name(options.device) if on_gpu else "The CPU again"
-    print(f"\n| {options.rows:,} rows, torch {torch.__version__} | Two cores | {card} | Ratio |")
-    print("|---|---|---|---|")
-    for label, figure in ours.items():
-        print(f"| {label} | {figure:.3g} | {theirs[label]:.3g} | {figure / theirs[label]:.2f} |")
+    print(
+        f"| Rows | torch {torch.__version__} | Two cores | {card} | Ratio |\n|---|---|---|---|---|"
+    )
+    pace = 0.0  # seconds for each row
+    for rows in options.rows:
+        if time.monotonic() + pace * rows > end - TEST_SECONDS:
+            print(f"There is no time for {rows:,} rows.")
+            break
+        pace = timed(compared, rows, options.device)[0] / rows
+    tests = [sys.executable, "-m", "pytest", "-v", "-k", "a_gpu", TESTS]
+    try:
+        failed = subprocess.call(tests, timeout=max(end - time.monotonic(), 1))
+    except subprocess.TimeoutExpired:
+        sys.exit("error: the CUDA tests ran out of time")
     sys.exit("error: some CUDA tests failed; see above" if failed else 0)
 
 

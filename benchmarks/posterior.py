@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyro
 import torch
 from measure import Figures, run_seeded_parts
 
@@ -92,7 +93,6 @@ def calibration(seed: int) -> Figures:
     tables: dict[str, Callable[[int], pd.DataFrame]] = {
         "default": lambda order: inclusion(default, None, order=order),
         "refine=None": lambda order: inclusion(svi, None, order=order),
-        "guide alone": lambda order: inclusion(svi, None, order=order, source="guide"),
         "true weights": lambda order: known.table(everyone, order),
     }
     return {
@@ -113,13 +113,37 @@ def enumeration(seed: int) -> Figures:
     features = torch.cat([one.selected for one in exact])
     pairs = torch.cat([one.set_selected[2] for one in exact])
     figures = {}
-    for sweeps in (None, 12, 1000):
-        tables = summary.by_gibbs(posterior, torch.arange(len(exact)), sweeps, 0.0).tables
-        figures[f"{sweeps or 'default'} sweeps"] = {
+    for name, method, sweeps in (
+        ("chains", summary.by_gibbs, None),
+        ("1,000 sweeps", summary.by_gibbs, 1000),
+        ("the guide's steps", summary.by_steps, None),
+    ):
+        tables = method(posterior, torch.arange(len(exact)), sweeps, 0.0).tables
+        figures[name] = {
             "feature error": float((tables[1]["probability"] - features).abs().mean()),
             "pair error": float((tables[2]["probability"] - pairs).abs().mean()),
         }
     return figures
+
+
+class Clicks(bpfis.Likelihood):
+    feedback = "clicks"
+
+    def distribution(self, score: torch.Tensor) -> Any:  # type: ignore[override]
+        return pyro.distributions.Bernoulli(logits=score)
+
+
+def own_likelihood(seed: int) -> Figures:
+    """A Bernoulli that is written by hand, beside the built-in one and its chains."""
+    planted = plant(users=300, features=12, per_item=3, likelihood="bernoulli", pi1=0.3, seed=seed)
+    fits = {"own": {"likelihood": Clicks()}, "chains": {}, "svi": {"refine": None}}
+    own, *others = (
+        inclusion(fitted(planted.ratings, planted.items, seed=seed, **x), None)["probability"]
+        for x in fits.values()
+    )
+    return {
+        n: {"mean gap": (own - x).abs().mean()} for n, x in zip([*fits][1:], others, strict=True)
+    }
 
 
 def heredity(seed: int) -> Figures:
@@ -142,8 +166,8 @@ def groups(seed: int) -> Figures:
     planted = plant(users=600, rows=60, groups=4, rate_strength=0.5, seed=seed)
     ratings, few = planted.ratings, planted.ratings["user"] % 2 == 0
     held, figures = ratings.groupby("user").cumcount() >= np.where(few, 10, 50), {}
-    for count in (None, 4):
-        model = fitted(ratings[~held], planted.items, seed=seed, groups=count)
+    for count, refine in ((None, "auto"), (4, "auto"), (4, None)):
+        model = fitted(ratings[~held], planted.items, seed=seed, groups=count, refine=refine)
         found = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
         if count:
             group = membership(model, model.known(None))["probability"].to_numpy()
@@ -158,7 +182,7 @@ def groups(seed: int) -> Figures:
                 best, truth[1 : 2 * JUDGED : 2]
             )
             found["Rand, 10 rows"] = metrics.adjusted_rand_index(group[::2], truth[::2])
-        figures[f"{count or 'no'} groups"] = found
+        figures[f"{count or 'no'} groups, refine={refine}"] = found
     return figures
 
 
@@ -180,6 +204,7 @@ def triples(seed: int) -> Figures:
 PARTS: dict[str, Callable[[int], Figures]] = {
     "calibration": calibration,
     "enumeration": enumeration,
+    "own-likelihood": own_likelihood,
     "heredity": heredity,
     "groups": groups,
     "triples": triples,

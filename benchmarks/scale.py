@@ -66,46 +66,43 @@ def write_tables(folder: Path, rows: int, features: tuple[int, int]) -> None:
     items.to_csv(folder / "items.csv", index=False)
 
 
-def _one_epoch(folder: Path, options: argparse.Namespace) -> str:
+def _by_svi(folder: Path, options: argparse.Namespace) -> str:
     torch.set_num_threads(options.threads)
     started = time.perf_counter()
     rows = len(ratings := read_table(folder / "ratings.csv"))
-    pairs = {"pairs": "pooled", "slab": "embedding"} if rows > MILLION else {"pairs": "exact"}
-    model = bpfis.Recommender(progress=False, epochs=1, refine=None, device=options.device, **pairs)
+    model = bpfis.Recommender(progress=False, refine=None, device=options.device)
     model.fit(ratings, read_table(folder / "items.csv"))
     del ratings
     seconds = time.perf_counter() - started
     posterior, _ = timed(model.inclusion, model.users[:100])
     lists, _ = timed(model.recommend, model.users[:1000])
     return (
-        f"{rows:,} rows, pairs {model.settings['pairs']}: read and one epoch {seconds:.1f} s "
-        f"({rows / seconds:,.0f} rows a second); 100 users' posteriors {posterior:.1f} s; "
-        f"1,000 users' top 10 {lists:.1f} s; peak {peak_memory():.2f} GB"
+        f"{rows:,} rows: fitted in {seconds:.0f} s, {len(model.curves)} epochs; 100 users' "
+        f"tables {posterior:.1f} s; 1,000 users' top 10 {lists:.1f} s; peak {peak_memory():.2f} GB"
     )
 
 
-def epoch(options: argparse.Namespace) -> None:
-    """A whole fit of one epoch, from CSV files, and some answers from it."""
-    for rows in (MILLION, 10 * MILLION):
+def svi(options: argparse.Namespace) -> None:
+    """The default model by SVI alone, from CSV files, and some answers from it."""
+    for rows, features in ((MILLION, GENRES), (10 * MILLION, GENRES), (MILLION, TAGS)):
         with tempfile.TemporaryDirectory() as folder:
-            apart(write_tables, (Path(folder), rows, TAGS))
-            print(*apart(_one_epoch, (Path(folder), options)), flush=True)
+            apart(write_tables, (Path(folder), rows, features))
+            print(f"{features[0]} features,", *apart(_by_svi, (Path(folder), options)), flush=True)
 
 
 def sweep_time(folder: Path, device: str, threads: int) -> tuple[float, float]:
     """A sweep of one chain after warm-up, over some rounds of its kernels; and peak memory."""
     from bpfis.fitting import planning, reading, training
     from bpfis.inference.mcmc.full import FullChains
-    from bpfis.inference.posterior import Variational
     from bpfis.settings import Settings
 
     torch.set_num_threads(threads)
     tables = (read_table(folder / f"{name}.csv") for name in ("ratings", "items"))
     data = reading.read(Settings(), next(tables), next(tables), None)
     settings = planning.resolved(Settings(epochs=1), data.encoding.feedback)
-    _, _, rows, trainer = training.prepare(settings, training.Job(data, torch.device(device)))
+    *_, trainer = training.prepare(settings, training.Job(data, torch.device(device)))
     list(trainer.epochs())
-    start = Variational.of(trainer.guide, rows, 0)
+    start = trainer.posterior()
     del trainer, data
     chains = FullChains(start, 1, None)
     del start
@@ -136,7 +133,7 @@ def whole(options: argparse.Namespace) -> None:
 
 def _write_folders(folder: Path, rows: int) -> None:
     """All the rows, and a fiftieth of the users' rows, in files that know nothing of workers."""
-    ratings, items = planted(rows)
+    ratings, items = planted(rows, GENRES)
     items.to_parquet(folder / "items.parquet")
     for name, kept in (("all", ratings), ("few", ratings[ratings["user"] % 50 == 0])):
         (folder / name).mkdir()
@@ -150,17 +147,14 @@ def _worker(folder: Path, name: str, rank: int, size: int, epochs: int) -> tuple
     if size > 1:
         meeting = (folder / f"{name}.meeting").as_uri()
         torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=size)
-    # The same model for any number of rows and workers.
-    model = bpfis.Recommender(
-        progress=False, epochs=epochs, refine=None, pairs="pooled", slab="embedding", device="cpu"
-    )
+    model = bpfis.Recommender(progress=False, epochs=epochs, refine=None, device="cpu")
     items, how = read_table(folder / "items.parquet"), {"distributed": size > 1}
     seconds, _ = timed(model.fit, folder / name, items, checkpoint=folder / "checkpoint", **how)
     model.save(folder / f"{name}-{size}")
     return seconds, peak_memory(), model.curves["elbo"].iloc[-1]
 
 
-def shards(options: argparse.Namespace, rows: int = 8 * MILLION, epochs: int = 6) -> None:
+def shards(options: argparse.Namespace, rows: int = 2 * MILLION, epochs: int = 6) -> None:
     """One worker and then two, of a thread each. The fixed part is the peak with few rows."""
     with tempfile.TemporaryDirectory() as folder:
         apart(_write_folders, (Path(folder), rows))
@@ -179,4 +173,4 @@ def shards(options: argparse.Namespace, rows: int = 8 * MILLION, epochs: int = 6
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (command, epoch, gibbs, whole, shards)})
+    run_parts(__doc__, {part.__name__: part for part in (command, svi, gibbs, whole, shards)})

@@ -9,6 +9,7 @@ import argparse
 import statistics
 import warnings
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,29 +18,19 @@ import accuracy
 import numpy as np
 import pandas as pd
 import peers
-import torch
 from long_tail import long_tailed
 from measure import run_parts, timed
 from threadpoolctl import threadpool_limits
-from torch.distributions import Independent, Normal, kl_divergence
 
 import bpfis
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.metrics import rmse
-from bpfis.fitting import planning, reading, training
-from bpfis.inference.svi import trainer as svi
-from bpfis.inference.svi.elbo import Weights, elbo
-from bpfis.model.priors import logit
-from bpfis.model.selection import RelaxedSelection, Selection
-from bpfis.model.sparse.batch import Batch
-from bpfis.settings import Settings
 
 # The peers' settings are those that benchmarks/accuracy.py chose on validation data.
 LIGHTFM: dict[str, dict[str, Any]] = {
     "movielens": {"features": "shared", "max_sampled": 100, "penalty": 1e-3, "epochs": 40},
     "lastfm": {"features": "shared", "max_sampled": 100, "penalty": 1e-4, "epochs": 18},
 }
-MYFM: dict[str, Any] = {"initial_scale": 0.1, "normalise": True}
 IALS: dict[str, dict[str, Any]] = {
     "movielens": {"confidence": 4, "penalty": 30},
     "lastfm": {"confidence": 4, "penalty": 10},
@@ -87,115 +78,40 @@ def to_ndcg(options: argparse.Namespace) -> None:
 
 
 def to_rmse(options: argparse.Namespace) -> None:
-    """myFM makes no lists and takes no validation rows, so here neither do we."""
-    bare = {"history": False, "validate": False}
-    plans = [{"sweeps": sweeps} | bare for sweeps in (16, 24, 32, 40, 50, 100)]
-    myfm = partial(peers.myfm, threads=options.threads, **MYFM)
-    seconds = race(RATINGS, myfm, plans, options.device)
-    ours, model = timed(accuracy.ours, accuracy.prepare(RATINGS, 0)[0], 0, device=options.device)
-    print(f"default: {-figure(RATINGS, model):.4f} in {ours:.1f} s; ratio {ours / seconds:.2f}")
-
-
-def trainer_for(
-    ratings: pd.DataFrame, items: pd.DataFrame, device: str, **settings: Any
-) -> svi.Trainer:
-    data = reading.read(Settings(), ratings, items, None, context=[])
-    resolved = planning.resolved(Settings(refine=None, **settings), data.encoding.feedback)
-    trainer = training.prepare(resolved, training.Job(data, torch.device(device)))[-1]
-    trainer.records = [[0.0] * 3] * (trainer.plan.epochs // 2)  # a step from the middle of a fit
-    return trainer
-
-
-def step_times(trainers: dict[str, svi.Trainer], rounds: int = 7) -> dict[str, float]:
-    """The median time of a step. The trainers take turns, so that drift falls on all alike."""
-    times: dict[str, list[float]] = {name: [] for name in trainers}
-    for _ in range(rounds):
-        for name, trainer in trainers.items():
-            blocks = range(0, len(trainer.blocks), max(len(trainer.blocks) // 5, 1))
-            times[name].append(statistics.mean(timed(trainer.step, b, 0.5)[0] for b in blocks))
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
-def show_ratios(times: dict[str, float]) -> None:
-    first = next(iter(times.values()))
-    print("; ".join(f"{n} {1e3 * t:.1f} ms ({t / first:.2f}×)" for n, t in times.items()))
-
-
-def untraced_elbo(trainer: svi.Trainer, batch: Batch, shares: dict) -> torch.Tensor:
-    """The same ELBO without Pyro's handlers, plates and traces."""
-    guide, system, priors = trainer.guide, trainer.guide.model.system, trainer.guide.model.priors
-    values, total, rng = dict(guide.hyper), torch.zeros(()), torch.Generator(priors.design.device)
-    for name, row in guide.parameters(batch.keys, guide.rows(batch.keys)).items():
-        site = guide.sites[name]
-        if site.width:
-            weights = Weights(row[:, 0], row[:, 1], rng)
-            moments = priors.of_weights(site, batch.keys[site.space], guide.hyper)
-            values[name] = weights.rsample()
-            kl = kl_divergence(weights, Independent(Normal(*moments, validate_args=False), 1))
-        else:
-            relaxed, rate = (
-                RelaxedSelection(row, 0.5, rng),
-                priors.rate(name, batch.keys[site.space], guide.hyper),
+    """myFM at its best, for three seeds. It makes no lists, so here neither do we."""
+    problem, bare = accuracy.prepare(RATINGS, 0)[0], {"history": False, "validate": False}
+    fit = partial(accuracy.ours, problem, device=options.device, **bare)
+    fit(0, refine=None, epochs=1)  # imports
+    for seed in accuracy.SEEDS:
+        seconds, peer = timed(peers.myfm_probit, problem, seed, features=True)
+        goal = figure(RATINGS, peer)
+        print(f"seed {seed}: myFM {-goal:.4f} in {seconds:.1f} s", flush=True)
+        plans = ({"refine": None, "epochs": epochs} for epochs in (6, 9, 12, 18, 24))
+        short = next((x for x in plans if figure(RATINGS, fit(seed, **x)) >= goal), None)
+        for plan in filter(
+            None, [short, {"refine": None}, {"refine": "auto"} if not seed else None]
+        ):
+            ours, model = timed(fit, seed, **plan)
+            print(
+                f"  {plan}: {-figure(RATINGS, model):.4f} in {ours:.1f} s, × {ours / seconds:.2f}"
             )
-            values[name], prior = (
-                relaxed.rsample(),
-                Selection(logits=logit(rate), validate_args=False),
-            )
-            kl = relaxed.log_prob(values[name]) - prior.log_prob(values[name])
-        total = total - (kl * shares[site.space]).sum()
-    given = system.likelihood.parameters(batch, values)
-    return total + system.likelihood.log_prob(batch, system.score(batch, values), given).sum()
-
-
-def steps(options: argparse.Namespace) -> None:
-    problem = accuracy.prepare(RATINGS, 0)[0]
-    variants: dict[str, dict] = {
-        "dense": {"model": "fm"},
-        "strong": {"heredity": "strong"},
-        "weak": {},
-    }
-    variants |= {"4 groups": {"groups": 4}, "4 shared": {"groups": 4, "share_selections": True}}
-    trainers = {
-        n: trainer_for(problem.train, problem.items, options.device, **v)
-        for n, v in variants.items()
-    }
-    times = step_times(trainers)
-    show_ratios(times)
-    for name in ("weak", "4 shared"):
-        guide = trainers[name].guide
-        stored = sum(len(guide.tables[site]) for site in ("gate", "coin2"))
-        print(f"{name}: {stored:,} selections stored")
-
-    trainer, guide = trainers["weak"], trainers["weak"].guide
-    generator = torch.Generator(options.device)
-    batch, places = trainer.blocks.get(0, generator)
-    shares = {space: place.share for space, place in places.items()}
-    assert isinstance(batch, Batch)
-
-    def traced() -> torch.Tensor:
-        rows = guide.rows(batch.keys)
-        return elbo(
-            lambda: guide.model(batch, guide.hyper, shares),
-            lambda: guide(batch.keys, rows, 0.5, generator),
-        ).tempered()
-
-    gaps = [timed(traced)[0] - timed(untraced_elbo, trainer, batch, shares)[0] for _ in range(60)]
-    print(f"Pyro's tracing: {statistics.median(gaps) / times['weak']:.0%} of a weak step")
 
 
 def growth(options: argparse.Namespace) -> None:
-    """A step of 8,192 rows, as one thing at a time grows."""
+    """An epoch of 100,000 rows, as one thing at a time grows."""
 
-    def case(scale: int = 1, per_item: int = 5, **settings: Any) -> svi.Trainer:
-        data = long_tailed(25_000 * scale, 500 * scale, 1000 * scale, 100, per_item)
-        return trainer_for(*data, options.device, batch_size=8192, min_support=20, **settings)
+    def epoch(per_item: int = 5, **settings: Any) -> float:
+        data = long_tailed(100_000, 1000, 4000, 100, per_item)
+        given = {"refine": None, "history": False, "progress": False, "device": options.device}
+        short, long = (
+            timed(bpfis.Recommender(epochs=n, **given, **settings).fit, *data)[0] for n in (4, 12)
+        )
+        return (long - short) / 8
 
-    base = case()
-    show_ratios(step_times({"500 users, 1,000 items": base, "100 times as many": case(100)}))
-    show_ratios(step_times({"k = 16": base, "32": case(k=32), "64": case(k=64)}))
-    for rule in ("strong", "weak"):
-        cases = {f"{rule}, {n} features": case(per_item=n, heredity=rule) for n in (5, 10, 20)}
-        show_ratios(step_times(cases, rounds=4))
+    epoch()
+    print(f"5 features on an item, k = 16: {(first := epoch()):.2f} s")
+    for change in ({"k": 32}, {"k": 64}, {"per_item": 10}, {"per_item": 20}, {"groups": 4}):
+        print(f"{change}: {epoch(**change) / first:.1f} times that", flush=True)
 
 
 def serving(options: argparse.Namespace) -> None:
@@ -242,6 +158,25 @@ def fold_in(options: argparse.Namespace) -> None:
     print(f"90% intervals cover {covered:.1%} of test ratings")
 
 
+def one_rating(options: argparse.Namespace) -> None:
+    """What it costs users to be fitted again, when each has one new rating."""
+    problem, split = accuracy.prepare(RATINGS, 0)
+    new = split.validation.groupby("user").head(1)
+    test = split.test[split.test["user"].isin(new["user"])]
+    for refine in ("auto", None):
+        model = accuracy.ours(problem, 0, False, refine=refine, device=options.device)
+        before = rmse(model.predict(test)["mean"], test["rating"])
+        for call in ("fold_in", "update"):
+            seconds, changed = timed(getattr(copy(model), call), new)
+            after = rmse(changed.predict(test)["mean"], test["rating"])
+            failed = 1 - changed.inclusion().query("rows >= 10")["converged"].mean()
+            print(
+                f"refine={refine}, {call} in {seconds:.1f} s: RMSE {after / before - 1:+.2%}; "
+                f"{failed:.1%} of cells have not converged",
+                flush=True,
+            )
+
+
 def choices_fold_in(options: argparse.Namespace) -> None:
     """A tenth of the users arrive late, one at a time, with all their rows."""
     for task in RANKING:
@@ -258,6 +193,16 @@ def choices_fold_in(options: argparse.Namespace) -> None:
             f"users, whose NDCG@10 is {ndcg['full_ndcg@10']:.4f}",
             flush=True,
         )
+
+
+def choices_tables(options: argparse.Namespace) -> None:
+    """Every Last.fm user's table, beside the fit."""
+    problem = accuracy.prepare(RANKING[1], 0)[0]
+    model = bpfis.Recommender(progress=False, device=options.device)
+    fit = timed(model.fit, problem.train, problem.items, context=[])[0]
+    seconds, table = timed(model.inclusion)
+    failed = 1 - table.query("rows + expected >= 10")["converged"].mean()
+    print(f"fit {fit:.1f} s; {len(model.users):,} users' tables {seconds:.1f} s; {failed:.1%} fail")
 
 
 def first_answers(options: argparse.Namespace) -> None:
@@ -293,11 +238,12 @@ def _ask(label: str, model: bpfis.Recommender, users: Any) -> None:
 PARTS = {
     "to-rmse": to_rmse,
     "to-ndcg": to_ndcg,
-    "steps": steps,
     "growth": growth,
     "serving": serving,
     "fold-in": fold_in,
+    "one-rating": one_rating,
     "choices-fold-in": choices_fold_in,
+    "choices-tables": choices_tables,
     "first-answers": first_answers,
 }
 

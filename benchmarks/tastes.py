@@ -109,15 +109,11 @@ def fitted(path: Path, data: datasets.Dataset, seed: int, settings: dict[str, An
         table = model.inclusion()
         claims = discoveries(table, 0.1)[["user", "feature"]].assign(discovered=1.0)
         table = table.merge(claims, how="left").query(f"rows >= {ROWS}")
-        table["guide"] = (
-            table[["user", "feature"]]
-            .merge(model.inclusion(source="guide"))["probability"]
-            .to_numpy()
-        )
         pairs, epsilon = model.pair_inclusion(), model.inclusion(model.users[0]).attrs["epsilon"]
         sure = pairs[pairs["probability"] > 0.9]
         table.attrs = {
             "test RMSE": rmse(model.predict(split.test)["mean"], split.test["rating"]),
+            "epochs": len(model.curves),
             "sweeps": model.settings["sweeps"] or 0,
             "pairs above 0.5": int((pairs["probability"] > 0.5).sum()),
             "pairs above 0.9": len(sure),
@@ -172,8 +168,8 @@ def main() -> None:
             tables = [fitted(path, data, seed, FITS[name]) for seed, path in paths.items()]
             rows[name], both = figures(tables, tastes), pd.concat(tables, ignore_index=True)
             chains = both["probability"] if name == "default" else chains
-            for column in ("guide", "probability") if name == "svi" and chains is not None else ():
-                rows[name][f"{column}, correlated with the chains"] = both[column].corr(chains)
+            if name == "svi" and chains is not None:
+                rows[name]["correlation with the chains"] = both["probability"].corr(chains)
         print(f"{dataset}: {tastes['evident'].sum()} evident tastes")
         print(pd.DataFrame(rows).round(4).to_string(), flush=True)
 

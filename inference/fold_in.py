@@ -1,4 +1,4 @@
-"""A posterior for new rows, with everything that users share held as it is."""
+"""A posterior for users with new rows, with everything that users share held as it is."""
 
 from dataclasses import replace
 
@@ -6,101 +6,76 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.devices import moved
-from bpfis.inference.mcmc.averages import Average
-from bpfis.inference.mcmc.chain import Chain
-from bpfis.inference.mcmc.kernels.sittings import SittingShift
 from bpfis.inference.mcmc.users import users_chain
 from bpfis.inference.posterior import Marginals, Posterior, Variational
+from bpfis.inference.structured.alone import Alone, groups_of
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.threads import side_by_side
+from bpfis.model.sparse.batch import PERSONAL
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import find, like, run_means
-from bpfis.model.system import System
+from bpfis.model.sparse.matrix import take
 
-# Chains, warm-up sweeps and kept sweeps. A conjugate likelihood draws the user's vector exactly,
-# and under the softmax Newton's method starts it almost as well, so those need few.
-EXACT, CHOSEN, OTHER = (16, 3, 6), (4, 1, 3), (16, 8, 12)
+ROWS_AT_ONCE, OFFERS_AT_ONCE = 4096, 2_000  # the second have hundreds of draws each
 SWEEPS_AMONG_OFFERS = 15
 
 
-class OwnMoments:
-    """The collector of users' own variables: their conditional means, draws and squares."""
+@torch.no_grad()
+def by_steps(posterior: Posterior, users: Tensor) -> Posterior:
+    """`users` are sorted, and their rows are already in `posterior.rows`."""
 
-    def __init__(self, system: System) -> None:
-        sites = (site for site in system.sites.values() if site.personal)
-        self.sites = {site: (Average(), Average(), Average()) for site in sites}
-        self.membership = Average()
+    def fitted(block: Tensor) -> tuple[dict[str, Tensor], Marginals]:
+        alone = Alone(posterior, block)
+        running = alone.averaged()
+        found = running.marginals(alone.shared, posterior.averaged.members)
+        if alone.step.membership is not None:
+            found["membership"] = running.mean("membership", posterior.averaged.members), None
+        return alone.step.batch.keys, found
 
-    def __call__(self, chain: Chain) -> None:
-        state = chain.state.switched_on()
-        for site, averages in self.sites.items():
-            value = state.values[site.name]
-            for average, x in zip(
-                averages, (state.means.get(site, value), value, value**2), strict=True
-            ):
-                average.add(x)
-        if state.grouping is not None:
-            self.membership.add(state.grouping.membership)
+    with side_by_side(len(blocks := groups_of(posterior, users, ROWS_AT_ONCE))) as each:
+        parts = list(each(fitted, blocks))
+    spaces = {name: site.space for name, site in posterior.system.sites.items() if site.personal}
+    spaces |= {"membership": "users"} if "membership" in parts[0][1] else {}
+    keys = {
+        x: torch.cat([keys[x] for keys, _ in parts]).sort()
+        for x in PERSONAL
+        if x in spaces.values()
+    }
+    # Each kept draw takes what was found for the stretch of the chains that it is from.
+    runs = torch.arange(posterior.members).tensor_split(posterior.averaged.members)
+    stretch = torch.cat([torch.full_like(run, n) for n, run in enumerate(runs)]).to(users.device)
 
+    def joined(name: str, part: int) -> Tensor | None:
+        each = [x for _, found in parts if (x := found[name][part]) is not None]
+        return take(torch.cat(each), keys[spaces[name]].indices)[:, stretch] if each else None
 
-def by_gibbs(posterior: Posterior, users: Tensor, latest: Observations | None = None) -> Posterior:
-    """`users` are sorted, and their rows are already in `posterior.rows`.
-
-    With `latest`, their other rows are not read again: the posterior so far stands for them.
-    """
-    members, priors, likelihood = (
-        posterior.members,
-        posterior.model.priors,
-        posterior.system.likelihood,
-    )
-    count, warm_up, kept = (
-        EXACT if likelihood.conjugate else CHOSEN if likelihood.chooses else OTHER
-    )
-    draws = posterior.numbers if members > 1 else [*range(count)]
-    chain = users_chain(posterior, users, draws, False, latest)
-    if likelihood.in_sets and members > 1:
-        return _with_draws(posterior, chain)
-    # What is kept are marginals, which would lose that this move's two parts cancel.
-    unshifted = [kernel for kernel in chain.kernels if not isinstance(kernel, SittingShift)]
-    chain.kernels = chain.kernels if latest is None else unshifted
-    chain.approach()
-    chain.warm_up(warm_up * (3 if priors.groups > 1 else 1), tempered=True)
-    chain.kernels = unshifted
-    chain.run(kept, found := OwnMoments(posterior.system))
-
-    def of_members(average: Average) -> Tensor:
-        return moved(run_means(average.stretches(), members), users.device)
-
-    keys, samples = moved(chain.target.batch.keys, users.device), kept * len(draws) // members
-    hyper, marginals = posterior.stacked_hyper, Marginals()
-    if priors.groups > 1:
+    marginals: Marginals = {name: (joined(name, 0), joined(name, 1)) for name in spaces}  # type: ignore[misc]
+    hyper, priors = posterior.stacked_hyper, posterior.model.priors
+    if theirs := marginals.pop("membership", None):
         everyone = priors.membership(torch.arange(priors.design.users, device=users.device), hyper)
-        theirs = keys["users"], of_members(found.membership)
-        hyper = hyper | {"membership": everyone.index_copy(0, *theirs)}
-    for site, averages in found.sites.items():
-        mean, first, second = map(of_members, averages)
-        sd = ((second - first**2).clamp_min(0) * samples / (samples - 1)).sqrt()
-        if site.width and latest is not None:  # estimating it afresh each time would let it drift
-            known = find(posterior.keys[site.space], keys[site.space])[1]
-            held = moved(chain.target.instead[site.name][1][:, :members], users.device)
-            sd = torch.where(like(known, sd), held, sd)
-        marginals[site.name] = mean, sd if site.width else None
-    return posterior.with_users(keys, hyper, marginals)
+        hyper = hyper | {"membership": everyone.index_copy(0, keys["users"].values, theirs[0])}
+    return posterior.with_users({space: x.values for space, x in keys.items()}, hyper, marginals)
 
 
-def _with_draws(posterior: Posterior, chain: Chain) -> Posterior:
-    """A plain draw for each kept one. Marginals would lose how gates and weights go together."""
-    chain.warm_up(SWEEPS_AMONG_OFFERS)
-    keys, values = (
-        moved(x, posterior.design.device) for x in (chain.target.batch.keys, chain.state.values)
-    )
-    own: Marginals = {n: (values[n], None) for n, x in posterior.system.sites.items() if x.personal}
-    return posterior.with_users(keys, posterior.stacked_hyper, own)
+@torch.inference_mode()
+def by_gibbs(posterior: Posterior, users: Tensor) -> Posterior:
+    """Among offers: a plain draw for each kept one. Marginals would lose how they go together."""
+    parts = posterior.rows.index_of(users)[0].cumsum(0) // OFFERS_AT_ONCE
+    own = [name for name, site in posterior.system.sites.items() if site.personal]
+    for part in users.split(parts.unique_consecutive(return_counts=True)[1].tolist()):
+        chain = users_chain(posterior, part, posterior.numbers, False)
+        chain.warm_up(SWEEPS_AMONG_OFFERS)
+        keys, values = (
+            moved(x, users.device) for x in (chain.target.batch.keys, chain.state.values)
+        )
+        drawn: Marginals = {name: (values[name], None) for name in own}
+        posterior = posterior.with_users(keys, posterior.stacked_hyper, drawn)
+    return posterior
 
 
 def by_svi(posterior: Variational, rows: Observations, plan: Plan) -> Variational:
-    """For the models that the sampler does not cover. `rows` are all the rows of some users.
+    """By mean-field, where weights cannot be summed out. `rows` are all the rows of some users.
 
     Or else they are all those of some items, where the plan moves only items.
     """

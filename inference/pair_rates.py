@@ -1,18 +1,24 @@
 """What a fit says of heredity: its coins' rate, and how often pairs are on beside their parents."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.tally import rows_of
-from bpfis.inference.mcmc.users import arrive, draws_for_chains, sample_of_users, users_chain
+from bpfis.inference.columns import rows_of
+from bpfis.inference.mcmc.users import sample_of_users, users_chain
 from bpfis.inference.posterior import Posterior
+from bpfis.inference.structured import rates
+from bpfis.inference.structured.alone import Alone
+from bpfis.inference.structured.program import drawn_users
 from bpfis.inference.summary import CHUNK
 from bpfis.model.priors import logit
+from bpfis.model.sparse.batch import make_batch
 
 RATE_GRID = (torch.arange(200) + 0.5) / 200
 # With fewer rows than this, a pair would mostly repeat the prior that it was fitted under.
 ENOUGH_ROWS = 5
-CHUNKS, DRAWS, WARM_UP = 12, 30, 8
+CHUNKS, DRAWS = 12, 20
 
 
 def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
@@ -22,28 +28,36 @@ def coin_rate(posterior: Posterior, users: Tensor, sweeps: int = 30) -> Tensor:
     looks far too certain. So we sum each coin out, given the rest, and multiply those terms as if
     they were independent: a pseudo-likelihood, under a uniform prior.
     """
-    chain, grid = users_chain(posterior, users, list(range(4)), every_cell=False), RATE_GRID
-    per_bin = torch.log1p(
-        grid[:, None].double() * torch.expm1(torch.linspace(-8, 8, 1601).double())
-    )
-    coins, density = chain.target.system.selections["coin2"], list[Tensor]()
-    for done in range(sweeps):
-        (chain.warm_up if done < sweeps // 2 else chain.run)(1)
-        state = chain.state
-        evidence = (
-            logit(state.means[coins]) - logit(chain.target.rates(state, coins.name))
-        ).T.double()
-        # Weak evidence is most of it, so its two leading terms are kept exact, not binned.
-        strong, excess = evidence.abs() > 0.05, torch.expm1(evidence.clamp(-1, 1))
-        bins = ((evidence.clamp(-8, 8) + 8) * 100).round().long()
-        counts = torch.stack(
-            [b[s].bincount(minlength=1601) for b, s in zip(bins, strong, strict=True)]
-        )
-        first, second = ((excess * ~strong) ** power for power in (1, 2))
-        weak = first.sum(1, keepdim=True) * grid - second.sum(1, keepdim=True) * grid**2 / 2
-        density.append((counts.double() @ per_bin.T + weak).softmax(1).float())
-        chain.state = state.moved({"coin2/rate": (density[-1] @ grid)[None]})
+    sweep, rate, density = _coins_evidence(posterior, users), None, list[Tensor]()
+    for _ in range(sweeps):
+        evidence = sweep(rate).cpu()
+        chain = torch.arange(evidence.shape[1]).expand_as(evidence)
+        counts = rates.counted(evidence.flatten(), chain.flatten(), evidence.shape[1])
+        density.append(rates.log_likelihoods(counts, RATE_GRID).softmax(1).float())
+        rate = (density[-1] @ RATE_GRID)[None]
     return torch.stack(density[sweeps // 2 :]).mean((0, 1))
+
+
+def _coins_evidence(posterior: Posterior, users: Tensor) -> Callable[[Tensor | None], Tensor]:
+    """What moves some users on under a new rate, and returns their coins' log Bayes factors."""
+    if posterior.model.samples_users:
+        chain = users_chain(posterior, users, list(range(4)), every_cell=False)
+
+        def sweep(rate: Tensor | None) -> Tensor:
+            chain.state = chain.state.moved({} if rate is None else {"coin2/rate": rate})
+            chain.warm_up(1)
+            heads = chain.state.means[chain.target.system.selections["coin2"]]
+            return logit(heads) - logit(chain.target.rates(chain.state, "coin2"))
+
+        return sweep
+    alone = Alone(posterior, users[posterior.rows.index_of(users)[0] > 0])
+    alone.step.judges_coins = True
+
+    def step(rate: Tensor | None) -> Tensor:
+        alone.shared |= {} if rate is None else {"coin2/rate": rate.to(users.device)}
+        return alone().evidence["coin2"]
+
+    return step
 
 
 def on_by_parents(posterior: Posterior) -> Tensor:
@@ -51,14 +65,14 @@ def on_by_parents(posterior: Posterior) -> Tensor:
 
     It is NaN where a draw has no such pair. On large data it covers some runs of users.
     """
-    draws, on, count = draws_for_chains(posterior, 1, DRAWS), torch.zeros(()), torch.zeros(())
+    on, count, system = torch.zeros(()), torch.zeros(()), posterior.model.with_coins().system
     for users in sample_of_users(posterior, CHUNK, CHUNKS):
-        chain = users_chain(posterior, users, draws, False)
-        arrive(chain, posterior, WARM_UP)
-        scope, enough = (
-            chain.target.scope(chain.state),
-            rows_of(chain.target.batch, 2) >= ENOUGH_ROWS,
-        )
+        rows = posterior.rows.take(posterior.rows.index_of(users)[1])
+        batch, drawn = make_batch(posterior.design, rows, system.orders), posterior
+        if posterior.members == 1 and posterior.model.sums_out and len(rows):
+            drawn = drawn_users(posterior, rows.user.unique_consecutive(), DRAWS)
+        scope = drawn.system.scope(batch, drawn.draws(batch.keys, drawn.spread(DRAWS)))
+        enough = rows_of(batch, 2) >= ENOUGH_ROWS
         parents = torch.stack(scope.parents(2)).sum(0)[enough]
         cases = torch.stack([parents == n for n in range(3)])
         on, count = on + (cases * scope.selection(2)[enough]).sum(1), count + cases.sum(1)

@@ -8,20 +8,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from bpfis.inference.svi.guide import Guide, Places, places_of
+from bpfis.inference.svi.guide import Guide, Marginals, Places, places_of
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.likelihood import Uncertain
-from bpfis.model.priors import logit
 from bpfis.model.rng import keyed_uniform
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse, find, like, run_means, take
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
-
-# By site: each value's mean, and its standard deviation if it has one: (keys, members, ...). The
-# mean of a selection is its probability.
-Marginals = dict[str, tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +27,8 @@ class Posterior(ABC):
     keys: Keys
     rows: Observations  # the data, sorted by user
     seed: int
+    # What the fit said of selections, as columns under `ORDER/`. It holds for its "users".
+    tallies: Values = field(default_factory=dict, kw_only=True)
 
     @property
     @abstractmethod
@@ -54,7 +51,13 @@ class Posterior(ABC):
 
     def untallied(self) -> Self:
         """Without any summary of selections that its fit kept."""
-        return self
+        return replace(self, tallies={})
+
+    def _tallies_without(self, keys: Keys) -> Values:
+        if not self.tallies or "users" not in keys:
+            return self.tallies
+        users = self.tallies["users"]
+        return self.tallies | {"users": users[~torch.isin(users, keys["users"])]}
 
     def with_hypers(self, hypers: list[Values]) -> Self:
         return self.with_users({}, _stacked(hypers), {})
@@ -79,6 +82,10 @@ class Posterior(ABC):
     def item_counts(self) -> Tensor:
         return self.design.item_counts(self.rows)
 
+    def spread(self, count: int) -> list[int]:
+        """Draws that show its spread: one for each member, or `count` of a guide."""
+        return self.numbers if self.members > 1 else [*range(count)]
+
     def member(self, draw: int) -> int:
         # Stepping by a prime spreads a few consecutive draws over the whole chain.
         return draw * 7919 % self.members
@@ -91,11 +98,6 @@ class Posterior(ABC):
     @property
     def averaged(self) -> "Posterior":
         """The mixture whose members' means give this one's mean score."""
-        return self
-
-    @property
-    def for_selections(self) -> "Posterior":
-        """Under the rates by which users' selections are reported."""
         return self
 
     def stacked_means(self, keys: Keys) -> Values:
@@ -187,9 +189,6 @@ class Variational(Posterior):
     """What a fitted guide says."""
 
     fitted: Guide
-    # (features, 1): gates' rates as users' chains find them. Scores, `fold_in` and `update` keep
-    # the guide's own, which its weights were fitted under.
-    sampled_rates: Tensor | None = None
 
     @classmethod
     def of(cls, guide: Guide, rows: Observations, seed: int) -> "Variational":
@@ -201,18 +200,6 @@ class Variational(Posterior):
 
     def with_guide(self, guide: Guide) -> Self:
         return replace(self, model=guide.model, keys=guide.keys, fitted=guide)
-
-    @cached_property
-    def for_selections(self) -> Posterior:
-        if (rates := self.sampled_rates) is None:
-            return self
-        guide = self.guide
-        # Its gates keep their probabilities, so that chains start where the fit ended.
-        shift = (logit(guide.hyper["gate/rate"]) - logit(rates)).flatten()
-        slot = self.model.priors.slot("gate", guide.keys["cells"])
-        tables = guide.tables | {"gate": guide.tables["gate"] + shift[slot]}
-        guide = replace(guide, hyper=guide.hyper | {"gate/rate": rates}, tables=tables)
-        return Variational.of(guide, self.rows, self.seed)
 
     @cached_property
     def stacked_hyper(self) -> Values:
@@ -229,19 +216,14 @@ class Variational(Posterior):
         }
 
     def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:
-        rows, (hyper,) = {}, _unstacked(hyper)
-        for name, (mean, sd) in marginals.items():
-            if sd is None:
-                prior = self.model.priors.rate(name, keys[self.system.sites[name].space], hyper)
-                rows[name] = logit(mean[:, 0]) - logit(prior)
-            else:
-                rows[name] = torch.cat([mean, sd.clamp_min(1e-6).log()], 1)
-        return replace(self, fitted=replace(self.fitted, hyper=hyper)).with_rows(keys, rows)
+        guide = replace(self.guide, hyper=_unstacked(hyper)[0])
+        return replace(self, fitted=guide).with_rows(keys, guide.rows_for(keys, marginals))
 
     def with_rows(self, keys: Keys, rows: Values) -> Self:
         """With some rows of the guide's tables replaced or added."""
         merged, tables = self._merged(keys, self.fitted.tables, rows)
-        return replace(self, keys=merged, fitted=replace(self.fitted, keys=merged, tables=tables))
+        fitted = replace(self.fitted, keys=merged, tables=tables)
+        return replace(self, keys=merged, fitted=fitted, tallies=self._tallies_without(keys))
 
     def states(self) -> list[Values]:
         return [self.fitted.state()]
@@ -261,8 +243,6 @@ class Draws(Posterior):
     # The tables and the offset, averaged over every sweep of a few stretches of the chains. A file
     # of format version 1 or 2 has none.
     averages: Values = field(default_factory=dict)
-    # What every sweep said of selections, as columns under `ORDER/`. It holds for its "users".
-    tallies: Values = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -320,15 +300,12 @@ class Draws(Posterior):
         return found
 
     def with_users(self, keys: Keys, hyper: Values, marginals: Marginals) -> Self:
-        rows, old, tallies = {}, dict(self.tables), self.tallies
+        rows, old, tallies = {}, dict(self.tables), self._tallies_without(keys)
         for name, (mean, sd) in marginals.items():
             rows[name] = mean
             if sd is not None:
                 rows[f"{name}/spread"] = sd
                 old.setdefault(f"{name}/spread", old[name].new_zeros(()).expand_as(old[name]))
-        if tallies and marginals:
-            unmoved = ~torch.isin(tallies["users"], keys["users"])
-            tallies = tallies | {"users": tallies["users"][unmoved]}
         merged, tables = self._merged(keys, old, rows)
         if averages := self.averages:
             means = {
@@ -350,9 +327,6 @@ class Draws(Posterior):
         )
         hyper, tables = _chosen(self.hyper, members), _chosen(self.tables, members)
         return replace(self, hyper=hyper, tables=tables, averages={}, tallies={})
-
-    def untallied(self) -> Self:
-        return replace(self, tallies={})
 
     def states(self) -> list[Values]:
         return _unstacked(self.hyper | self.tables)

@@ -1,30 +1,31 @@
 """Each user's posterior over their selections, reduced to what tables report."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from bpfis.inference.devices import moved
-from bpfis.inference.mcmc.averages import Average, error, mean
-from bpfis.inference.mcmc.chain import Chain
-from bpfis.inference.mcmc.tally import (
+from bpfis.inference.columns import (
     JUDGED_ROWS,
     NEGLIGIBLE,
     Columns,
     Moments,
-    Tally,
     add_counts,
     cell_columns,
     moments,
     rows_of,
-    tables_of,
 )
-from bpfis.inference.mcmc.users import arrive, evidence_rows, users_chain
+from bpfis.inference.devices import moved
+from bpfis.inference.mcmc.averages import Average, error, mean
+from bpfis.inference.mcmc.tally import Tally, tables_of
+from bpfis.inference.mcmc.users import arrive, evidence_rows, user_chunks, users_chain
 from bpfis.inference.nesting import under
-from bpfis.inference.posterior import Draws, Posterior
-from bpfis.model.likelihoods.softmax import Softmax
+from bpfis.inference.posterior import Posterior
+from bpfis.inference.structured.alone import Alone, groups_of
+from bpfis.inference.threads import side_by_side
 from bpfis.model.sparse.batch import CELLS, Keys, make_batch
 from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import spans, take
@@ -40,6 +41,7 @@ CHAINS, MOST_CHAINS = 16, 64
 SWEEPS, TOLERATED_ERROR, AFFORDABLE = (12, 36, 108, 324, 972), 0.008, 3_000_000
 # The entries of rows that are sampled at once: in bulk, and where one user waits for an answer.
 CHUNK, SMALL_CHUNK = 150_000, 4_000
+STEPPED_ROWS, TALLIED_CELLS = 2048, 10_000  # that are worked out, or read, at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +65,72 @@ class Summary:
         return int((cells & ~table["converged"]).sum()), int(cells.sum())
 
 
+@dataclass(frozen=True, eq=False)
+class Summaries:
+    """Works out users' summaries in fixed blocks, so that none depends on who else is asked for."""
+
+    posterior: Posterior
+    plain: bool  # only the marginals that scores use are wanted
+    sweeps: int | None
+    epsilon: float  # an effect matters when its size exceeds this
+
+    @property
+    def usual(self) -> bool:
+        return not self.plain and not self.sweeps and math.isclose(self.epsilon, NEGLIGIBLE)
+
+    @property
+    def method(self) -> Callable[..., Summary]:
+        """For users whom the fit has not tallied. Only chains can restate what chains found."""
+        model, restates = self.posterior.model, self.posterior.members > 1 and not self.usual
+        if self.plain:
+            return by_guide
+        if model.sums_out and not restates:
+            return by_steps
+        return by_gibbs if model.samples_users else by_guide
+
+    @cached_property
+    def _blocks(self) -> tuple[list[Tensor], Tensor]:
+        """Their users; and each user's block, or −1."""
+        posterior, design = self.posterior, self.posterior.design
+        everyone = torch.arange(design.users, device=design.device)
+        rest = everyone[~torch.isin(everyone, self._tallied)]
+        edges = user_chunks(posterior, SMALL_CHUNK if self.method is by_gibbs else CHUNK)
+        blocks = list(rest.tensor_split(torch.searchsorted(rest, edges[1:-1]).tolist()))
+        if self.method is by_steps:
+            blocks = [x for run in blocks for x in groups_of(posterior, run, STEPPED_ROWS)]
+        sizes = everyone.new_tensor([len(block) for block in blocks])
+        each = torch.cat([everyone[:0], *blocks]), torch.repeat_interleave(sizes)
+        return blocks, torch.full_like(everyone, -1).index_copy_(0, *each)
+
+    @property
+    def _tallied(self) -> Tensor:
+        tallies, rows = self.posterior.tallies, self.posterior.rows
+        return (
+            tallies["users"]
+            if self.usual and tallies and self.posterior.design.features
+            else rows.user[:0]
+        )
+
+    def of(self, users: Tensor) -> Iterator[Summary]:
+        """Summaries that cover these users, and maybe others."""
+        posterior, ready, jobs = self.posterior, torch.isin(users, self._tallied), []
+        if ready.any():
+            parts = users[ready].split(max(TALLIED_CELLS // posterior.design.features, 1))
+            jobs += [partial(by_tallies, posterior, part) for part in parts]
+        if len(rest := users[~ready]):
+            (blocks, block), method = self._blocks, self.method
+            given = (self.epsilon,) if method is by_guide else (self.sweeps, self.epsilon)
+            wanted = block[rest].unique().tolist()
+            jobs += [partial(method, posterior, blocks[n], *given) for n in wanted if n >= 0]
+            if -1 in wanted:
+                jobs.append(partial(by_priors, posterior, rest[block[rest] < 0], self.epsilon))
+        with side_by_side(len(jobs)) as each:
+            yield from each(lambda job: torch.no_grad()(job)(), jobs)
+
+
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
     """An effect matters when its size exceeds `epsilon`."""
-    kept = posterior.numbers[:: -(-posterior.members // MOST_CHAINS)]
-    draws = kept if posterior.members > 1 else list(range(CHAINS))
+    draws = posterior.spread(CHAINS)[:: -(-posterior.members // MOST_CHAINS)]
     chain, lengths, before = (
         users_chain(posterior, users, draws),
         [sweeps] if sweeps else SWEEPS,
@@ -84,16 +148,34 @@ def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: f
             break
         before = now
     tables = tables_of([tally], chain.target.scope(chain.state))
-    add_counts(tables, batch, _population_choices(chain))
+    add_counts(tables, batch)
     membership = mean(tally.membership) if chain.state.grouping else None
     return moved(Summary(users, tables, membership), users.device)
 
 
-def by_tallies(posterior: Draws, users: Tensor) -> Summary:
-    """What full chains found as they ran. Kept draws fill in the cells that have no rows."""
+def by_steps(posterior: Posterior, users: Tensor, steps: int | None, epsilon: float) -> Summary:
+    """By the structured guide, for users who have rows."""
+    alone = Alone(posterior, users, every_cell=True)
+    running = alone.averaged(steps, judged=True)
+    membership = None if alone.step.membership is None else running.mean("membership").mean(1)
+    return Summary(users, running.tables(alone.shared, epsilon), membership)
+
+
+def by_priors(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
+    """`by_steps`, for users who have no rows."""
+    found = by_guide(posterior, users, epsilon)
+    for table in found.tables.values():
+        nothing = torch.zeros_like(table["probability"])
+        table |= {"mcse": nothing, "converged": nothing == 0}
+        table |= {"expected": nothing} if posterior.system.likelihood.chooses else {}
+    return found
+
+
+def by_tallies(posterior: Posterior, users: Tensor) -> Summary:
+    """What the fit found as it ran. Draws fill in the cells that have no rows."""
     system, size = posterior.system, posterior.design.features
     batch = make_batch(posterior.design, posterior.rows.between(0, 0), range(0), users)
-    values = posterior.draws(batch.keys, posterior.numbers)
+    values = posterior.draws(batch.keys, posterior.spread(CHAINS))
     scope, tables = system.scope(batch, values), {}
     for order in (1, *system.orders):
         every = under(str(order), posterior.tallies)
@@ -128,17 +210,6 @@ def drawn_columns(
     return cell_columns(system, draws, order, on, coin, Moments(*(x.mean(1) for x in each)))
 
 
-def _population_choices(chain: Chain) -> Tensor | None:
-    """(rows,): for implicit feedback, the choices expected of a user with no taste of their own."""
-    target, state, values = chain.target, chain.state, dict(chain.state.values)
-    if not isinstance(target.likelihood, Softmax) or not target.likelihood.chooses:
-        return None
-    for site in (site for site in target.system.weights.values() if site.personal):
-        values[site.name] = target.priors.of_weights(site, target.batch.keys[site.space], values)[0]
-    values |= {n: target.rates(state, n).expand_as(values[n]) for n in target.system.selections}
-    return target.likelihood.expected(target.batch, target.start(values).score).mean(1)
-
-
 def owned_keys(design: Design, keys: Keys) -> Keys:
     """Keys in which each user has cells of their own, with those of their owner instead."""
     owned = dict(keys)
@@ -164,6 +235,6 @@ def by_guide(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
         if system.heredity and system.heredity.has_coin and order > 1:
             coin = torch.stack([scope.coin(order) for scope in means]).mean(0).expand_as(on)
         tables[order] = drawn_columns(system, draws, order, on, coin, epsilon)
-    add_counts(tables, batch, None)
+    add_counts(tables, batch)
     membership = [posterior.model.priors.membership(users, hyper) for hyper in posterior.hypers]
     return Summary(users, tables, torch.stack(membership).mean(0))

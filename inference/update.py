@@ -15,17 +15,20 @@ from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.mcmc.full import continued
 from bpfis.inference.mcmc.record import Verdict
 from bpfis.inference.posterior import Draws, Posterior, Variational
+from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.model.priors import slope_posterior
 from bpfis.model.sparse.design import Design, Observations
 
-# Of SVI: over some users' or items' own rows, and then over all. Rates are in posteriors' scales.
+# Of mean-field SVI: over some users' or items' own rows, and then over all.
+# Rates are in posteriors' scales.
 OWN_EPOCHS, OWN_RATE = 10, 0.35
 EPOCHS, RATE = 2, 0.2
 # What the epochs or the sweeps grow by, when nearly all rows are new.
 MORE_EPOCHS, MORE_SWEEPS = 30, 20
+STEPS, MORE_STEPS = 9, 24  # likewise, the epochs of the structured guide
 WORK = 0.2  # the sweeps that an update tallies, as a part of the fit's
 Some = TypeVar("Some", bound=Posterior)
 
@@ -55,6 +58,19 @@ def by_svi(
     for _ in Trainer(guide, blocks, replace(plan, epochs=epochs, learning_rate=RATE)).epochs():
         pass
     return old.with_guide(with_cold_items(guide, old.item_counts))
+
+
+def by_steps(old: Variational, size: int, share: float) -> Variational:
+    """The structured guide goes on from where it is, under the priors that it has."""
+    old, epochs = _with_everyone(old).untallied(), STEPS + math.floor(MORE_STEPS * share)
+    batches = batches_of(old.model, old.rows, size, SOLO)
+    start = old.with_guide(old.guide.copy(keys_of(old.model, batches, SOLO)))
+    fit = StructuredFit(
+        start, batches, Course(epochs, old.seed + len(old.rows), learns=False), SOLO
+    )
+    for _ in fit.epochs():
+        pass
+    return fit.posterior()
 
 
 def by_gibbs(old: Draws, sweeps: int, share: float) -> tuple[Draws, Verdict]:

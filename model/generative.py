@@ -49,7 +49,8 @@ class Model:
                 drawn[name] = pyro.sample(name, prior.to_event(1 - prior.event_dim))
         with plate("shared"):
             for name, scale in system.points.items():
-                drawn[name] = pyro.sample(name, dist.Normal(hyper["offset"].new_zeros(1), scale))
+                zero = hyper["offset"].new_zeros(1)
+                drawn[name] = pyro.sample(name, dist.Normal(zero, zero + scale))
 
         # The terms add up to a score, around which the response is drawn.
         particles = Particles(system, drawn)
@@ -72,8 +73,24 @@ class Model:
         return replace(self, system=replace(self.system, pooled=False))
 
     @property
+    def sums_out(self) -> bool:
+        """Whether the structured guide's step covers each user, given all that users share."""
+        system = self.system
+        return (
+            self.users_apart
+            and not system.likelihood.in_sets
+            and (not system.likelihood.chooses or (system.selects and bool(system.tastes)))
+        )
+
+    @property
     def samples_users(self) -> bool:
-        """Whether Gibbs can draw each user's own variables, given everything that users share."""
+        """Whether Gibbs can draw each user's own variables, given all that users share."""
+        likelihood = self.system.likelihood
+        return self.users_apart and (likelihood.conjugate or likelihood.in_sets)
+
+    @property
+    def users_apart(self) -> bool:
+        """Each user has selections of their own, and scores are linear in their weights."""
         system = self.system
         has_ids = "items" in system.spaces or system.likelihood.in_sets
         return system.network is None and self.design.owner is None and has_ids

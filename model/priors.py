@@ -53,6 +53,7 @@ TYPICAL_ATTENDANCE = 0.8  # where the first starts
 DENSITY_MEAN, MOST_DENSITY = 1.0, 4.0
 # Where a feature's rate starts under that slab, and the mean of the priors of groups' rates.
 TYPICAL_RATE = 0.25
+CONTEXT_RATE = 0.5  # of the gates that implicit feedback gives to the context
 # By order: how many weights the prior of their scale is worth. Rows say little of pairs' scale.
 SCALE_STRENGTH = {1: 4.0, 2: 40.0, 3: 40.0}
 USED_ORDER = {name: order for order, name in USED.items()}
@@ -106,7 +107,9 @@ class Priors:
             if name in design.profiles:
                 hyper[f"{name}/slope"] = zero.new_zeros(design.profiles[name].shape[1], site.width)
                 hyper[f"{name}/slope_scale"] = scale / 2
-        hyper |= {f"{SELECTIONS[order]}/rate": zero + self.pi2 for order in system.orders}
+        for name in (SELECTIONS[order] for order in system.orders):
+            slots = self.slots(name) if name in system.selections else 1
+            hyper[f"{name}/rate"] = zero.new_full((slots,), self.pi2)
         for name in (USED[order] for order in system.used_orders):
             rate = self.pair_rate or USED_PRIOR[0] / sum(USED_PRIOR)
             hyper[f"{name}/rate"] = zero.new_full((self.slots(name),), rate)
@@ -197,6 +200,12 @@ class Priors:
             return self.learn_rates is not None or self.groups > 1
         return self.learn_rates in ("overall", "feature")
 
+    def held(self, name: str, rates: Tensor) -> Tensor:
+        """Learned rates, but for a context's gates, which have no evidence but their few pairs'."""
+        if name == "gate" and len(rates) > 1:
+            rates[len(rates) - self.design.crossed :] = CONTEXT_RATE
+        return rates
+
     def slots(self, name: str) -> int:
         """How many rates a site has when they are learned."""
         features = max(self.design.features, 1)
@@ -228,6 +237,8 @@ class Priors:
             first, second = GATE_PRIOR if name == "gate" else USED_PRIOR
             if self.design.attributes:
                 first, second = ATTENDANCE_PRIOR if name == "gate" else ATTENDED_PAIR_PRIOR
+            elif name == "gate" and self.design.reluctance is not None:
+                count = count + like(self.design.reluctance, on)
             return on + first, count - on + second
         mean = like(self.pi1, on) if name == "gate" else self.pi2
         return on + RATE_STRENGTH * mean, count - on + RATE_STRENGTH * (1 - mean)

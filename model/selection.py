@@ -27,24 +27,28 @@ class Selection(dist.Bernoulli):
 class RelaxedSelection(dist.TorchDistribution):
     """A Bernoulli whose draws are softened (binary Concrete) so that gradients pass.
 
-    Where no gradient is taken, as in `Predictive`, its draws are 0 or 1.
+    Where no gradient is taken, as in `Predictive`, its draws are 0 or 1 unless it is `soft`.
     """
 
     arg_constraints: dict = {}  # noqa: RUF012
     support = dist.constraints.unit_interval
     has_rsample = True
 
-    def __init__(self, logits: Tensor, temperature: float, rng: Any = None) -> None:
-        self.logits, self.temperature, self.rng = logits, temperature, rng
+    def __init__(
+        self, logits: Tensor, temperature: float, rng: Any = None, soft: bool = False
+    ) -> None:
+        self.logits, self.temperature, self.rng, self.soft = logits, temperature, rng, soft
         super().__init__(logits.shape, validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "RelaxedSelection":
-        return RelaxedSelection(self.logits.expand(batch_shape), self.temperature, self.rng)
+        return RelaxedSelection(
+            self.logits.expand(batch_shape), self.temperature, self.rng, self.soft
+        )
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         logits = self.logits.expand(*sample_shape, *self.batch_shape)
         noisy = logits + logistic(logits, self.rng)
-        soft = torch.is_grad_enabled()
+        soft = self.soft or torch.is_grad_enabled()
         draw: Any = (noisy / self.temperature).sigmoid() if soft else (noisy > 0).to(noisy.dtype)
         draw.probability = logits.sigmoid()
         return draw

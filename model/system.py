@@ -14,7 +14,7 @@ from bpfis.model.terms.grid import grid_scores
 from bpfis.model.terms.networks import Interaction, network_scores
 from bpfis.model.terms.parts import parts
 from bpfis.model.terms.scoring import SELECTIONS, USED, Scope, Values, by_level
-from bpfis.model.terms.term import Lookup, Site, Term
+from bpfis.model.terms.term import Lookup, Site, Sum, Term
 
 # The scale of the offset's Normal prior: wide enough for the log-odds of a rare click.
 OFFSET_SCALE = 5.0
@@ -104,9 +104,23 @@ class System:
     def scope(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Scope:
         return Scope(batch, values, self.heredity, memo)
 
-    def score(self, batch: Batch | Grid, values: Values) -> Tensor:
+    def partners(self, site: Site, source: str) -> Sum:
+        """All that the terms multiply a site's embeddings by, where it is read from `source`."""
+        sides = [
+            x for term in self.terms for x in ((term.left, term.right), (term.right, term.left))
+        ]
+        wanted = (site, source)
+        return tuple(
+            y
+            for mine, others in sides
+            for x in mine
+            if (x.site, x.source) == wanted
+            for y in others
+        )
+
+    def score(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Tensor:
         """(rows, ...); or for a grid, which takes no network, (items, queries)."""
-        scope = self.scope(batch, values)
+        scope = self.scope(batch, values, memo)
         if isinstance(batch, Grid):
             return grid_scores(self.terms, scope)
         inner = [term for term in self.terms if self.network is not None and term.has_embeddings]

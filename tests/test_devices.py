@@ -18,7 +18,6 @@ from bpfis.fitting import planning, training
 from bpfis.fitting.reading import read
 from bpfis.fitting.training import Job, prepare
 from bpfis.inference import fold_in, summary, update
-from bpfis.inference.addons import sampled_rates
 from bpfis.inference.devices import HOST, moved
 from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.svi.blocks import Blocks
@@ -149,7 +148,6 @@ def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, 
     with Placement() as placement, Nondeterministic() as refused:
         on_host = [(training, "_refine"), (FullChains, "__init__"), (FullChains, "posterior")]
         on_host += [(FullChains, "verdict"), *((x, "by_gibbs") for x in (update, fold_in, summary))]
-        on_host += [(sampled_rates, "_evidence")]
         for owner, work in on_host:
             monkeypatch.setattr(owner, work, placement.excusing(getattr(owner, work), refused))
         whole_path(planted, name, "cpu")

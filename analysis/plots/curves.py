@@ -22,7 +22,7 @@ BINS = 10
 
 
 def training_curves(history: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
-    """The ELBO, the validation metric and the temperature by epoch, for one fit or several.
+    """The ELBO, the validation metric and any falling temperature by epoch, for one fit or several.
 
     After Gibbs chains, a last panel has the metric of the mean of their draws so far.
     """
@@ -36,6 +36,8 @@ def training_curves(history: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figur
         "temperature": "Temperature",
     }
     columns = [c for c in titles if c == "elbo" or any(f[c].notna().any() for f in fits.values())]
+    if all(fit["temperature"].nunique() == 1 < len(fit) for fit in fits.values()):
+        columns.remove("temperature")  # the structured guide's is fixed
     chains = {
         i: fit.attrs["chains"] for i, fit in enumerate(fits.values()) if "chains" in fit.attrs
     }

@@ -241,7 +241,7 @@ function showUser(user) {
       explanation(item)), `item ${item.rank}`, !i));
   const order = note(`Items that they have not had${data.heldOut ? ", in the training rows or the held-out ones" : ""}.`,
     data.liked != null && ` They are in order of the chance that the user chooses one and likes it, which means a rating of ${+data.liked.toPrecision(3)} or more. The number is the predicted rating.`,
-    data.byGuide && " Scores are from the variational fit, so a view in them can differ from the sampler's figures for that feature, which are the surer.");
+    data.byGuide && " Scores are from the variational fit, so a view in them can differ from the tables' figures for that feature, which are the surer.");
   fill("#recommendations", items.length ? [order, items] : note("None for this user."));
   const groups = data.membership ? rowsOf(data.membership, state.user) : [];
   const likely = groups.filter((row) => row.probability > 0).sort((a, b) => b.probability - a.probability);

@@ -16,8 +16,8 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
+from bpfis.inference.columns import TOLERATED
 from bpfis.inference.mcmc.log import Log
-from bpfis.inference.mcmc.tally import TOLERATED
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
 
@@ -57,6 +57,10 @@ JOINT = (
     "These are sweeps of the fit's own chains, in which everything moves. They saw all rows, these "
     "included."
 )
+STRUCTURED = (
+    "These are draws from the structured variational guide. Each chain fitted it to these users "
+    "afresh, so R-hat shows whether they reach one answer, and not whether it is the posterior."
+)
 UNCONDITIONED = (
     "The Gibbs sampler does not cover this model, so these are independent draws from the "
     "variational guide, as one chain. R-hat and effective sample sizes say nothing about them."
@@ -88,26 +92,30 @@ def inference_data(
             raise ValueError(f"{name} is {value!r}; it must be a whole number, {low} or more")
     if chains > MAX_CHAINS:
         raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
-    gibbs = posterior.model.samples_users
-    most = _shared_draws(posterior, users, chains if gibbs else 1, draws)
-    with torch.inference_mode():
-        tracer = Tracer(posterior.for_selections, users)
+    gibbs, steps = posterior.model.samples_users, posterior.model.sums_out
+    most = _shared_draws(posterior, users, chains if gibbs or steps else 1, draws)
+    with torch.no_grad():
+        tracer = Tracer(posterior, users)
         if logs:
-            sampled = tracer.by_logs(logs)
+            sampled, origin = tracer.by_logs(logs), JOINT
+        elif gibbs:
+            sampled, origin = tracer.by_gibbs(chains, draws, most), CONDITIONED
+        elif steps:
+            sampled, origin = tracer.by_steps(chains, draws), STRUCTURED
         else:
-            sampled = tracer.by_gibbs(chains, draws, most) if gibbs else tracer.by_guide(draws)
+            sampled, origin = tracer.by_guide(draws), UNCONDITIONED
         prior = tracer.from_prior(draws)
     groups = _groups(tracer, labels, sampled, prior)
     attrs = {
         "inference_library": "bpfis",
         "sampler": "gibbs" if gibbs else "guide",
-        "conditioned_on": JOINT if logs else CONDITIONED if gibbs else UNCONDITIONED,
+        "conditioned_on": origin,
         "likelihood": type(tracer.likelihood).__name__.lower(),
     } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
     attrs |= {"choices": AMONG_OFFERS} if tracer.likelihood.in_sets else {}
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
-    if complaint := disagreement(groups["posterior"]) if gibbs else UNCONDITIONED:
+    if complaint := disagreement(groups["posterior"]) if gibbs or steps else UNCONDITIONED:
         warnings.warn(complaint, stacklevel=3)
     return _container(groups, attrs)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bpfis.inference.mcmc.tally import Columns
+from bpfis.inference.columns import Columns
 from bpfis.inference.posterior import Posterior
 from bpfis.model.rng import generator_for, uniform
 from bpfis.model.sparse.batch import make_batch

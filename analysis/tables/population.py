@@ -8,7 +8,7 @@ from scipy import special
 
 from bpfis.analysis.tables.choose import FEW_ROWS, evidence
 from bpfis.analysis.tables.selections import FDR, NAMES, discoveries
-from bpfis.inference.mcmc.tally import INTERVAL_Z
+from bpfis.inference.columns import INTERVAL_Z
 
 # "Nobody" needs this many users with `FEW_ROWS` of evidence, or half of all users.
 ENOUGH_USERS = 10

@@ -1,10 +1,8 @@
-"""Users' selections as tables. The sampler runs for a user when they are first asked for."""
+"""Users' selections as tables. Each user's are worked out when they are first asked for."""
 
-import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -16,10 +14,8 @@ from bpfis.analysis.tables.part_worths import PartWorths
 from bpfis.analysis.tables.totals import Totals
 from bpfis.data.errors import DataError
 from bpfis.inference import summary
-from bpfis.inference.mcmc.tally import INTERVAL_Z, NEGLIGIBLE, TOLERATED
-from bpfis.inference.mcmc.users import user_chunks
-from bpfis.inference.posterior import Draws, Posterior
-from bpfis.inference.threads import side_by_side
+from bpfis.inference.columns import INTERVAL_Z, TOLERATED
+from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
 from bpfis.model.sparse.design import Observations, set_keys, set_members
@@ -27,7 +23,6 @@ from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.terms.scoring import SELECTIONS, USED
 
 MAX_CELLS = 50_000_000
-TALLIED_CELLS = 10_000  # that are read at once
 NAMES = {1: ["feature"], 2: ["feature_a", "feature_b"], 3: ["feature_a", "feature_b", "feature_c"]}
 TOTALS = [f"{name}{end}" for name in ("population", "total") for end in ("", "_lower", "_upper")]
 COLUMNS = ["probability", "coin", "effect", "rows", "expected", "matters"]
@@ -39,11 +34,6 @@ MOST_DOUBT = 1.5  # of one discovery, in multiples of the false-discovery rate
 
 @dataclass(eq=False)
 class Selections:
-    """Full chains leave tallies. Other users are sampled in small, fixed chunks.
-
-    Either way, an answer does not depend on who else is asked for.
-    """
-
     posterior: Posterior
     labels: Labels
     source: str  # "gibbs", or "guide"
@@ -51,9 +41,24 @@ class Selections:
     epsilon: float  # in the response's units
     _summaries: dict[int, summary.Summary] = field(default_factory=dict)  # by user
 
-    def __post_init__(self) -> None:
-        if not self.posterior.model.samples_users:
-            self.source = "guide"
+    @cached_property
+    def _maker(self) -> summary.Summaries:
+        epsilon = self.epsilon / self.labels.spread
+        return summary.Summaries(self.posterior, self.source == "guide", self.sweeps, epsilon)
+
+    @property
+    def judged(self) -> bool:
+        """Whether its tables have Monte Carlo errors."""
+        return self._maker.method is not summary.by_guide
+
+    @property
+    def sampled(self) -> bool:
+        """Whether its probabilities come from Gibbs chains."""
+        return self.judged and (self.posterior.members > 1 or not self.posterior.model.sums_out)
+
+    @property
+    def who(self) -> str:
+        return "The sampler's chains" if self.sampled else "The guide's steps"
 
     def carried(self, posterior: Posterior, labels: Labels, moved: Tensor) -> "Selections":
         """For a posterior that differs only in some users."""
@@ -61,11 +66,6 @@ class Selections:
         for user in moved.tolist():
             summaries.pop(user, None)
         return replace(self, posterior=posterior, labels=labels, _summaries=summaries)
-
-    @cached_property
-    def _edges(self) -> Tensor:
-        small = self.source == "gibbs"
-        return user_chunks(self.posterior, summary.SMALL_CHUNK if small else summary.CHUNK)
 
     @cached_property
     def totals(self) -> Totals | PartWorths | None:
@@ -80,47 +80,20 @@ class Selections:
         """Summaries, each with those of `users` for whom it answers."""
         asked, answers = users.unique().tolist(), dict[summary.Summary, list[int]]()
         if fresh := [user for user in asked if user not in self._summaries]:
-            self._summarise(users.new_tensor(fresh))
+            for found in self._maker.of(users.new_tensor(fresh)):
+                for user in found.users.tolist():
+                    self._summaries.setdefault(user, found)
             if complaint := self.complaint():
                 warnings.warn(complaint, stacklevel=4)
         for user in asked:
             answers.setdefault(self._summaries[user], []).append(user)
         return [(users.new_tensor(theirs), found) for found, theirs in answers.items()]
 
-    def _summarise(self, users: Tensor) -> None:
-        posterior, epsilon, tallied = self.posterior, self.epsilon / self.labels.spread, users[:0]
-        usual = self.source == "gibbs" and not self.sweeps and math.isclose(epsilon, NEGLIGIBLE)
-        jobs: list[Callable[[], summary.Summary]] = []
-        if (
-            usual
-            and isinstance(posterior, Draws)
-            and posterior.tallies
-            and posterior.design.features
-        ):
-            tallied, most = posterior.tallies["users"], TALLIED_CELLS // posterior.design.features
-            if len(ready := users[torch.isin(users, tallied)]):
-                parts = ready.split(max(most, 1))
-                jobs += [partial(summary.by_tallies, posterior, part) for part in parts]
-        if len(rest := users[~torch.isin(users, tallied)]):
-            sample = partial(summary.by_gibbs, sweeps=self.sweeps)
-            run = partial(sample if self.source == "gibbs" else summary.by_guide, epsilon=epsilon)
-            posterior = posterior.for_selections if self.source == "gibbs" else posterior
-            for after in torch.searchsorted(self._edges, rest, right=True).unique().tolist():
-                chunk = torch.arange(
-                    *self._edges[after - 1 : after + 1].tolist(), device=rest.device
-                )
-                chunk = chunk[~torch.isin(chunk, tallied)]
-                jobs.append(partial(run, posterior, chunk))
-        with side_by_side(len(jobs)) as each:
-            for found in each(lambda job: torch.inference_mode()(job)(), jobs):
-                for user in found.users.tolist():
-                    self._summaries.setdefault(user, found)
-
     @property
     def failed(self) -> float:
         """Of the cells sampled so far that have enough rows, the share that have not converged."""
         parts = set(self._summaries.copy().values())  # another thread may be adding to them
-        counts = [part.failures for part in parts if self.source == "gibbs"]
+        counts = [part.failures for part in parts if self.judged]
         return sum(failed for failed, _ in counts) / max(sum(cells for _, cells in counts), 1)
 
     def complaint(self) -> str | None:
@@ -130,8 +103,8 @@ class Selections:
         if self.posterior.members > 1:
             advice = "fit with a larger `sweeps=`"
         return (
-            f"The sampler's chains disagree on {self.failed:.0%} of selections, which are false in "
-            f"the column converged and starred in pictures. For longer chains, {advice}."
+            f"{self.who} disagree on {self.failed:.0%} of selections, which are false in "
+            f"the column converged and starred in pictures. For a longer run, {advice}."
         )
 
     def columns(self, users: Tensor, order: int) -> dict[str, Tensor]:
@@ -183,7 +156,7 @@ class Selections:
         if order == 1 and self.labels.units is not None:
             frame["unit"] = self.labels.units[(keys % size).cpu().numpy()]
             frame[TOTALS] = frame[TOTALS].div(frame["unit"], axis=0)
-        frame.attrs = {"source": self.source, "epsilon": self.epsilon}
+        frame.attrs = {"source": "gibbs" if self.sampled else "guide", "epsilon": self.epsilon}
         return frame
 
     def _among(

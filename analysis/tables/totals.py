@@ -14,7 +14,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from bpfis.inference.mcmc.tally import INTERVAL_Z, Columns
+from bpfis.inference.columns import INTERVAL_Z, Columns
 from bpfis.inference.posterior import Posterior
 from bpfis.model.sparse.batch import CELLS, SETS, Batch, make_batch
 from bpfis.model.sparse.design import Observations
@@ -32,7 +32,7 @@ class Totals:
     @torch.no_grad()
     def __init__(self, posterior: Posterior) -> None:
         self.posterior, system = posterior, posterior.system
-        self.draws = posterior.numbers if posterior.members > 1 else [*range(GUIDE_DRAWS)]
+        self.draws = posterior.spread(GUIDE_DRAWS)
         # After the draws, which give the spread, come the means of every sweep, if there are any.
         count, extra = (
             len(self.draws),

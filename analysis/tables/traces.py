@@ -14,6 +14,7 @@ from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.users import arrive, draws_for_chains, evidence_rows, users_chain
 from bpfis.inference.nesting import nested
 from bpfis.inference.posterior import Draws, Posterior
+from bpfis.inference.structured.program import drawn_users
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
 from bpfis.model.rng import bernoulli, categorical, generator_for, normal
@@ -35,7 +36,9 @@ class Tracer:
         design, model = posterior.design, posterior.model
         self.posterior, self.users, self.priors = posterior, users, model.priors
         # The sampler gives pooled pairs their coins back.
-        self.system = (model.with_coins() if model.samples_users else model).system
+        self.system = (
+            model.with_coins() if model.samples_users or model.sums_out else model
+        ).system
         self.likelihood = self.system.likelihood
         self.rng = generator_for(users.device, posterior.seed, int(users[0]), 0, 1)
         self.rows = rows = evidence_rows(posterior, users)
@@ -100,6 +103,18 @@ class Tracer:
             each.append(seen | nested(acceptance=logged.acceptance))
         return {name: torch.stack([x[name].T for x in each]).cpu().numpy() for name in each[0]}
 
+    def by_steps(self, count: int, draws: int) -> Trace:
+        """Draws of the structured guide. Each chain has fitted it to the users afresh."""
+        users, each = self.rows.user.unique_consecutive(), []
+        for number in range(count):
+            drawn = drawn_users(self.posterior, users, draws, number)
+            parts = (
+                drawn.draws(self.keys, drawn.numbers[n : n + PRIOR_WIDTH])
+                for n in range(0, draws, PRIOR_WIDTH)
+            )
+            each.append(self._one_chain(parts, draws))
+        return {name: np.concatenate([x[name] for x in each]) for name in each[0]}
+
     def by_guide(self, draws: int) -> Trace:
         """One chain of independent draws, of the shared weights too."""
         each = range(0, draws, PRIOR_WIDTH)
@@ -134,8 +149,10 @@ class Tracer:
         return values
 
     def _one_chain(self, parts: Iterable[Values], draws: int) -> Trace:
-        trace = _stacked([self._observe(one, self.system.score(self.batch, one)) for one in parts])
-        return {name: np.concatenate(part)[None, :draws] for name, part in trace.items()}
+        seen = [self._observe(one, self.system.score(self.batch, one)) for one in parts]
+        return {
+            n: torch.cat([x[n] for x in seen], 1).T[None, :draws].cpu().numpy() for n in seen[0]
+        }
 
     def _observe(self, values: Values, score: Tensor, pairs: Tensor | None = None) -> Values:
         """`pairs` are as in `Logged`, for values that lack the pairs' cells."""

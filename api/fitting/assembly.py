@@ -181,8 +181,7 @@ def empty_guide(
     rates = _pi1(settings, encoding, tensorizer)
     if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):
         rates = [TYPICAL_ATTENDANCE if design.attributes else TYPICAL_RATE]
-        # One rating says so little of a gate that mean-field shrinks learned rates to a tenth.
-        if groups == 1 and (settings.refine or system.likelihood.chooses):
+        if groups == 1:
             learn_rates = learn_rates or "gates"
     pi1 = torch.tensor(rates, device=design.device)
     priors = Priors(design, pi1, settings.pi2, learn_rates, groups, settings.pair_rate, **stored)

@@ -1,15 +1,18 @@
 """Which device a fit runs on, and which GPU each worker takes."""
 
+import logging
 import os
 
 import torch
 
 from bpfis.model.process import TURN
 
+_log = logging.getLogger("bpfis")
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and _gpu_works() else "cpu"
     if str(name).partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"device is {name!r}; it must be auto, cpu or cuda")
     try:
@@ -19,6 +22,17 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {name!r}, but PyTorch finds no such GPU; use cpu or auto")
     return device
+
+
+def _gpu_works() -> bool:
+    """PyTorch lists a card for which it has no kernels, and fails only when one is wanted."""
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0]
+        _log.warning(f"PyTorch cannot run on this machine's GPU ({cause}), so the CPU is used.")
+        return False
+    return True
 
 
 def readied(device: torch.device) -> torch.device:

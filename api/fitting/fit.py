@@ -17,8 +17,8 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.history.history import History
+from bpfis.inference.columns import NEGLIGIBLE
 from bpfis.inference.mcmc.log import Log
-from bpfis.inference.mcmc.tally import NEGLIGIBLE
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -40,6 +40,7 @@ class Fit:
     whole: bool = True  # False for a copy for serving, whose rows have no responses
     # Its chains' sweeps, if they were logged. They hold for no fit that follows from this one.
     logs: list[Log] = field(default_factory=list, init=False)
+    starts: list[Posterior] = field(default_factory=list, init=False)  # likewise, their guide
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -95,6 +96,13 @@ class Fit:
     @property
     def choosing(self) -> History | None:
         return None if self.likelihood.chooses else self.history
+
+    @property
+    def tables_follow_scores(self) -> bool:
+        """Not after mean-field SVI, whose own probabilities are too rough for tables."""
+        settings = self.settings  # an older file's guide is mean-field, and was tempered
+        structured = settings.structured(self.posterior.system) and settings.kl_weight == 1
+        return bool(settings.refine) or structured
 
     @property
     def repeats(self) -> bool:

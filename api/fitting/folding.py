@@ -32,11 +32,7 @@ def with_rows(
     fit.require_whole("fold_in")
     grown, new = with_data(fit, rows, item_features, user_features)
     users = new.user.unique()
-    slight = _slight(fit, grown, users)
-    posterior = with_users(grown, users[~slight])
-    if slight.any():
-        with torch.inference_mode():
-            posterior = fold_in.by_gibbs(posterior, users[slight], new.of_users(users[slight]))
+    posterior = with_users(grown, users[~_slight(fit, grown, users)])
     if _redescribed(fit.encoding, grown.encoding):
         return replace(grown, posterior=posterior.untallied())
     grown = replace(grown, posterior=posterior)
@@ -48,9 +44,7 @@ def _slight(before: Fit, after: Fit, users: Tensor) -> Tensor:
     """Whether each user has so many rows that reading them all again can wait."""
     old, new = (fit.posterior.rows.index_of(users)[0] for fit in (before, after))
     steps = [(count.clamp_min(1).double().log() / math.log(GROWTH)).floor() for count in (old, new)]
-    model = after.posterior.model
-    able = model.samples_users and model.priors.groups == 1 and not model.design.attributes
-    return (old >= HEAVY) & (steps[0] == steps[1]) & (new > old) & able
+    return (old >= HEAVY) & (steps[0] == steps[1]) & (new > old)
 
 
 def _redescribed(before: Encoding, after: Encoding) -> bool:
@@ -111,18 +105,16 @@ def with_data(
 
 def with_users(fit: Fit, users: Tensor) -> Posterior:
     """The posterior, with some sorted users fitted to their rows."""
-    posterior, (lengths, index) = fit.posterior, fit.posterior.rows.index_of(users)
-    if len(users) and posterior.model.samples_users:
-        parts = lengths.cumsum(0) // fit.encoding.feedback.folded_at_once
-        with torch.inference_mode():
-            for part in users.split(parts.unique_consecutive(return_counts=True)[1].tolist()):
-                posterior = fold_in.by_gibbs(posterior, part)
-    elif len(users):
-        assert isinstance(posterior, Variational)
-        rows, items = posterior.rows.take(index), posterior.design.items
-        training = assembly.training_rows(fit.settings, rows, items)
-        posterior = fold_in.by_svi(posterior, training, planning.steps_of(fit.settings))
-    return posterior
+    posterior = fit.posterior
+    if not len(users):
+        return posterior
+    if posterior.model.sums_out:
+        return fold_in.by_steps(posterior, users)
+    if not isinstance(posterior, Variational):
+        return fold_in.by_gibbs(posterior, users)
+    rows = posterior.rows.take(posterior.rows.index_of(users)[1])
+    training = assembly.training_rows(fit.settings, rows, posterior.design.items)
+    return fold_in.by_svi(posterior, training, planning.steps_of(fit.settings))
 
 
 def _completed(new: Observations, old: Observations) -> Observations:

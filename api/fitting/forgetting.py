@@ -83,7 +83,7 @@ class Renumbering:
 
         if isinstance(old, Draws):
             tables: dict[str, Any] = {"tables": rows(old.tables), "averages": rows(old.averages)}
-            new: Posterior = replace(old, keys=keys, tallies=self._tallies(old.tallies), **tables)
+            new: Posterior = replace(old, keys=keys, **tables)
         else:
             assert isinstance(old, Variational)
             guide = replace(old.fitted, keys=keys, tables=rows(old.fitted.tables))
@@ -96,7 +96,7 @@ class Renumbering:
             hyper["membership"] = hyper["membership"][self.users[: len(hyper["membership"])]]
             if len(hyper["gate/rate"]) == len(self.features):
                 hyper["gate/rate"] = hyper["gate/rate"][self.features]
-        return new.with_hypers(hypers)
+        return replace(new, tallies=self._tallies(old.tallies)).with_hypers(hypers)
 
     def _tallies(self, tallies: dict[str, Tensor]) -> dict[str, Tensor]:
         kept = {"users": self.keys("users", tallies["users"])[0]} if tallies else {}

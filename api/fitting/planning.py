@@ -10,6 +10,7 @@ from torch import Tensor
 from bpfis.data.encoding.feedback import CHOICE_SETS, RATINGS, Feedback
 from bpfis.fitting.assembly import gibbs_needs, system_for
 from bpfis.inference.mcmc.full import DRAWS
+from bpfis.inference.structured.users import SIZE
 from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan
 from bpfis.model.sparse.batch import SETS
@@ -22,6 +23,7 @@ from bpfis.settings import PI1, RATED, Settings
 # A cell is one user's copy of a pair or a triple. The best supported sets stay in the model up to
 # FEW_CELLS in all. So do the first FEW_SETS, up to MOST_CELLS for each worker.
 FEW_SETS, FEW_CELLS, MOST_CELLS = 1_000, 2_000_000, 30_000_000
+HOST_BLOCK, DEVICE_BLOCK = 1 << 15, 1 << 21  # rows
 SAMPLED_ENTRIES = 20_000_000  # of rows with a context, whose sets are counted
 # What chains need, as measured by benchmarks/scale.py: bytes for each row, for each entry of a set
 # in a row, and for each chain's copy of a cell. They may have this share of the machine's memory.
@@ -43,9 +45,7 @@ def resolved(
         interaction is not None or asked.preset or asked.share_selections
     )
     defaults = {"history": lists, "slab": "personal" if plain else "embedding"} | feedback.defaults
-    if asked.preset:
-        defaults |= {"kl_weight": 0.0, "learning_rate": 0.1}
-    elif stars:
+    if stars and not asked.preset:
         defaults["likelihood"] = "ordinal"
     settings = _filled(asked, defaults)
     if settings.slab not in ("personal", "attendance"):  # which learn it unless it is given
@@ -81,7 +81,7 @@ def sized(
     """The rest of the plan. The size never changes the slab or the priors."""
     count, users = (team.holders.total(size) for size in (len(rows), design.users))
     own_weights = any(x.order > 1 and not x.multiplies for x in system.lookups)
-    kept, notes, entries, cells = dict[int, Tensor](), list[str](), 0.0, 0.0
+    kept, notes, entries, cells, listed = dict[int, Tensor](), list[str](), 0.0, 0.0, 0.0
     for order in () if settings.preset else (1, *system.orders):
         keys, support = _supports(design, rows, order, team)
         # Under the softmax every user meets the whole catalogue.
@@ -95,6 +95,7 @@ def sized(
                 "in the model. `pairs='exact'` keeps them all, for more time and memory."
             )
             support, each = support[fits], each[fits]
+        listed += float(each.sum())
         if order == 1 or system.selects or system.listed_orders or len(system.orders) > 1:
             entries, cells = entries + float(support.sum()), cells + float(each.sum())
 
@@ -110,22 +111,28 @@ def sized(
         if team.size == 1 and not settings.refine:
             notes.append(
                 f"Gibbs chains would need about {needed / 1e9:.0f} GB of this machine's "
-                f"{memory / 1e9:.0f}, so the fit is by SVI alone. Its probabilities are "
-                "less true."
+                f"{memory / 1e9:.0f}, so the fit is by SVI alone. "
             )
-    # Before chains, SVI only has to find them a start, and under some slabs their groups.
-    start = 20 if (settings.groups or settings.segments) and not system.tastes else 5
-    pools = not own_weights and system.coin_orders and not settings.refine
-    defaults = {
-        "epochs": start if settings.refine else feedback.epochs,
-        "pairs": "pooled" if pools and cells > MOST_CELLS * team.size else "exact",
-        # The same on every device: fewer steps in an epoch would cost accuracy.
-        "batch_size": min(max(count // 5, 2048), feedback.most_in_batch),
-    }
     if settings.refine:  # chains draw every coin
         settings = replace(settings, pairs="auto")
-    if kept:
-        del defaults["pairs"]
+    pools = not own_weights and not (settings.refine and system.coin_orders)
+    if not kept:
+        too_many = pools and listed > MOST_CELLS * team.size
+        settings = _filled(settings, {"pairs": "pooled" if too_many else "exact"})
+    if settings.structured(system):
+        # An epoch is one step whatever its blocks are, so they only have to suit the device.
+        size = HOST_BLOCK if design.device.type == "cpu" else DEVICE_BLOCK
+        defaults: dict[str, Any] = {"learning_rate": SIZE, "batch_size": size}
+        settings = replace(settings, kl_weight=1.0)
+    else:
+        defaults = {"learning_rate": 0.1, "kl_weight": 0.0} if settings.preset else {}
+        defaults = {
+            "learning_rate": 0.25,
+            "kl_weight": feedback.kl_weight,
+            "epochs": 5 if settings.refine else feedback.epochs,  # chains need only a start
+            # The same on every device: fewer steps in an epoch would cost accuracy.
+            "batch_size": min(max(count // 5, 2048), feedback.most_in_batch),
+        } | defaults
     return Sized(_filled(settings, defaults), kept, notes)
 
 

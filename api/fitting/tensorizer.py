@@ -28,6 +28,9 @@ from bpfis.settings import Settings
 MAX_GATED_IN_ROW = {2: 32, 3: 12}
 MOST_CROSSED = 12  # features of the context that implicit feedback gates
 MOST_SHARE = 0.9  # of the rows, that a category with a gate can be in
+# The prior of a baseline's rate has this share of the users more, all of them off. That settles a
+# tie between two accounts, and gives way to rows that prefer one.
+RELUCTANCE = 0.2
 SECONDS = {"date": 86_400, "time": 3_600}  # effects are for a day, or an hour
 SITTING_SECONDS = (86_400.0, 600.0, 60.0)
 
@@ -49,6 +52,7 @@ class Tensorizer:
     kept_sets: dict[int, torch.Tensor] = field(default_factory=dict)  # as in `Design`
     usual: np.ndarray | None = None  # for choice sets, as in `Attributes`
     crossed: int = 0  # as in `Design`. Those features are always on too, against items' vectors.
+    reluctance: np.ndarray | None = None  # as in `Design`
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
@@ -122,6 +126,7 @@ class Tensorizer:
         ranked = ranked[: 2 * settings.max_gated]  # twins make room for more
         items, context = (_columns(matrix, ranked) for matrix in values)
         gram = team.total(items.T @ diags_array(counts * 1.0) @ items + context.T @ context)
+        gram_codes = ranked
         merged = twins.twins(csr_array(gram), sums[ranked], total, side[ranked])
         merged[:, :2] = ranked[merged[:, :2]]
         ranked = ranked[~np.isin(ranked, merged[:, 0])][: settings.max_gated]
@@ -136,7 +141,16 @@ class Tensorizer:
         gated, merged = ranked[:count], merged[np.isin(merged[:, 1], ranked[:count])]
         left_out: dict[str, Any] = {"merged": merged, "constant": np.flatnonzero(constant)}
         crossed = int((side[gated] == "context").sum()) * crosses
-        return cls(_in_model_order(encoding, gated), *units, **left_out, crossed=crossed)
+        gated, column = _in_model_order(encoding, gated), _column_codes(encoding)
+        place = pd.Index(gram_codes).get_indexer(gated)
+        usual = twins.baselines(
+            csr_array(gram)[place][:, place], total, np.where(numeric, -1, column)[gated]
+        )
+        users = team.total(len(pd.unique(rows.user)))
+        left_out["reluctance"] = (
+            RELUCTANCE * users * usual.astype(np.float32) if usual.any() else None
+        )
+        return cls(gated, *units, **left_out, crossed=crossed)
 
     def renumbered(self, codes: np.ndarray) -> "Tensorizer":
         """For an encoding in which each feature has another code."""
@@ -225,7 +239,7 @@ class Tensorizer:
 
     def design(self, encoding: Encoding, device: torch.device) -> Design:
         side = self.side(encoding)
-        column = pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
+        column = _column_codes(encoding)
         gated_field = pd.factorize(column[self.gated])[0]
         if self.ids is not None:
             gated_field = np.zeros(len(self.gated) + sum(self.ids), int)
@@ -240,6 +254,9 @@ class Tensorizer:
             elsewhere=self.elsewhere,
             kept_sets=self.kept_sets,
             crossed=self.crossed,
+            reluctance=None
+            if self.reluctance is None
+            else torch.tensor(self.reluctance, device=device),
             attributes=None
             if usual is None
             else attributes.of(encoding, self.gated, usual, device),
@@ -321,6 +338,10 @@ def _units(rows: Rows, team: Team) -> tuple[float, float]:
     spread = float(np.sqrt(team.total(np.square(rows.response - centre).sum()) / count))
     # Ratings that are all equal have no scale of their own.
     return centre, spread if spread > 1e-9 * abs(centre) else 1e-3 * max(abs(centre), 1.0)
+
+
+def _column_codes(encoding: Encoding) -> np.ndarray:
+    return pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
 
 
 def _in_model_order(encoding: Encoding, codes: np.ndarray) -> np.ndarray:

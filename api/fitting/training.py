@@ -19,15 +19,17 @@ from bpfis.history.fitting import fit_history, set_aside
 from bpfis.history.history import History
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.addons.profiles import Profiles
-from bpfis.inference.addons.sampled_rates import with_sampled_rates
 from bpfis.inference.mcmc.full import DRAWS, FullChains
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
+from bpfis.inference.structured.choice_rates import with_learned_rates
+from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Trainer
 from bpfis.inference.validation import Validation
+from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Observations
 from bpfis.model.terms.networks import Attentional, Interaction
 from bpfis.settings import Settings
@@ -52,13 +54,15 @@ class Job:
         if self.progress and self.team.rank == 0:
             print(message, file=sys.stderr)
 
-    def bar(self, name: str, total: int, done: int) -> tqdm:
+    def bar(self, name: str, total: int | None, done: int) -> tqdm:
         quiet = not self.progress or self.team.rank > 0
         interval = 0.2 if sys.stderr.isatty() else 10.0
         return tqdm(desc=name, total=total, initial=done, disable=quiet, mininterval=interval)
 
 
-def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observations, Trainer]:
+def prepare(
+    settings: Settings, job: Job
+) -> tuple[Settings, Tensorizer, Observations, Trainer | StructuredFit]:
     """Everything up to the first step, from resolved settings."""
     (encoding, encoded, _), device = job.data, job.device
     holders = job.team.holders
@@ -81,22 +85,44 @@ def prepare(settings: Settings, job: Job) -> tuple[Settings, Tensorizer, Observa
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, job.interaction)
     _describe(settings, guide, rows, job)
 
-    assert settings.batch_size is not None
+    assert settings.batch_size and settings.learning_rate
+    trainer: Trainer | StructuredFit
+    if settings.structured(guide.model.system):
+        batches = batches_of(guide.model, rows, settings.batch_size, job.team)
+        guide = _started(guide, keys_of(guide.model, batches, job.team), rows, holders)
+        guide.at_priors()
+        course = Course(
+            settings.epochs,
+            settings.seed,
+            True,
+            not settings.refine,
+            min(settings.learning_rate, 1),
+        )
+        trainer = StructuredFit(
+            Variational.of(guide, rows, settings.seed), batches, course, job.team
+        )
+        trainer.validate = _validation(settings, job, tensorizer, guide)
+        return settings, tensorizer, rows, trainer
     training = assembly.training_rows(settings, rows, design.items)
     if settings.history and not encoding.feedback.responds and job.data.validation is None:
         # The history's strength is judged on the rest.
         training = set_aside(rows, settings.seed, encoding.feedback.repeats)[0]
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
-    guide = assembly.over(guide, blocks.keys)
+    guide = _started(guide, blocks.keys, training, holders)
     guide.initialise(settings.seed)
-    if training.response is not None:
-        constant = guide.model.system.likelihood.best_constant(training.response)
-        guide.hyper["offset"] = holders.sum(constant) / holders.size
     trainer = Trainer(guide, blocks, planning.steps_of(settings))
     if (check := _validation(settings, job, tensorizer, guide)) is not None:
         trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
         trainer.margin, trainer.stride = check.margin, check.stride
     return settings, tensorizer, rows, trainer
+
+
+def _started(guide: Guide, keys: Keys, rows: Observations, holders: Team) -> Guide:
+    guide = assembly.over(guide, keys)
+    if rows.response is not None:
+        constant = guide.model.system.likelihood.best_constant(rows.response)
+        guide.hyper["offset"] = holders.sum(constant) / holders.size
+    return guide
 
 
 def train(asked: Settings, settings: Settings, job: Job) -> Fit:
@@ -105,22 +131,30 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     if stage:
         trainer.restore(saved)
         job.say(f"Resuming after epoch {len(trainer.records)}")
-    with job.bar("SVI", trainer.plan.epochs, len(trainer.records)) as bar:
+    with job.bar("SVI", trainer.total, len(trainer.records)) as bar:
         for _ in trainer.epochs():
             if job.checkpoint:
                 job.checkpoint.offer("svi", trainer.state)
             bar.update()
-    trainer.collect()
+        bar.total = bar.n
     curves = _curves(trainer, settings, tensorizer, job.team.holders.total(len(rows)))
-
-    guide = with_cold_items(trainer.guide, trainer.guide.model.design.item_counts(rows))
-    posterior: Posterior = with_sampled_rates(
-        Variational.of(guide, rows, settings.seed), len(trainer.records), job.team.holders
+    check = _validation(settings, job, tensorizer, trainer.guide)
+    posterior: Posterior
+    if isinstance(trainer, StructuredFit):
+        settings, posterior = replace(settings, epochs=len(curves)), trainer.posterior()
+    else:
+        guide = trainer.guide.collected(job.team)
+        guide = with_cold_items(guide, guide.model.design.item_counts(rows))
+        posterior = Variational.of(guide, rows, settings.seed)
+        posterior = with_learned_rates(posterior, len(curves), job.team.holders)
+        del guide
+    slow = bool(trainer.guide.modules())
+    # A study reports on the guide that its chains start from, where that was fitted to the end.
+    starts = [posterior] * bool(
+        job.traced and settings.refine and isinstance(trainer, StructuredFit)
     )
-    check, slow = _validation(settings, job, tensorizer, guide), bool(guide.modules())
-    trainer.optimizer.moments.clear()  # chains on large data need the room
     of_svi = trainer.state() if job.checkpoint else {}
-    del trainer, guide
+    del trainer  # chains on large data need the room
     logs = []
     if settings.refine:
         chains = FullChains(posterior, settings.chains, settings.sweeps, job.traced)
@@ -144,6 +178,7 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, history, curves)
     fit.logs.extend(logs)
+    fit.starts.extend(starts)
     # Tables of selections flag their own cells, and warn when they are asked for.
     if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
         job.say(fit.method(advise=False)[1])
@@ -202,7 +237,9 @@ def _validation(
     return Validation(rows, likelihood, job.team, bool(guide.modules()))
 
 
-def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) -> pd.DataFrame:
+def _curves(
+    trainer: Trainer | StructuredFit, settings: Settings, units: Tensorizer, rows: int
+) -> pd.DataFrame:
     curves = pd.DataFrame(trainer.records, columns=["elbo", "validation", "temperature"])
     curves.insert(0, "epoch", range(1, len(curves) + 1))
     likelihood = settings.own("likelihood")
@@ -212,7 +249,8 @@ def _curves(trainer: Trainer, settings: Settings, units: Tensorizer, rows: int) 
     else:
         likelihood = trainer.guide.model.system.likelihood
         curves["validation"] = likelihood.loss_in_units(curves["validation"], units.spread)
-    curves.attrs = {"metric": likelihood.metric, "best_epoch": trainer.best_epoch}
+    kept = trainer.best_epoch if isinstance(trainer, Trainer) else len(curves)
+    curves.attrs = {"metric": likelihood.metric, "best_epoch": kept}
     return curves
 
 

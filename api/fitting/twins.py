@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 # Two features are one when the square of their correlation over the rows reaches this.
 ALIKE = 0.99
+COVERED = 0.9  # the share of rows from which a column counts as having a value in all
 
 
 def constant(sums: np.ndarray, squares: np.ndarray, rows: int) -> np.ndarray:
@@ -31,3 +32,17 @@ def twins(gram: csr_array, sums: np.ndarray, rows: int, side: np.ndarray) -> np.
         found += [(other, one, np.sign(covariance[other])) for other in np.flatnonzero(alike)]
         free &= ~alike
     return np.array(found, np.int64).reshape(-1, 3)
+
+
+def baselines(gram: csr_array, rows: int, column: np.ndarray) -> np.ndarray:
+    """Marks the commonest value of each column that has one value in nearly every row.
+
+    A taste for that value is also a taste against all the others, so chains would settle on either
+    account. `column` is each feature's, or −1 for a number.
+    """
+    counts, found = gram.diagonal(), np.zeros(len(column), bool)
+    for members in (np.flatnonzero(column == one) for one in np.unique(column[column >= 0])):
+        apart = np.isclose(gram[members][:, members].sum(), counts[members].sum())
+        if apart and len(members) > 1 and counts[members].sum() >= COVERED * rows:
+            found[members[counts[members].argmax()]] = True
+    return found

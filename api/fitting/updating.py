@@ -49,8 +49,10 @@ def updated(
         posterior = update.reprofiled(posterior, design)
     curves = fit.curves.copy()
     curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1
-    if isinstance(posterior, Variational):
-        assert settings.batch_size is not None
+    assert settings.batch_size is not None
+    if isinstance(posterior, Variational) and settings.structured(posterior.system):
+        posterior = update.by_steps(posterior, settings.batch_size, share)
+    elif isinstance(posterior, Variational):
         every = assembly.training_rows(settings, posterior.rows, posterior.design.items)
         items = (counts["item"] > GROWN * before["item"]).nonzero()[:, 0]
         plan = planning.steps_of(settings)

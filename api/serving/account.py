@@ -44,7 +44,7 @@ def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFram
     own = terms[terms["kind"].isin(KINDS.values()) & terms["population"].notna()]
     own = own.assign(contribution=own["contribution"] - own["population"])
     own = own.drop(columns="population")
-    if not fit.settings.refine:  # scores are then from the guide, and probabilities are not
+    if not fit.tables_follow_scores:
         own = own.assign(probability=np.nan)
 
     panel, reference = chances.panel(fit, PANEL), spaced(fit.posterior.rows.item, REFERENCE)

@@ -35,7 +35,7 @@ def part_worths(fit: Fit, users: Any, price: str | None, level: float) -> pd.Dat
         )
         paid[:, place] = torch.nan
         ends = dict(zip(("wtp_lower", "wtp_upper"), interval(paid, level), strict=True))
-        columns |= {"wtp": paid.median(-1).values} | ends
+        columns |= {"wtp": paid.sort(-1).values[..., (paid.shape[-1] - 1) // 2]} | ends
     return _table(
         fit, codes, {"attribute": _attributes(fit), "feature": fit.labels.features}, columns
     )

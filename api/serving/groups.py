@@ -34,7 +34,7 @@ def membership(fit: Fit, users: Tensor) -> pd.DataFrame:
 
 def rates(fit: Fit) -> pd.DataFrame:
     """Where a group shares one set of selections, its rate is that selection's probability."""
-    groups, posterior, features = names(fit), fit.posterior.for_selections, fit.labels.features
+    groups, posterior, features = names(fit), fit.posterior, fit.labels.features
     design, shape = posterior.design, (len(groups), len(features))
     hypers, priors = posterior.hypers, posterior.model.priors
     if design.owner is not None:

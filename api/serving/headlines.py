@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bpfis.fitting.fit import Fit
-from bpfis.inference.mcmc.tally import NEGLIGIBLE
+from bpfis.inference.columns import NEGLIGIBLE
 from bpfis.inference.scoring import row_scores
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take

@@ -21,7 +21,7 @@ from bpfis.serving.predictions import in_context
 from bpfis.serving.selections import inclusion, pairs_or_none
 
 # The report samples at most this many chunks, users and (user, feature) cells.
-CHUNKS, USERS, CELLS = 12, 1000, 100_000
+CHUNKS, USERS, CELLS = 12, 2000, 100_000
 SETS_JUDGED = 3000  # of each order, for the population
 Health = list[tuple[str, str]]
 
@@ -60,7 +60,7 @@ def report_data(fit: Fit, users: Any = None, unlisted: pd.DataFrame | None = Non
         population=pd.concat(map(partial(_population, fit), tables, tables.values())),
         selects=fit.posterior.system.selects,
         liked=least_liked(fit) if fit.choosing else None,
-        by_guide=not fit.settings.refine and fit.selections().source == "gibbs",
+        by_guide=fit.selections().judged and not fit.tables_follow_scores,
         held_out=unlisted is not None,
         recommendations=lists,
         explanations=terms,
@@ -132,23 +132,29 @@ def health(fit: Fit, warned: Iterable[str] = (), supported: bool = True) -> Heal
 
     if curves["validation"].isna().all():
         note(False, "The fit had no validation rows, so nothing checked for overfitting.")
+    elif curves.attrs["best_epoch"] == len(curves):
+        last = curves["validation"].dropna().iloc[-1]
+        note(
+            True,
+            f"SVI ran {len(curves)} epochs, to validation {curves.attrs['metric']} of {last:.4g}.",
+        )
     else:
         best = f"epoch {curves.attrs['best_epoch']} of {len(curves)}"
         note(True, f"Validation {curves.attrs['metric']} was best at {best}, which was kept.")
     settled, method = fit.method()
     note(settled, method)
     complaint = selections.complaint()
-    if selections.source == "guide":
+    if not selections.judged:
         note(
             False,
-            "The sampler does not cover this model, so these are the guide's probabilities,",
+            "This model's weights cannot be summed out, so these are mean-field probabilities,",
             "which can be overconfident.",
         )
     elif complaint:
         note(False, complaint)
     else:
         share = f"{1 - selections.failed:.1%} of selections"
-        note(True, f"The sampler's chains agree on {share}; any others are starred.")
+        note(True, f"{selections.who} agree on {share}; any others are starred.")
     if settings.refine:
         note(True, "The shared weights were sampled too, so their uncertainty is included.")
     elif settings.kl_weight != 1:
@@ -173,7 +179,7 @@ def health(fit: Fit, warned: Iterable[str] = (), supported: bool = True) -> Heal
     # A sampler's complaint is repeated as it covers more users, and the last stands above.
     told = tuple(text.partition(" on ")[0][:40] for level, text in notes if level == "warning")
     warnings = [("warning", text) for text in dict.fromkeys(warned) if not text.startswith(told)]
-    rough = warnings or selections.source == "guide" or complaint or not settled
+    rough = warnings or not selections.judged or complaint or not settled
     verdict = "Predictions and lists, as far as held-out rows bear them out. "
     if not supported:
         verdict += "Not what matters to any one user: the conclusion at the top says why."

@@ -23,7 +23,7 @@ from bpfis.inference.nesting import nested, under
 from bpfis.inference.svi.team import Team, exchanging
 from bpfis.storage import archive
 
-VERSION = 5
+VERSION = 6
 LATEST, TURNS = "latest", ("turn-0", "turn-1")
 # At most one write in this many seconds, and at most a twentieth of the time spent writing.
 INTERVAL, PATIENCE = 1.0, 20

@@ -25,11 +25,12 @@ from bpfis.isolation import out_of_memory
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
-from bpfis.storage import archive, shards, version1, version2
+from bpfis.storage import archive, shards, version1, version2, version3
 
-VERSION = 3
+VERSION = 4
 SCALES = ("levels", "shares", "sittings")
 FEATURES = ("gated", "merged", "constant")
+OPTIONAL = ("usual", "reluctance")
 Arrays = dict[str, np.ndarray]
 
 
@@ -58,9 +59,8 @@ def save(fit: Fit, path: archive.Path) -> None:
     tensors |= nested(rated_sets={str(order): keys for order, keys in priors.sets.items()})
     tensors |= nested(kept_sets={str(order): keys for order, keys in tensorizer.kept_sets.items()})
     if isinstance(posterior, Draws):
-        tensors |= nested(averages=posterior.averages, tallies=posterior.tallies)
-    elif isinstance(posterior, Variational):
-        tensors["sampled_rates"] = posterior.sampled_rates
+        tensors |= nested(averages=posterior.averages)
+    tensors |= nested(tallies=posterior.tallies)
     if tensorizer.profiles:
         tensors |= nested(profiles=vars(tensorizer.profiles))
     if history := fit.history:
@@ -90,7 +90,7 @@ def save(fit: Fit, path: archive.Path) -> None:
     }
     path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
     arrays |= {name: getattr(tensorizer, name) for name in FEATURES}
-    arrays |= {} if tensorizer.usual is None else {"usual": tensorizer.usual}
+    arrays |= {name: x for name in OPTIONAL if (x := getattr(tensorizer, name)) is not None}
     archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
 
 
@@ -114,6 +114,8 @@ def load(path: archive.Path, device: str, **parts: Any) -> Fit:
             meta, arrays = version1.upgraded(meta, arrays)
         if meta["version"] <= 2:
             meta, arrays = version2.upgraded(meta, arrays)
+        if meta["version"] <= 3:
+            meta, arrays = version3.upgraded(meta, arrays)
         given = _own(**parts)
         for name, wanted in meta["own"].items():
             # A module is checked by its parameters instead, which come from the file.
@@ -150,9 +152,10 @@ def _rebuilt(
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
     profiles = Profiles(**tensors("profiles")) if under("profiles", arrays) else None
     scales |= meta["units"] | {name: arrays[name] for name in FEATURES}
+    scales |= {name: arrays.get(name) for name in OPTIONAL}
     scales["crossed"] = meta.get("crossed", 0)
     scales["kept_sets"] = {int(order): keys for order, keys in tensors("kept_sets").items()}
-    tensorizer = Tensorizer(ids=ids, profiles=profiles, usual=arrays.get("usual"), **scales)
+    tensorizer = Tensorizer(ids=ids, profiles=profiles, **scales)
     if encoding.shard:
         tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
     design, columns = tensorizer.design(encoding, device), tensors("rows")
@@ -173,15 +176,11 @@ def _rebuilt(
         for name in {name for state in states for name in guide.hyper.keys() - state.keys()}:
             raise KeyError(name)
         posterior = Draws.of(guide.model, guide.keys, rows, settings.seed, states, settings.chains)
-        posterior = replace(posterior, averages=tensors("averages"), tallies=tensors("tallies"))
+        posterior = replace(posterior, averages=tensors("averages"))
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
-        if "sampled_rates" in arrays:
-            rates = torch.from_numpy(arrays["sampled_rates"]).to(device)
-            if rates.shape != guide.hyper["gate/rate"].shape or not rates.logit().isfinite().all():
-                raise ValueError("its features' rates are damaged")
-            posterior = replace(posterior, sampled_rates=rates)
+    posterior = replace(posterior, tallies=tensors("tallies"))
     history = None
     if meta["history"] is not None:
         items = tensors("ease")["items"]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from bpfis.inference.columns import MOST_ERROR
 from bpfis.inference.mcmc.averages import Average, error
-from bpfis.inference.mcmc.tally import MOST_ERROR
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.design import set_members
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from bpfis.analysis import metrics
 from bpfis.analysis.baselines import PooledLogit, popularity, tuned_biases
@@ -14,6 +15,9 @@ from bpfis.data.encoding import Rows
 from bpfis.data.splits import Split
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_job, job_for
+from bpfis.inference.mcmc.record import WELL_OBSERVED
+from bpfis.inference.nesting import under
+from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import row_scores
 from bpfis.serving import offers, predictions
 from bpfis.serving.chances import least_liked
@@ -44,9 +48,23 @@ def results(fit: Fit, material: Material) -> Results:
     if fit.tensorizer.sittings:
         untimed = replace(material.test, time=None)
         found["test"]["untimed_rmse"] = _of_responses(fit, untimed)["rmse"]
+    for start in fit.starts:
+        found["guide"] = _of_guide(fit, start, material)
     if (settings := _everything_selected(fit)) is not None:
         dense = fit_job(settings, job_for(settings, material.data, fit.interaction))
         found["everything_selected"] = accuracy(dense, material)
+    return found
+
+
+def _of_guide(fit: Fit, start: Posterior, material: Material) -> dict[str, float]:
+    """Of the guide that the chains started from; and its probabilities' correlation with theirs."""
+    found = accuracy(replace(fit, posterior=start, history=None), material)
+    if cells := under("1", fit.posterior.tallies):
+        judged = cells["rows"] >= WELL_OBSERVED
+        guide = start.stacked_means({"cells": cells["key"]})["gate"][:, 0]
+        both = torch.stack([guide, cells["probability"].float()])[:, judged]
+        if judged.sum() > 2 and both.std(1).all():
+            found["correlation"] = float(both.corrcoef()[0, 1])
     return found
 
 
@@ -54,6 +72,7 @@ def in_words(found: Results, fit: Fit) -> dict[str, str]:
     """A line for each system, by its label."""
     labels = {
         "test": fit.settings.model,
+        "guide": "its guide alone",
         "everything_selected": "everything selected",
         "baseline": "biases only" if fit.encoding.feedback.responds else "popularity",
     }
@@ -62,6 +81,7 @@ def in_words(found: Results, fit: Fit) -> dict[str, str]:
     names |= {"log_probability": "test log probability", "hit_rate": "hit rate"}
     names |= {"hr@10": "HR@10 among 100", "full_ndcg@10": "full NDCG@10"}
     names["untimed_rmse"] = "or without the test rows' times"
+    names["correlation"] = "probabilities' correlation with the chains'"
     lines = {
         label: ", ".join(f"{names[m]} {v:.4f}" for m, v in found[key].items() if m in names)
         for key, label in labels.items()

@@ -147,11 +147,11 @@ def _selected(fit: Fit) -> dict[str, float]:
     for name, order in (("features_on", 1), ("pairs_on", 2)):
         table = inclusion(fit, users, order)
         found[name] = table.loc[table["rows"] > 0, "probability"].sum() / len(users)
-    quantiles = [np.nan] * 3
-    if "pi2" in rates.attrs and posterior.model.samples_users and found["pairs_on"]:
+    quantiles, model = [np.nan] * 3, posterior.model
+    if "pi2" in rates.attrs and (model.sums_out or model.samples_users) and found["pairs_on"]:
         first = torch.arange(int(user_chunks(posterior, 4 * summary.CHUNK)[1]), device=fit.device)
-        with torch.inference_mode():
-            below = pair_rates.coin_rate(posterior.for_selections, first).cpu().numpy().cumsum()
+        with torch.no_grad():
+            below = pair_rates.coin_rate(posterior, first).cpu().numpy().cumsum()
         quantiles = pair_rates.RATE_GRID.numpy()[np.searchsorted(below, [0.5, 0.05, 0.95])].tolist()
     return found | dict(zip(("pi2_median", "pi2_low", "pi2_high"), quantiles, strict=True))
 
@@ -159,9 +159,9 @@ def _selected(fit: Fit) -> dict[str, float]:
 def _by_parents(fit: Fit) -> dict[str, float]:
     """The median and a 90% interval of each share of `on_by_parents`."""
     posterior, shares = fit.posterior, torch.full((3, 1), torch.nan)
-    if posterior.system.selects and posterior.system.orders and posterior.model.samples_users:
-        with torch.inference_mode():
-            shares = pair_rates.on_by_parents(posterior.for_selections).cpu()
+    if posterior.system.selects and posterior.system.orders and posterior.model.users_apart:
+        with torch.no_grad():
+            shares = pair_rates.on_by_parents(posterior).cpu()
     found = shares.nanquantile(torch.tensor([0.5, 0.05, 0.95]), 1).T.flatten().tolist()
     names = (f"{name}{end}" for name in BY_PARENTS for end in ("", "_low", "_high"))
     return dict(zip(names, found, strict=True))

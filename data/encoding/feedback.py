@@ -30,16 +30,12 @@ class Feedback:
     # The share of validation rows that can be training rows too, without being copies of them.
     overlap: ClassVar[float] = 0.0
     metric: ClassVar[str]  # of held-out rows
-    # Settings, chosen on validation data and the same for every data set. The last two are for SVI.
-    defaults: ClassVar[dict[str, Any]] = {
-        "k": 16,
-        "learning_rate": 0.25,
-        "kl_weight": 0.8,
-        "max_gated": 1000,
-    }
+    # Settings, chosen on validation data and the same for every data set.
+    defaults: ClassVar[dict[str, Any]] = {"k": 16, "max_gated": 1000}
+    # Those of mean-field SVI.
+    kl_weight: ClassVar[float] = 0.8
     epochs: ClassVar[int] = 60
     most_in_batch: ClassVar[int] = 1 << 15
-    folded_at_once: ClassVar[int] = 20_000  # rows, which bounds the sampler's memory
 
     def check(self, read: "Interactions") -> None:
         """Refuse a response that it cannot hold."""
@@ -118,11 +114,10 @@ class Implicit(Feedback):
     responds, metric = False, "ranking"
     defaults: ClassVar = Feedback.defaults | {
         "k": 64,
-        "kl_weight": 0.5,
         "max_gated": 48,
         "likelihood": "softmax",
     }
-    epochs, most_in_batch, folded_at_once = 20, 1 << 13, 1_000  # a choice brings its alternatives
+    kl_weight, epochs, most_in_batch = 0.5, 20, 1 << 13
 
     def totalled(self, rows: Rows) -> Rows:
         """Each has the latest of its repeats' times, and the sum of their weights."""
@@ -165,15 +160,13 @@ class ChoiceSets(Clicks):
     """Each row is an alternative, which was chosen or not. `offers.py` reads them."""
 
     name, label = "sets", "choice sets"
-    in_sets, metric = True, "log_probability"
+    in_sets, metric, kl_weight = True, "log_probability", 1.0
     defaults: ClassVar = Feedback.defaults | {
         "k": 8,
-        "kl_weight": 1.0,
         "max_gated": 64,
         "likelihood": "logit",
         "slab": "attendance",
     }
-    folded_at_once = 2_000  # each has hundreds of draws
 
 
 class Offers(NamedTuple):

@@ -37,10 +37,6 @@ class Kernel(ABC):
     @abstractmethod
     def __call__(self, state: State, step: Step) -> Move: ...
 
-    def approach(self, state: State, step: Step) -> State:
-        """Come near the posterior from far off, where the kernel's own steps would be slow."""
-        return state
-
 
 class Chain:
     """Chains that share a target, side by side. `seed` and a sweep's number fix its draws."""
@@ -74,11 +70,6 @@ class Chain:
         """
         for left in reversed(range(sweeps)):
             self._sweep(True, tempered * FIRST_TEMPERING * left / sweeps)
-
-    def approach(self) -> None:
-        step = Step(generator_for(HOST, *self.seed, -2))
-        for kernel in self.kernels:
-            self.state = kernel.approach(self.state, step)
 
     def _sweep(self, warm_up: bool = False, tempering: float = 0, long: bool = False) -> None:
         step = Step(generator_for(HOST, *self.seed, self.done), self.done, warm_up, tempering, long)

@@ -9,7 +9,6 @@ import torch
 
 from bpfis.inference.devices import HOST, moved
 from bpfis.inference.mcmc.chain import Chain
-from bpfis.inference.mcmc.grouping import first_groups
 from bpfis.inference.mcmc.kernels.noise import ClickWeights
 from bpfis.inference.mcmc.kernels.ordinal import Latent
 from bpfis.inference.mcmc.log import Log
@@ -26,7 +25,7 @@ from bpfis.model.terms.scoring import Values
 
 DRAWS = 20  # kept, from all chains together
 # By default: the sweeps that are left out; those before the first check; and how often they double.
-WARM_UP, FIRST_CHECK, DOUBLINGS = 80, 120, 3
+WARM_UP, FIRST_CHECK, DOUBLINGS = 40, 120, 3
 # Choices are predicted from draws and not from means, so they need more, as far as room allows.
 DRAWS_OF_SETS, SWEEPS_OF_SETS, MOST_NUMBERS = 480, (60, 240), 40_000_000
 ROWS_AT_ONCE = 1_000_000  # between two reports of progress
@@ -74,9 +73,8 @@ class FullChains:
         )
         self.chains, self.records = list[Chain](), [Record(first) for _ in range(count)]
         self.logs = [Log(first, traced) for _ in range(count * Log.suits(first, count * traced))]
-        groups = first_groups(first, start, warm_up)
         for number in range(count):
-            target, values = first.twin(), start.draws(first.batch.keys, [number]) | groups
+            target, values = first.twin(), start.draws(first.batch.keys, [number])
             self.chains.append(
                 Chain(target, of_everything(target), values, (start.seed, 2**32 + number))
             )

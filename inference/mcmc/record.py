@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import torch
 
+from bpfis.inference.columns import (
+    JUDGED_ROWS,
+    NEGLIGIBLE,
+    TOLERATED,
+    add_counts,
+    compact,
+    halved,
+    rows_of,
+)
 from bpfis.inference.errors import Diverged
 from bpfis.inference.mcmc.averages import Average, error, mean
 from bpfis.inference.mcmc.chain import Chain
 from bpfis.inference.mcmc.grouping import GROUPED, renumbering
-from bpfis.inference.mcmc.tally import (
-    JUDGED_ROWS,
-    NEGLIGIBLE,
-    TOLERATED,
-    Tally,
-    add_counts,
-    converged,
-    rows_of,
-    tables_of,
-)
+from bpfis.inference.mcmc.tally import Tally, converged, tables_of
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Draws
@@ -127,11 +127,8 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
     if tallies:
         means |= _selected_means(target, tallies, means)
         tables = tables_of(tallies, system.scope(batch, means))
-        add_counts(tables, batch, None)
-        for order, table in tables.items():
-            del table["total"]
-            found |= nested(**{str(order): {n: _compact(x) for n, x in table.items()}})
-        found["users"] = batch.keys["users"]
+        add_counts(tables, batch)
+        found = compact(tables) | {"users": batch.keys["users"]}
         if target.priors.groups > 1:
             _number_alike(records, [tally.membership for tally in tallies])
             chance = mean(*(tally.membership for tally in tallies))
@@ -142,7 +139,7 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
     del tallies
     draws = Draws.of(target.model, batch.keys, rows, seed, states, len(records))
     means = {} if system.likelihood.in_sets else means  # a choice is not linear in them
-    return replace(draws, averages={name: _compact(x) for name, x in means.items()}, tallies=found)
+    return replace(draws, averages={name: halved(x) for name, x in means.items()}, tallies=found)
 
 
 def _number_alike(records: list[Record], memberships: list[Average]) -> None:
@@ -153,10 +150,6 @@ def _number_alike(records: list[Record], memberships: list[Average]) -> None:
             membership.total = membership.total[..., order]
             for draw in record.draws:
                 draw |= {name: draw[name][..., order] for name in GROUPED}
-
-
-def _compact(x: torch.Tensor) -> torch.Tensor:
-    return x.half() if x.is_floating_point() else x
 
 
 def _selected_means(target: Target, tallies: list[Tally], shared: Values) -> Values:

@@ -1,14 +1,12 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
 from bpfis.inference.mcmc.chain import Kernel
-from bpfis.inference.mcmc.kernels.choices import ChosenTastes, ChosenVectors
 from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
 from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
 from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
 from bpfis.inference.mcmc.kernels.offers.respondents import Respondents
 from bpfis.inference.mcmc.kernels.offers.tables import PairMeans, TableStep
 from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
-from bpfis.inference.mcmc.kernels.own_likelihood import OwnTastes, OwnVectors
 from bpfis.inference.mcmc.kernels.population import Population
 from bpfis.inference.mcmc.kernels.priors import (
     CoinRates,
@@ -23,7 +21,7 @@ from bpfis.inference.mcmc.kernels.sittings import SittingShift
 from bpfis.inference.mcmc.kernels.stretch import Stretch
 from bpfis.inference.mcmc.kernels.taste_scales import TasteScales
 from bpfis.inference.mcmc.kernels.tastes import NormalTastes
-from bpfis.inference.mcmc.kernels.users import UserStep
+from bpfis.inference.mcmc.kernels.users import UserGates
 from bpfis.inference.mcmc.loops.partners import entries_of
 from bpfis.inference.mcmc.target import Target
 from bpfis.model.likelihoods.bernoulli import Bernoulli
@@ -113,39 +111,27 @@ def _augmentation(target: Target) -> list[Kernel]:
 
 
 def _collapses(target: Target) -> bool:
-    return target.likelihood.conjugate and target.system.selects and bool(target.system.tastes)
+    return target.system.selects and bool(target.system.tastes)
 
 
 def _vectors(target: Target) -> list[Kernel]:
     """Users' biases and vectors, and their sittings'."""
-    likelihood, weights, kernels = target.likelihood, target.system.weights, list[Kernel]()
+    weights, kernels = target.system.weights, list[Kernel]()
     if site := weights.get("sitting"):
-        kernels.append(SittingShift(target, period=2))
-        kernels.append(
-            Regression(target, site, site.space, period=2)
-            if likelihood.conjugate
-            else OwnTastes(target, site)
-        )
+        kernels += [SittingShift(target, period=2), Regression(target, site, site.space, period=2)]
     if _collapses(target):
-        return [*kernels, *[GroupSwitch(target)] * (target.priors.groups > 1), UserStep(target)]
-    if likelihood.conjugate:
-        return [*kernels, Regression(target, weights["user"], "users")]
-    return [
-        *kernels,
-        (ChosenVectors if likelihood.chooses else OwnVectors)(target, weights["user"]),
-    ]
+        return [*kernels, *[GroupSwitch(target)] * (target.priors.groups > 1), UserGates(target)]
+    return [*kernels, Regression(target, weights["user"], "users")]
 
 
 def _cells(target: Target, learns: bool) -> list[Kernel]:
     """Selections, own weights and groups."""
-    system, likelihood, kernels = target.system, target.likelihood, list[Kernel]()
+    system, kernels = target.system, list[Kernel]()
     own = {site.space: site for site in system.weights.values()}
     for order in (1, *system.orders):
-        if (site := own.get(CELLS[order])) and likelihood.conjugate:
+        if site := own.get(CELLS[order]):
             period = 1 if order == 1 else 4
             kernels.append(NormalTastes(target, site, learns and bool(site.floor), period=period))
-        elif site:
-            kernels.append((ChosenTastes if likelihood.chooses else OwnTastes)(target, site))
         elif SELECTIONS[order] in system.selections:
             kernels.append(Switches(target, order))
         if order == 1 and target.priors.groups > 1:

@@ -17,13 +17,6 @@ class Grouping(NamedTuple):
     evidence: Tensor  # (cells, chains): what warm-up found the rows to say of each gate
 
 
-class Tuning(NamedTuple):
-    """Of the Langevin step on users' vectors, laid out as its kernel wants."""
-
-    cholesky: Tensor  # of the curvature
-    stride: Tensor
-
-
 @dataclass(frozen=True, eq=False)
 class State:
     values: Values  # the sites and the hyperparameters
@@ -32,7 +25,6 @@ class State:
     row_noise: Tensor | None = None  # what each row's Gamma weight adds to the log of its noise
     working: tuple[Tensor, Tensor] | None = None  # of clicks: a Normal response, and its precision
     grouping: Grouping | None = None
-    tuning: Tuning | None = None
     # Conditionals, as kernels last found them. They have less noise than the draws.
     means: Mapping[Site, Tensor] = field(default_factory=dict)  # a selection's is its probability
     chances: Mapping[int, Tensor] = field(default_factory=dict)  # by order: that a cell is on

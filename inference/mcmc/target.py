@@ -28,8 +28,6 @@ class Target:
         self.batch, self.likelihood = batch, model.system.likelihood
         self._memo: dict[Any, Any] = {}
         self._fixed: dict[Any, Any] = {}
-        # In place of some sites' priors: each key's mean and scale, or its probability.
-        self.instead: dict[str, tuple[Tensor, Tensor]] = {}
 
     def twin(self) -> "Target":
         """The same target, for a chain in another thread."""
@@ -50,8 +48,6 @@ class Target:
     def prior(self, state: State, site: Site) -> tuple[Tensor, Tensor]:
         """The mean and the scale of each row of a table: (keys, chains, width)."""
         name, keys, values = site.name, self.batch.keys[site.space], state.values
-        if name in self.instead:
-            return self.instead[name]
         parts = (f"{name}/loc", f"{name}/scale")
         field = self.once(("fields", name), lambda: self.priors.fields(site, keys))
         if field is not None:
@@ -126,8 +122,6 @@ class Target:
     def rates(self, state: State, name: str) -> Tensor:
         """The prior probability of each of some selections, under its user's present group."""
         keys = self.batch.keys[self.system.sites[name].space]
-        if name in self.instead:
-            return self.instead[name][0]
         if name in USED.values():
             slots = self.once(("slots", name), lambda: self.priors.slot(name, keys).int())
             return take(state.values[f"{name}/rate"], slots)

@@ -11,11 +11,11 @@ from bpfis.inference.mcmc.target import Target
 from bpfis.inference.posterior import Posterior
 from bpfis.model.rng import generator_for
 from bpfis.model.sparse.alternatives import queries_of
-from bpfis.model.sparse.batch import PERSONAL, make_batch
+from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spaced
 
-HELD = 1e-3  # the scale of a prior that keeps a weight where it is
+CATALOGUE_COST = 900  # of a user in a context, whose choices are judged against a catalogue
 
 
 def with_alternatives(posterior: Posterior, rows: Observations) -> Observations:
@@ -43,33 +43,18 @@ def draws_for_chains(posterior: Posterior, chains: int, most: int) -> list[int]:
 
 
 def users_chain(
-    posterior: Posterior,
-    users: Tensor,
-    draws: list[int],
-    every_cell: bool = True,
-    latest: Observations | None = None,
+    posterior: Posterior, users: Tensor, draws: list[int], every_cell: bool = True
 ) -> Chain:
     """On the CPU, a chain for each of `draws`, conditioned on that draw of the shared weights.
 
-    Without `every_cell`, the gates that none of a user's rows touches are left out. With `latest`,
-    only those rows count, and what the posterior says of their users is their prior; `draws` must
-    then take the members in order.
+    Without `every_cell`, the gates that none of a user's rows touches are left out.
     """
-    rows = (
-        evidence_rows(posterior, users) if latest is None else with_alternatives(posterior, latest)
-    )
+    rows = evidence_rows(posterior, users)
     batch = make_batch(
         posterior.design, rows, posterior.system.orders, users if every_cell else None
     )
     target = Target(moved(posterior.model, HOST), moved(batch, HOST))
     values = moved(posterior.draws(batch.keys, draws), HOST)
-    own = {
-        space: batch.keys[space] for space in PERSONAL if space in batch.keys and latest is not None
-    }
-    for name, (mean, sd) in posterior.marginals(own).items():
-        sd = mean.new_zeros(()) if sd is None else sd
-        loc, scale = (moved(x, HOST).expand_as(values[name]) for x in (mean, sd.clamp_min(HELD)))
-        target.instead[name] = loc, scale
     return Chain(target, of_users(target), values, (posterior.seed, int(users[0]), len(draws)))
 
 
@@ -86,9 +71,8 @@ def user_chunks(posterior: Posterior, budget: int) -> Tensor:
     rows, design, system = posterior.rows, posterior.design, posterior.system
     cost = design.entry_counts(rows, system.orders) + system.k // 4
     of_users = cost.new_full((design.users,), design.features + 1).index_add_(0, rows.user, cost)
-    if alternatives := system.likelihood.alternatives(rows):
-        sets = queries_of(rows)[0].user.bincount(minlength=design.users) if rows.side.entries else 1
-        of_users += sets * (alternatives * cost.sum() // max(len(cost), 1))
+    if rows.response is None:
+        of_users = CATALOGUE_COST * queries_of(rows)[0].user.bincount(minlength=design.users) + 1
     chunk = (of_users.cumsum(0) - of_users) // budget
     starts = (chunk.diff(prepend=chunk[:1] - 1) > 0) | (of_users >= budget)
     return pad(starts.nonzero()[:, 0], (0, 1), value=design.users)

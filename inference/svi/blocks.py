@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bpfis.inference.svi.guide import private_spaces
 from bpfis.inference.svi.team import Team
 from bpfis.model.generative import Model
 from bpfis.model.sparse.alternatives import Proposal, choice_sets, count_of, queries_of
 from bpfis.model.sparse.batch import (
-    CELLS,
     Batch,
     Choices,
     GridItems,
@@ -84,7 +84,7 @@ class Blocks:
         self.numbers = list(range(team.rank, self.total, team.size))
         mine = range(len(self.numbers)) if team.sharded else self.numbers
         parts = (rows.between(cuts[run], cuts[run + 1]) for run in mine)
-        self.private = {"users", "sittings", *(CELLS.values() if design.owner is None else ())}
+        self.private = set(private_spaces(design))
         self.keys: Keys = {}
         self.places: list[dict[str, Place]] = [{} for _ in self.numbers]
         if self.chooses:

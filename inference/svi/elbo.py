@@ -38,16 +38,20 @@ class Weights(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return Normal(self.loc, self.scale, validate_args=False).log_prob(value).sum(-1)
 
+    def divergence(self, loc: Tensor, scale: Tensor) -> Tensor:
+        """The KL from a Normal prior."""
+        # A prior that all rows share is repeated for each; one copy is enough to compute with.
+        scale = scale[:1] if scale.stride(0) == 0 else scale
+        spread = ((self.loc - loc).square() + self.scale.square()) * (0.5 / scale.square())
+        return (spread - self.log_scale).sum(-1) + (scale.log() - 0.5).sum(-1)
+
 
 @register_kl(Weights, torch.distributions.Independent)
 def _weights_kl(guide: Weights, prior: torch.distributions.Independent) -> Tensor:
     base = prior.base_dist
     if not isinstance(base, Normal):
         return kl_divergence(Normal(guide.loc, guide.scale, validate_args=False), base).sum(-1)
-    # A prior that all rows share is repeated for each; one copy is enough to compute with.
-    scale = base.scale[:1] if base.scale.stride(0) == 0 else base.scale
-    spread = (guide.loc - base.loc).square() + guide.scale.square()
-    return (spread * (0.5 / scale.square()) - guide.log_scale).sum(-1) + (scale.log() - 0.5).sum(-1)
+    return guide.divergence(base.loc, base.scale)
 
 
 class Estimate(NamedTuple):

@@ -15,8 +15,6 @@ from bpfis.model.sparse.matrix import Sparse, sums_by
 from bpfis.model.terms.scoring import USED, Values
 from bpfis.model.terms.term import Site
 
-CONTEXT_RATE = 0.5
-
 
 def update_scales(guide: Guide, private: set[str], team: Team) -> None:
     """Set each field's prior to the mean and spread of its weights under the guide."""
@@ -70,12 +68,10 @@ def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> 
 
     A `resumed` fit keeps those of pairs' use, since chains may have set them.
     """
-    priors, chooses = guide.model.priors, guide.model.system.likelihood.chooses
+    priors = guide.model.priors
     for name, site in guide.sites.items():
         if site.width or not priors.learns(name) or (name == "gate" and priors.groups > 1):
             continue
-        if name == "gate" and priors.learn_rates == "gates" and not chooses:
-            continue  # the chains that follow learn them
         if resumed and name in USED.values():
             continue
         slots = priors.slots(name)
@@ -87,8 +83,7 @@ def update_rates(guide: Guide, private: set[str], team: Team, resumed: bool) -> 
             sums = (team.sum(sums) if site.space in private else sums).float()
             on, off = priors.rate_posterior(name, *sums)
             rate = on / (on + off)
-        if name == "gate" and slots > 1:  # a context's gate has no evidence but its few pairs'
-            rate[slots - priors.design.crossed :] = CONTEXT_RATE
+        rate = priors.held(name, rate)
         guide.hyper[f"{name}/rate"] = rate[:, None] if name == "gate" else rate
 
 

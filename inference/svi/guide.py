@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.svi.elbo import Weights
+from bpfis.inference.svi.team import Team
 from bpfis.model.generative import Model
 from bpfis.model.priors import logit
 from bpfis.model.rng import generator_for, normal
 from bpfis.model.selection import RelaxedSelection
-from bpfis.model.sparse.batch import Keys
+from bpfis.model.sparse.batch import PERSONAL, Keys
+from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import find, like, take
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
@@ -24,6 +26,14 @@ from bpfis.model.terms.term import Site
 START_EVIDENCE = 4.0
 # By space: where some keys are among the stored ones, and whether they are there at all.
 Places = dict[str, tuple[Tensor, Tensor]]
+# By site: each value's mean, and its standard deviation if it has one: (keys, members, ...). The
+# mean of a selection is its probability.
+Marginals = dict[str, tuple[Tensor, Tensor | None]]
+
+
+def private_spaces(design: Design) -> tuple[str, ...]:
+    """Those in which no two users have a key in common."""
+    return PERSONAL if design.owner is None else ("users", "sittings")
 
 
 def places_of(stored: Keys, keys: Keys) -> Places:
@@ -81,6 +91,13 @@ class Guide:
                 loc = spread * normal(log_scale, rng)
                 self.tables[name] = torch.stack([loc, log_scale - 1.5], 1)
 
+    def at_priors(self) -> None:
+        """Start at the priors' means. Only embeddings are spread, so that their draws differ."""
+        for name, site in self.sites.items():
+            self.tables[name] = self.prior_rows(site, self.keys[site.space])
+            if site.scalar:
+                self.tables[name][:, 1, 0] -= 3
+
     def prior_rows(self, site: Site, keys: Tensor) -> Tensor:
         if not site.width:
             return torch.zeros(len(keys), device=keys.device)
@@ -104,6 +121,28 @@ class Guide:
                 prior = model.priors.rate(name, keys[site.space], self.hyper)
                 parameters[name] = rows[name] + logit(prior)
         return parameters
+
+    def rows_for(self, keys: Keys, marginals: Marginals) -> Values:
+        """The rows of the tables that give some keys these marginals, of one member."""
+        rows = {}
+        for name, (mean, sd) in marginals.items():
+            if sd is None:
+                prior = self.model.priors.rate(name, keys[self.sites[name].space], self.hyper)
+                rows[name] = logit(mean[:, 0]) - logit(prior)
+            else:
+                rows[name] = torch.cat([mean, sd.clamp_min(1e-6).log()], 1)
+        return rows
+
+    def collected(self, team: Team) -> Self:
+        """Where every worker has all the rows, it gets every user, as in an ordinary fit."""
+        if team.size == 1 or team.sharded:
+            return self
+        keys, tables = dict(self.keys), dict(self.tables)
+        for space in (x for x in private_spaces(self.model.design) if x in keys):
+            keys[space], order = team.concatenate(keys[space]).sort()
+            for name in (name for name, site in self.sites.items() if site.space == space):
+                tables[name] = team.concatenate(tables[name])[order]
+        return replace(self, keys=keys, tables=tables)
 
     def probability(self, name: str) -> Tensor:
         """Of each selection that has a row in a table."""

@@ -54,6 +54,16 @@ class Team:
                 distributed.all_reduce(value)
         return value
 
+    def sum_each(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`sum`, of several tensors in one message."""
+        if self.size == 1 or not values:
+            return values
+        total = self.sum(torch.cat([x.flatten() for x in values.values()]))
+        parts = total.split([x.numel() for x in values.values()])
+        return {
+            name: part.view_as(x) for (name, x), part in zip(values.items(), parts, strict=True)
+        }
+
     def concatenate(self, value: Tensor) -> Tensor:
         """Every worker's rows, in order of rank."""
         return self.concatenate_each([value])[0]

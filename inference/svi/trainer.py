@@ -71,6 +71,10 @@ class Trainer:
         self.stretches: Values = {}  # this epoch's gradient for `stretch`
         self._travelling: tuple[Future[Gradients], float] | None = None  # and their step size
 
+    @property
+    def total(self) -> int:
+        return self.plan.epochs
+
     def points(self) -> Values:
         """The parameters that have no distribution in the guide."""
         if self.plan.only:
@@ -322,15 +326,3 @@ class Trainer:
         self.guide.restore(under("guide", state))
         self.best, self.optimizer.moments = under("best", state), under("adam", state)
         self.records = state["records"].tolist()
-
-    def collect(self) -> None:
-        """Where every worker has all the rows, give it every user, as in an ordinary fit."""
-        guide, team = self.guide, self.team
-        if team.size == 1 or team.sharded:
-            return
-        guide.keys = dict(guide.keys)
-        for space in sorted(self.blocks.private & set(guide.keys)):
-            guide.keys[space], order = team.concatenate(guide.keys[space]).sort()
-            for name, site in guide.sites.items():
-                if site.space == space:
-                    guide.tables[name] = team.concatenate(guide.tables[name])[order]

@@ -85,6 +85,28 @@ class Likelihood(Value):
     def _log_prob(self, response: Tensor, score: Tensor, parameters: Values) -> Tensor:
         return self.distribution(score, **parameters).log_prob(response)
 
+    def gradients(
+        self, response: Tensor, score: Tensor, parameters: Values
+    ) -> tuple[Tensor, Tensor, Values]:
+        """The whole log-likelihood; and its gradients in the scores, and in each parameter.
+
+        A parameter's is for each row, where that is cheap. score: (points, rows, chains)
+        """
+        with torch.enable_grad():
+            given = {
+                n: x.detach().expand(score.shape[1:]).requires_grad_()
+                for n, x in parameters.items()
+            }
+            total = self._log_prob(response, score := score.detach().requires_grad_(), given).sum()
+            slope, *rest = torch.autograd.grad(
+                total, [score, *given.values()], materialize_grads=True
+            )
+        return total.detach(), slope, dict(zip(given, rest, strict=True))
+
+    def information(self, name: str, gradient: Tensor, rows: int) -> Tensor:
+        """About the curvature of so many rows' log-likelihood in one of `points`."""
+        return gradient.square().sum()
+
     def sample(self, batch: Batch, score: Tensor, parameters: Values, seed: int) -> Tensor:
         with seeded(seed, score.device):
             return self.distribution(score, **parameters).sample()

@@ -1,5 +1,6 @@
 """Ratings: noise around the score, which is Normal or has heavy tails."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +12,10 @@ from bpfis.model.likelihoods.tails import NORMAL, STUDENT, Tails
 from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
+
+# The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
+# model fits exactly, the noise would otherwise fall until single precision gave way.
+LEAST_LOG_NOISE = math.log(0.01)
 
 
 @dataclass(frozen=True)

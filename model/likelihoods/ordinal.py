@@ -1,5 +1,6 @@
 """Ratings on a few ordered levels: the score and its noise, cut into the levels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,6 +15,7 @@ from torch.nn.functional import pad
 from bpfis.model.likelihoods.likelihood import Uncertain
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.tails import Tails
+from bpfis.model.sparse.matrix import constant
 from bpfis.model.terms.scoring import Values
 
 WIDTH_SCALE = 0.5  # of the prior on the log of a level's width, around where it starts
@@ -56,27 +58,59 @@ class Ordinal(Normal):
     def cuts(self, parameters: Values) -> Tensor:
         """(..., levels − 1)"""
         if not self.widths:
-            return parameters["log_noise"].new_tensor(self._start[0])
+            return _like(self._start[0], parameters["log_noise"])
         return self.cuts_of(torch.stack([parameters[name] for name in self.widths], -1))
 
     def cuts_of(self, widths: Tensor) -> Tensor:
         """`cuts`, from the logs of the widths: (..., levels − 2)."""
         start, low, high = self._start
-        gaps = widths.new_tensor([above - below for below, above in pairwise(start)])
+        gaps = _like([above - below for below, above in pairwise(start)], widths)
         # A product, since a GPU has no deterministic running sum.
         cuts = (widths.exp() * gaps) @ widths.new_ones(len(gaps), len(start)).triu_(1)
         cuts = cuts - cuts[..., low, None]
         return start[low] + cuts * (start[high] - start[low]) / cuts[..., high, None]
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> "Levels":
-        levels, noise = score.new_tensor(self.levels), parameters["log_noise"].exp()
+        levels, noise = _like(self.levels, score), parameters["log_noise"].exp()
         return Levels(levels, self.cuts(parameters), score, noise, self.tails)
+
+    def gradients(
+        self, response: Tensor, score: Tensor, parameters: Values
+    ) -> tuple[Tensor, Tensor, Values]:
+        """In closed form, which is five times as quick as autograd."""
+        with torch.enable_grad():
+            widths = {name: parameters[name].detach().requires_grad_() for name in self.widths}
+            edges = edges_of(self.cuts(parameters | widths))
+        place = places_in(edges, nearest(_like(self.levels, score), response))
+        precision, tails = (-parameters["log_noise"]).exp(), self.tails
+        low, high = (
+            (ends(edges.detach(), place + n) - score).mul_(precision).clamp_(-tails.far, tails.far)
+            for n in (0, 1)
+        )
+        height = log_between(tails, low.minimum(-high), high.minimum(-low))
+        below, above = (tails.log_density(x).sub_(height).clamp_(max=5).exp_() for x in (low, high))
+        of_noise = (low * below).addcmul_(high, above, value=-1)
+        found = {"log_noise": of_noise.sum(0)}
+        below, above = below.mul_(precision), above.mul_(precision)
+        if widths:
+            place, of_edges = place.flatten(), edges.new_zeros(edges.numel())
+            for shift, pull in enumerate((-below, above)):
+                of_edges[shift:].index_add_(0, place, pull.view(-1, len(place)).sum(0))
+            each = torch.autograd.grad(edges, [*widths.values()], of_edges.view_as(edges))
+            found |= zip(widths, each, strict=True)
+        return height.sum(), below - above, found
+
+    def information(self, name: str, gradient: Tensor, rows: int) -> Tensor:
+        """A level's width is about in proportion to its chance."""
+        if name not in self.widths:
+            return super().information(name, gradient, rows)
+        return gradient.new_full((), rows * self.shares[1 + self.widths.index(name)])
 
     def log_unit(self, spread: float) -> float:
         return 0.0
 
     def shown(self, score: Tensor, parameters: Values) -> Tensor:
-        levels, spread = score.new_tensor(self.levels), self._scale(parameters, WIDENING)
+        levels, spread = _like(self.levels, score), self._scale(parameters, WIDENING)
         return Levels(levels, self.cuts(parameters), score, spread, self.tails).mean
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
@@ -91,10 +125,10 @@ class Ordinal(Normal):
         """Each row's levels, with its own uncertainty, shifted so that their mean is `shown`."""
         given = {name: loc.mean(1) for name, (loc, _) in parameters.items()}
         wanted, spread = self.shown(mean, given), self._widened(sd, parameters)
-        levels, cuts, centre = mean.new_tensor(self.levels), self.cuts(given), mean
+        levels, cuts, centre = _like(self.levels, mean), self.cuts(given), mean
         for _ in range(6):  # Newton's method
             standard = (centre[:, None] - cuts) / spread[:, None]
-            slope = self.tails.density(standard) @ levels.diff()
+            slope = self.tails.log_density(standard).exp() @ levels.diff()
             gap = wanted - Levels(levels, cuts, centre, spread, self.tails).mean
             centre = centre + spread * (gap / slope.clamp_min(1e-12)).clamp(-0.5, 0.5)
         return Levels(levels, cuts, centre, spread, self.tails)
@@ -163,8 +197,17 @@ class Levels(dist.TorchDistribution):
         return low.minimum(-high), high.minimum(-low)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        low, high = map(self.tails.log_cdf, self.bounds(value))
-        return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
+        return log_between(self.tails, *self.bounds(value))
+
+
+def log_between(tails: Tails, low: Tensor, high: Tensor) -> Tensor:
+    """The log of the noise's probability between two points."""
+    low, high = tails.log_cdf(low), tails.log_cdf(high)
+    return high + (-(low - high).clamp(max=-1e-7).expm1()).log()
+
+
+def _like(values: Sequence[float], table: Tensor) -> Tensor:
+    return constant(tuple(values), table.device).to(table.dtype)
 
 
 def nearest(levels: Tensor, value: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The two shapes of ratings' noise, at a scale of 1: Normal, and Student's t."""
 
 import math
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
@@ -21,8 +22,8 @@ class NormalTails:
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Normal(loc, scale, validate_args=False)
 
-    def density(self, x: Tensor) -> Tensor:
-        return (-x.square() / 2).exp() / math.sqrt(2 * math.pi)
+    def log_density(self, x: Tensor) -> Tensor:
+        return -(x.square() + math.log(2 * math.pi)) / 2
 
     def cdf(self, x: Tensor) -> Tensor:
         """Unlike `ndtr`, it keeps its precision far into the lower tail."""
@@ -43,11 +44,11 @@ class StudentTails:
     far: ClassVar = 100.0
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
-        return dist.StudentT(loc.new_full((), DEGREES), loc, scale, validate_args=False)
+        return _StudentT(loc, scale)
 
-    def density(self, x: Tensor) -> Tensor:
-        peak = _NORMALISER / 2 ** (DEGREES - 1) / math.sqrt(DEGREES)
-        return peak * (1 + x.square() / DEGREES) ** -(_HALF + 0.5)
+    def log_density(self, x: Tensor) -> Tensor:
+        peak = _NORMALISER / 2 ** (DEGREES - 1) * DEGREES**_HALF
+        return math.log(peak) - (_HALF + 0.5) * (x.square() + DEGREES).log()
 
     def cdf(self, x: Tensor) -> Tensor:
         x = x.clamp(-self.far, self.far)
@@ -65,6 +66,26 @@ class StudentTails:
         for _ in range(2):
             z = z - (_beta_cdf(z) - tail) / (_NORMALISER * _power(z * (1 - z), _HALF - 1))
         return ((0.5 - z) * (z * (1 - z) / DEGREES).rsqrt()).copysign_(p - 0.5)
+
+
+class _StudentT(dist.StudentT):
+    """Torch's own makes a Gamma to draw with at once, which makes the host wait for a GPU."""
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self.df, self.loc, self.scale = torch.broadcast_tensors(
+            loc.new_full((), DEGREES), loc, scale
+        )
+        torch.distributions.Distribution.__init__(self, self.loc.shape, validate_args=False)
+
+    @cached_property
+    def _chi2(self) -> dist.Chi2:  # type: ignore[override]
+        return dist.Chi2(self.df, validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "_StudentT":
+        return _StudentT(self.loc.expand(batch_shape), self.scale)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return STUDENT.log_density((value - self.loc) / self.scale) - self.scale.log()
 
 
 def _beta_cdf(z: Tensor) -> Tensor:

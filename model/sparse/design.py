@@ -60,6 +60,8 @@ class Design:
     # Under implicit feedback: how many gated features, the last, are the context's. Alone they
     # would cancel, so they count only in sets, one at a time, with an item's.
     crossed: int = 0
+    # (gated features,): so many further users, all off, are added to the prior of each one's rate.
+    reluctance: Tensor | None = None
     _item_sets: dict[int, tuple[Tensor, Sparse]] = field(default_factory=dict, init=False)
 
     @property

@@ -1,7 +1,7 @@
 """A sparse matrix whose product with a dense table is quick both forwards and backwards."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,13 @@ LONG_ROW = 64
 def starts_of(lengths: Tensor) -> Tensor:
     """Where each of a run of segments starts, and then where the last one ends."""
     return pad(lengths.cumsum(0), (1, 0)).int()
+
+
+@lru_cache(256)
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Made once for a device, since copying numbers there makes the host wait."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:

@@ -2,19 +2,17 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from oracles.known import known_posterior
 from problems import RULES, plant, set_place
 from pyro import poutine
-from torch.distributions import Bernoulli, Poisson, StudentT
+from torch.distributions import Bernoulli, StudentT
 from torch.testing import assert_close
 
 import bpfis
 from bpfis.inference import pair_rates, summary
-from bpfis.inference.mcmc.kernels import own_likelihood, users
-from bpfis.inference.mcmc.users import users_chain
+from bpfis.inference.mcmc.kernels import users
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal import literal_model
@@ -34,16 +32,6 @@ WORST, MEAN = 0.03, 0.007
 class Clicks(Likelihood):
     def distribution(self, score):
         return Bernoulli(logits=score)
-
-
-class Plays(Likelihood):
-    def distribution(self, score):
-        return Poisson(score.exp())
-
-
-class Outliers(Likelihood):
-    def distribution(self, score):
-        return StudentT(1.0, score, 1.0)
 
 
 def prior_draws(problem, item, draws=200_000):
@@ -90,7 +78,7 @@ def assert_exact(problem, posterior=None):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
 def test_features_pairs_and_coins(many_chains, rule, likelihood):
     assert_exact(plant(heredity=RULES[rule], likelihood=likelihood, **STORY))
 
@@ -100,7 +88,7 @@ def test_triples(many_chains, rule):
     assert_exact(plant(heredity=RULES[rule], order=3, density=0.7, seed=1, **STORY | {"k": 3}))
 
 
-@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax"])
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
 def test_groups(many_chains, likelihood):
     assert_exact(plant(groups=3, likelihood=likelihood, seed=2, **STORY))
 
@@ -137,44 +125,15 @@ def test_the_tolerance_catches_a_wrong_rate_or_noise(many_chains, wrong):
     assert errors(problem, summary.by_gibbs(posterior, USERS, 40, 0.1)).max() > WORST
 
 
-@pytest.mark.parametrize("start", [-7.0, 7.0])
-@pytest.mark.parametrize("counts", [False, True])
-def test_a_weight_that_starts_far_out_comes_back_without_overshooting(start, counts):
-    """For choices and counts, one tail of its conditional is heavier than a Normal's."""
-    story = PERSONAL | {"rows": 300, "pi1": 0.999, "binary": True, "density": 0.15}
-    problem = plant(1, items=60, features=1, likelihood="softmax", **story | {"weight_scale": 1.0})
-    if counts:
-        problem = replace(problem, likelihood=Plays(), response=torch.full((300,), 60.0))
-    chain = users_chain(problem.known(), USERS[:1], list(range(32)))
-    chain.kernels = [x for x in chain.kernels if "personal_weight" in x.updates]
-    values, path = chain.state.values, []
-    chain.state = chain.target.start(
-        values | {"personal_weight": torch.full_like(values["personal_weight"], start)}
-    )
-    for _ in range(60):
-        chain.warm_up(1)
-        path.append(chain.state.values["personal_weight"].flatten() * np.sign(start))
-    assert path[-1].abs().max() < 6 and (torch.stack(path) - path[-1]).min() > -1.5
-
-
-@pytest.mark.parametrize("likelihood", ["normal", "bernoulli", "softmax", Clicks()], ids=str)
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
 def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chains, likelihood):
     """Importance sampling from the prior, which also judges the effects and `matters`."""
     story = PERSONAL | {"pair_scale": 1.0, "rows": 6, "heavy_tails": True}
-    named = likelihood if isinstance(likelihood, str) else "bernoulli"
-    problem = replace(
-        plant(1, items=6, features=3, likelihood=named, **story), likelihood=likelihood
-    )
-    item = problem.item.unique() if likelihood == "softmax" else problem.item
-    nodes, score = prior_draws(problem, item)
-    if likelihood == "softmax":
-        density = score.log_softmax(1)[:, torch.searchsorted(item, problem.item)]
-    else:
-        noise = problem.story.noise * (problem.x @ problem.sites["feature_noise"]).exp()
-        family = (
-            StudentT(DEGREES, score, noise) if likelihood == "normal" else Bernoulli(logits=score)
-        )
-        density = family.log_prob(problem.response)
+    problem = plant(1, items=6, features=3, likelihood=likelihood, **story)
+    nodes, score = prior_draws(problem, problem.item)
+    noise = problem.story.noise * (problem.x @ problem.sites["feature_noise"]).exp()
+    family = StudentT(DEGREES, score, noise) if likelihood == "normal" else Bernoulli(logits=score)
+    density = family.log_prob(problem.response)
     weight = density.sum(1).softmax(0)
     tables = summary.by_gibbs(problem.known(), USERS[:1], 40, 0.5).tables
     for order, prefix in ((1, ""), (2, "pair_")):
@@ -194,29 +153,6 @@ def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chai
 
 def test_population_effects_and_an_offset(many_chains):
     assert_exact(plant(population_scale=0.8, offset=0.5, **STORY))
-
-
-def test_a_likelihood_that_gives_only_its_distribution(many_chains):
-    problem = plant(likelihood="bernoulli", **STORY)
-    assert_exact(problem, replace(problem, likelihood=Clicks()).known())
-
-
-@pytest.mark.parametrize("corrected", [True, False])
-def test_the_metropolis_step_under_a_likelihood_far_from_normal(
-    many_chains, monkeypatch, corrected
-):
-    """Judged by importance sampling. Without the step's correction, the same check fails."""
-    story = PERSONAL | {"rows": 5, "weight_scale": 3.5}
-    problem = replace(plant(1, items=6, features=3, seed=1, **story), likelihood=Outliers())
-    nodes, score = prior_draws(problem, problem.item)
-    weight = Outliers().distribution(score).log_prob(problem.response).sum(1).softmax(0)
-    if not corrected:
-        monkeypatch.setattr(own_likelihood, "uniform", lambda like, rng: torch.zeros_like(like))
-    tables, gaps = summary.by_gibbs(problem.known(), USERS[:1], 80, 0.5).tables, []
-    for order, prefix in ((1, ""), (2, "pair_")):
-        on = nodes[f"{prefix}selected"]["value"][:, set_place(tables[order]["key"], 3, order)]
-        gaps.append(tables[order]["probability"] - weight @ on)
-    assert (torch.cat(gaps).abs().max() < WORST) == corrected
 
 
 def test_the_tolerance_catches_a_slightly_wrong_likelihood(many_chains):

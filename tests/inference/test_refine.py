@@ -54,7 +54,7 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
     monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
     monkeypatch.setattr(prior_kernels, "DENSITY_MEAN", DENSITY_MEAN)
-    monkeypatch.setattr(noise, "LEAST_NOISE", 1e-5)  # the prior's draws know no such bound
+    monkeypatch.setattr(noise, "LEAST_LOG_NOISE", -12.0)  # the prior's draws have no such bound
     # So that some of each user's few cells take part in their joint step, and some are held.
     monkeypatch.setattr(users, "FEWEST_ROWS", 2)
     monkeypatch.setattr(users, "MOST_CELLS", 3)

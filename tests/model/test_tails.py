@@ -14,7 +14,7 @@ T = stats.t(DEGREES)
 
 @given(st.floats(-20, 20, width=32))
 def test_the_density_and_the_distribution_function(x):
-    np.testing.assert_allclose(STUDENT.density(torch.tensor(x)), T.pdf(x), rtol=1e-4)
+    np.testing.assert_allclose(STUDENT.log_density(torch.tensor(x)).exp(), T.pdf(x), rtol=1e-4)
     np.testing.assert_allclose(STUDENT.cdf(torch.tensor(x)), T.cdf(x), rtol=2e-4)
 
 

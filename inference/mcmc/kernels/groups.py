@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from bpfis.inference.mcmc.chain import Kernel, Move
-from bpfis.inference.mcmc.kernels.users import UserStep
+from bpfis.inference.mcmc.kernels.users import UserGates
 from bpfis.inference.mcmc.state import Grouping, State, Step
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.svi.em import group_evidence
@@ -41,7 +41,7 @@ def _kept(target: Target, state: State, new: State, names: list[str], accepted: 
 
 
 @dataclass(frozen=True, eq=False)
-class GroupSwitch(UserStep):
+class GroupSwitch(UserGates):
     """A Metropolis step to another group, whose rates the gates take over one at a time.
 
     They go in either order, so that the move is its own reverse. The importance weight of that

@@ -12,14 +12,12 @@ from bpfis.inference.mcmc.chain import Kernel, Move
 from bpfis.inference.mcmc.loops.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
+from bpfis.model.likelihoods.normal import LEAST_LOG_NOISE
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.rng import logistic, normal, polya_gamma, uniform
 from bpfis.model.sparse.matrix import Sparse
 
 LOGISTIC_WIDTH = 0.6  # about a standard Normal's
-# The prior of a row's noise ends here, in standard deviations of the ratings. On ratings that the
-# model fits exactly, the noise would otherwise fall until single precision gave way.
-LEAST_NOISE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +81,7 @@ class Noise(Kernel):
         response, precision = target.working(state, step)
         squares = by_chain((response - state.score).square_().mul_(precision))
         log_noise = target.parameters(state, step, given_weights=False)["log_noise"]
-        room = copy_by_chain(log_noise.expand_as(precision) - math.log(LEAST_NOISE))
+        room = copy_by_chain(log_noise.expand_as(precision) - LEAST_LOG_NOISE)
         for name in self.names:
             old = state.values[name].view(-1, len(squares), 1)
             if site := target.system.weights.get(name):

@@ -52,7 +52,7 @@ class Gates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class UserStep(Kernel):
+class UserGates(Kernel):
     """An exact draw under the personal slab. A gate that would switch a set is left as it is."""
 
     @property

@@ -1,0 +1,26 @@
+"""A saved model of format version 3, rewritten as one of version 4."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bpfis.model.priors import logit
+
+
+def upgraded(
+    meta: dict[str, Any], old: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Under implicit feedback it has two sets of rates, and keeps those that its tables used.
+
+    Its gates keep their probabilities, and so it keeps its scores.
+    """
+    arrays = dict(old)
+    if (rates := arrays.pop("sampled_rates", None)) is not None:
+        own = arrays["member0/gate/rate"]
+        if rates.shape != own.shape or not ((rates > 0) & (rates < 1)).all():
+            raise ValueError("its features' rates are damaged")
+        shift = (logit(torch.from_numpy(own)) - logit(torch.from_numpy(rates))).flatten().numpy()
+        evidence = arrays["member0/table/gate"] + shift[arrays["keys/cells"] % len(shift)]
+        arrays |= {"member0/gate/rate": rates, "member0/table/gate": evidence}
+    return meta, arrays

@@ -1,0 +1,1 @@
+"""SVI with the structured guide, in which each user's weights are summed out."""
