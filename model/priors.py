@@ -18,6 +18,7 @@ dimension of chains after the first.
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -120,6 +121,10 @@ class Priors:
         membership = share.repeat(design.users if grouped else 0, 1)
         return hyper | {"gate/rate": gates, "group_share": share, "membership": membership}
 
+    @cached_property
+    def _source_columns(self) -> int:
+        return int(self.design.gated_field.max()) + 1
+
     def columns(self, site: Site) -> tuple[Tensor, int]:
         """For each scale of a site of tastes, the source column that shares it; and their number.
 
@@ -127,7 +132,7 @@ class Priors:
         """
         column = self.design.gated_field
         if site.space == "cells" and len(column):
-            return column, int(column.max()) + 1
+            return column, self._source_columns
         scales = 1 + bool(self.design.crossed)
         return torch.arange(scales, device=column.device), scales
 

@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from offers import survey
 from problems import RULES, plant
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from worlds import world
 
 import bpfis
 from bpfis.fitting import planning, training
+from bpfis.fitting.devices import choose_device
 from bpfis.fitting.reading import read
 from bpfis.fitting.training import Job, prepare
 from bpfis.inference import fold_in, summary, update
@@ -35,6 +38,7 @@ FITS = {
     "refined groups": ("normal", {"refine": "gibbs", "sweeps": 5, "groups": 2}),
     "pooled clicks": ("bernoulli", {"pairs": "pooled"}),
     "choices": ("softmax", {}),
+    "structured groups": ("normal", {"refine": None, "groups": 2, "order": 3}),
     "network": ("softmax", {"model": "bp-nfm"}),
     "shared selections": ("normal", {"groups": 2, "share_selections": True}),
     "paper": ("normal", {"preset": "paper"}),
@@ -76,6 +80,16 @@ def whole_path(planted, name, device):
     assert len(model.similar_items(0)) and len(model.similar_users(0)) and len(model.vectors()[0])
     assert len(model.audience(0, 1)) == 1
     return model, rows
+
+
+def conjoint_path(device):
+    """Fit choice sets and serve them; return the part-worths."""
+    rows = survey(12, 6)
+    model = bpfis.Recommender(sweeps=5, epochs=3, min_support=1, device=device, progress=False)
+    new = rows["respondent"] == 11
+    model.fit(rows[~new], choice_set="task").fold_in(rows[new])
+    assert len(model.importance()) and len(model.inclusion([0, 11], sweeps=1))
+    return model.part_worths([0, 11], price="price")
 
 
 def our_line():
@@ -141,7 +155,7 @@ class Placement(TorchFunctionMode):
         return "gpu" if "gpu" in places else "host" if places == {"host"} else None
 
 
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", [*FITS, "choice sets"])
 @pytest.mark.slow
 def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, monkeypatch):
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
@@ -150,7 +164,7 @@ def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, 
         on_host += [(FullChains, "verdict"), *((x, "by_gibbs") for x in (update, fold_in, summary))]
         for owner, work in on_host:
             monkeypatch.setattr(owner, work, placement.excusing(getattr(owner, work), refused))
-        whole_path(planted, name, "cpu")
+        whole_path(planted, name, "cpu") if name in FITS else conjoint_path("cpu")
     assert not sorted(placement.strays | refused.found)
 
 
@@ -167,8 +181,8 @@ def test_the_watcher_of_determinism_sees_what_cuda_refuses():
     with Nondeterministic() as refused:
         torch.arange(3).cumsum(0).bincount()
         assert not refused.found
-        torch.arange(3).bincount(torch.ones(3).cumsum(0))
-    assert len(refused.found) == 2
+        torch.arange(3).bincount(torch.ones(3).cumsum(0)).median(0)
+    assert len(refused.found) == 3
 
 
 def test_the_placement_watcher_sees_strays():
@@ -216,11 +230,53 @@ def warm_trainer(rule, device="cpu"):
 @pytest.mark.parametrize("rule", ["strong", "weak"])
 def test_a_step_for_ratings_never_waits_for_the_device(rule):
     trainer = warm_trainer(rule)
-    with Syncs() as syncs:
-        value = trainer.step(0, 0.5)
-        assert not sorted(syncs.found)
-        value.item(), value.nonzero()
-    assert len(syncs.found) == 2
+    with Syncs() as syncs, Transfers() as transfers:
+        trainer.step(0, 0.5)
+    assert not sorted(syncs.found) + transfers.found
+
+
+def warm_fit(name, device="cpu"):
+    """A structured fit whose priors have begun to move."""
+    stars = world().train.assign(rating=lambda x: x["rating"].round().clip(1, 5))
+    rows, settings = {
+        "ratings": (world().train, {"order": 3}),
+        "stars": (stars.assign(timestamp=1.6e9 + 5e3 * np.arange(len(stars))), {"groups": 2}),
+        "clicks": (stars.assign(rating=1 * (stars["rating"] > 3)), {"slab": "embedding"}),
+    }[name]
+    settings = Settings(k=2, min_support=1, epochs=5, **settings)
+    data = read(settings, rows, world().items, None)
+    settings = planning.resolved(settings, data.encoding.feedback)
+    fit = prepare(settings, Job(data, torch.device(device)))[-1]
+    list(fit.epochs())
+    return fit
+
+
+@pytest.mark.parametrize("name", ["ratings", "stars", "clicks"])
+def test_a_structured_epoch_never_waits_for_the_device(name, monkeypatch):
+    monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
+    fit = warm_fit(name)
+    with Syncs() as syncs, Transfers() as transfers:
+        fit.step()
+    assert not sorted(syncs.found) + transfers.found
+
+
+def test_the_watchers_of_waits_see_them():
+    with Syncs() as syncs, Transfers() as transfers:
+        value = torch.tensor(2.0) * torch.ones(3)
+        assert not syncs.found and not transfers.found
+        value[0].item(), value.nonzero(), value.tolist()
+        torch.tensor(2.0, device=HOST), torch.as_tensor([2.0], device=HOST), value.new_tensor(2.0)
+    assert len(syncs.found) == 2 and len(transfers.found) == 4
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_passed_over(monkeypatch, caplog):
+    def fails(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nfor execution")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", fails)
+    assert choose_device("auto") == HOST
+    assert "no kernel image is available" in caplog.text and "the CPU is used" in caplog.text
 
 
 def test_a_step_for_choices_waits_once(planted):
@@ -230,16 +286,21 @@ def test_a_step_for_choices_waits_once(planted):
     trainer.step(0, 0.0)
     with Syncs() as syncs, Transfers() as transfers:
         trainer.step(0, 0.5)
-    assert not syncs.found and transfers.count == 1
+    assert not syncs.found and len(transfers.found) == 1, transfers.found
 
 
 class Transfers(TorchFunctionMode):
-    """Counts the tensors that are read into Python, which the dispatcher does not see on a CPU."""
+    """Notes copies between Python and a device, which the dispatcher does not see on a CPU."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.found = []
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        self.count += function.__name__ in ("tolist", "cpu")
+        name = function.__name__
+        made = name in ("tensor", "as_tensor") and not isinstance(arguments[0], Tensor)
+        if name in ("tolist", "cpu", "new_tensor") or (made and (keywords or {}).get("device")):
+            self.found.append(f"{our_line()} ({name})")
         return function(*arguments, **keywords or {})
 
 
@@ -255,7 +316,8 @@ class Nondeterministic(TorchDispatchMode):
         weighted = name == "bincount" and isinstance([*arguments, None][1], Tensor)
         running = name == "cumsum" and first.is_floating_point()
         on_host = running and getattr(first, "place", None) == "host"
-        if (weighted or running or name in ("histc", "put", "kthvalue")) and not on_host:
+        ranked = name == "kthvalue" or (name == "median" and len(arguments) > 1)
+        if (weighted or running or ranked or name in ("histc", "put")) and not on_host:
             self.found.add(f"{our_line()} ({name})")
         return operation(*arguments, **keywords or {})
 
@@ -272,11 +334,20 @@ def test_a_gpu_can_be_deterministic(name, planted):
 
 
 @needs_gpu
+def test_choice_sets_on_a_gpu_can_be_deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        pd.testing.assert_frame_equal(conjoint_path("cuda"), conjoint_path("cuda"))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@needs_gpu
 def test_a_step_on_a_gpu_never_waits():
-    trainer = warm_trainer("weak", "cuda")
+    trainer, fit = warm_trainer("weak", "cuda"), warm_fit("stars", "cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.step(0, 0.5)
+        trainer.step(0, 0.5), fit.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -58,8 +58,9 @@ JOINT = (
     "included."
 )
 STRUCTURED = (
-    "These are draws from the structured variational guide. Each chain fitted it to these users "
-    "afresh, so R-hat shows whether they reach one answer, and not whether it is the posterior."
+    "These are draws from the structured variational guide, given the shared weights. Each chain "
+    "fitted it to these users afresh, so R-hat shows whether they reach one answer, and not "
+    "whether it is the posterior."
 )
 UNCONDITIONED = (
     "The Gibbs sampler does not cover this model, so these are independent draws from the "

@@ -101,6 +101,7 @@ def groups_of(posterior: Posterior, users: Tensor, size: int) -> list[Tensor]:
     """Those of some sorted users who have rows, in blocks that cost about `size` rows each."""
     rows, (counts, index) = posterior.rows, posterior.rows.index_of(users)
     if rows.response is None:
-        counts = QUERY_ROWS * queries_of(rows.take(index))[0].index_of(users)[0]
+        queries = queries_of(rows.take(index))[0].index_of(users)[0]
+        counts = QUERY_ROWS * queries + counts // 8  # so heavy users' draws are not everyone's
     users, counts = users[counts > 0], counts[counts > 0]
     return [users[block] for block in blocks_of(counts, size)]

@@ -26,9 +26,11 @@ from bpfis.model.terms.grid import vectors_by_level
 from bpfis.model.terms.parts import effects
 from bpfis.model.terms.scoring import Scope, Values
 
-# Alternatives in the grid, beside the users' own items; and those drawn for a user's curvature.
-CATALOGUE, DRAWN = 4096, 256
+CATALOGUE = 4096  # alternatives in the grid, beside the users' own items
+# Those drawn for a user's curvature. Its error must be small beside the prior's, or steps diverge.
+DRAWN_A_CHOICE, FEWEST_DRAWN, MOST_DRAWN = 4, 256, 4096
 HELD_SETS = 12  # for each user. Others that are on stay out of the score.
+LEAST_LEFT = 0.5  # of the curvature of one of those, beyond what its features explain
 # The most that a step moves a user's scores, as a root mean square over what they would choose.
 MOST_MOVE = 1.0
 NODES = np.polynomial.hermite_e.hermegauss(5)
@@ -58,6 +60,8 @@ class ChosenItems:
         )
         self.queries = Padding.of(self.user.columns.long(), self.user.width)
         self.made = self.chosen.sum(1, keepdim=True)
+        most = int((self.user.T @ self.made).max())
+        self.drawn = min(max(DRAWN_A_CHOICE * most, FEWEST_DRAWN), MOST_DRAWN)
         self.counts, self.total = (self.by_cell(self.chosen, power) for power in (0, 1))
         self.layout = CellList(self.batch, self.counts[:, 0])
 
@@ -188,7 +192,7 @@ class ChosenItems:
                 slopes - slope[:, :features],
             )
         )
-        left = (1 - set_wholes * explained).clamp_(min=0.1)
+        left = (1 - set_wholes * explained).clamp_(min=LEAST_LEFT)
         of_sets = (set_slopes - set_wholes * moved, set_wholes * left, torch.ones_like(left))
         slope, curvature, kept = (
             self._as_cells(x[:, :features], rest.scatter(1, held, x[:, features:]))
@@ -211,26 +215,25 @@ class ChosenItems:
         edges = (expected * 2**24).long().flatten().cumsum(0)
         ends = edges[self.user.T.starts[1:].long() * items - 1].double()
         starts = pad(ends[:-1], (1, 0))[:, None]
-        spots = torch.arange(DRAWN, device=edges.device) + torch.rand(
+        spots = torch.arange(self.drawn, device=edges.device) + torch.rand(
             users, 1, generator=rng, device=edges.device
         )
-        spots = (starts + spots.double() / DRAWN * (ends[:, None] - starts)).long().flatten()
+        spots = (starts + spots.double() / self.drawn * (ends[:, None] - starts)).long().flatten()
         place = torch.searchsorted(edges, spots, right=True).clamp_(max=len(edges) - 1)
         query, item = place // items, place % items
         columns, k = take(self.columns, item), self.model.system.k
         x = columns[:, k : k + self.context.shape[1]]
         every = pad(x + take(self.context, query) if self.grid.contexts else x, (0, 1), value=1.0)
-        members = self.members[held].flatten(1)[:, None].expand(-1, DRAWN, -1)
-        sets = every.view(users, DRAWN, -1).gather(2, members).view(users * DRAWN, -1, 3)
+        members = self.members[held].flatten(1)[:, None].expand(-1, self.drawn, -1)
+        sets = every.view(users, self.drawn, -1).gather(2, members).view(users * self.drawn, -1, 3)
         columns[:, columns.shape[1] - held.shape[1] :] = sets[..., 0] * sets[..., 1] * sets[..., 2]
         # Only differences among one query's alternatives say anything.
         of_queries = Sparse.pick(query, len(expected)).T
         sums = (of_queries @ columns) * of_queries.lengths.clamp_min(1)[:, None] ** -0.5
         sums = self.queries.padded(sums[:, None])[:, 0] * self.queries.real[..., None]
-        columns = columns.view(users, DRAWN, -1)
-        gram = (
-            (columns.mT @ columns).baddbmm_(sums.mT, sums, alpha=-1).mul_((made / DRAWN)[..., None])
-        )
+        columns = columns.view(users, self.drawn, -1)
+        gram = (columns.mT @ columns).baddbmm_(sums.mT, sums, alpha=-1)
+        gram *= (made / self.drawn)[..., None]
         diagonal = gram.diagonal(0, 1, 2)
         ratio = pad(
             (exact / diagonal[:, k:].clamp_min(1e-12)).sqrt().clamp(max=1), (k, 0), value=1.0
@@ -244,17 +247,28 @@ class ChosenItems:
         nodes, weights = (constant(tuple(x), cells.slope.device) for x in NODES)
         rate = self.skew * cells.curvature / (cells.whole * cells.kept).clamp_min(1e-9)
         rate = rate.clamp(-1, 1)
+        count = cells.whole / (self.skew**2).clamp_min(1e-2)
 
         def rest(effect: Tensor) -> Tensor:
-            x = (rate * (effect - self.at)).clamp_(max=10)
-            return (x + x**2 / 2 - x.expm1()) * cells.whole / (self.skew**2).clamp_min(1e-2)
+            x = (rate * (effect - self.at)).clamp_(max=20)
+            return (x + x**2 / 2 - x.expm1()) * count
 
-        effects = judged.effect + judged.variance.sqrt() * nodes[:, None, None]
-        height = rest(effects) + (weights / weights.sum()).log()[:, None, None]
+        # Where far more was chosen than expected, a Normal overshoots. The nodes go to the mode.
+        pull = (rate**2 * judged.variance * count).clamp_(min=1e-9)
+        far = (rate * (judged.effect - self.at)).clamp_(min=0)
+        mode = far.minimum((far + far / pull).log1p())
+        for _ in range(2):
+            grown = pull * mode.expm1()
+            mode = mode - (grown + (1 - pull) * mode - far) / (1 + grown)
+        sd, narrowed = judged.variance.sqrt(), (1 + pull * mode.expm1()).rsqrt()
+        nodes, weights = nodes[:, None, None], (weights / weights.sum())[:, None, None]
+        standard = ((mode - far) / (rate * sd)).where(rate * sd != 0, 0) + narrowed * nodes
+        effects = judged.effect + sd * standard
+        height = rest(effects) + (nodes**2 - standard**2) / 2 + (weights * narrowed).log()
         total = height.logsumexp(0)
         chance, gain = (height - total).exp_(), total - rest(0 * self.at)
         mean = (chance * effects).sum(0)
-        variance = (chance * (effects - mean) ** 2).sum(0).maximum(0.1 * judged.variance)
+        variance = (chance * (effects - mean) ** 2).sum(0).maximum(0.1 * (sd * narrowed) ** 2)
         self.promise = self._by_user(judged.evidence + gain)[1] / 4
         return Weighed(
             (judged.evidence + gain).clamp_(-MOST_EVIDENCE, MOST_EVIDENCE), mean, variance

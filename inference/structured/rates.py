@@ -19,7 +19,7 @@ RATES = 89  # on a grid that is even in log-odds
 
 def counted(evidence: Tensor, slot: Tensor, slots: int) -> Tensor:
     """(slots, bins). A cell is shared between two bins so that the mean of the factors is kept."""
-    position = (evidence.clamp(LEAST, MOST - 1e-3) - LEAST) / WIDTH
+    position = (evidence.nan_to_num().clamp(LEAST, MOST - 1e-3) - LEAST) / WIDTH
     lower = position.floor()
     upper = ((position - lower) * WIDTH).expm1_() / math.expm1(WIDTH)
     place, counts = lower.int() + slot * BINS, evidence.new_zeros(slots * BINS)

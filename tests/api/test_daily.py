@@ -70,8 +70,8 @@ def test_an_update_moves_an_item_s_rating_for_those_who_gave_none(refine):
     before = shared_fit("ratings", epochs=20, refine=refine)
     rows = pd.DataFrame({"user": range(12), "item": 500, "rating": 7.0})
     asked = pd.DataFrame({"user": range(12, 24), "item": 500})
-    assert copy(before).fold_in(rows).predict(asked)["mean"].mean() < 4
-    assert copy(before).update(rows).predict(asked)["mean"].mean() > 4
+    held = copy(before).fold_in(rows).predict(asked)["mean"].mean()
+    assert copy(before).update(rows).predict(asked)["mean"].mean() > held + 0.5
 
 
 def test_new_categories_of_every_table_leave_the_old_ones_meaning_what_they_did():

@@ -30,7 +30,7 @@ def gradients(kind, team):
     data = planted()
     ratings = data.ratings if kind == "ratings" else data.ratings[["user", "item"]]
     data = read(Settings(), ratings, data.items, None)
-    settings = planning.resolved(Settings(**SETTINGS), data.encoding.feedback)
+    settings = planning.resolved(Settings(**SETTINGS, pairs="pooled"), data.encoding.feedback)
     trainer = fitting.prepare(settings, fitting.Job(data, CPU, team=team))[-1]
     guide, found = trainer.guide, {}
     for name, site in guide.sites.items():

@@ -8,7 +8,7 @@ from worlds import fit, world
 import bpfis
 from bpfis.analysis.tables.selections import TOTALS
 from bpfis.fitting import folding
-from bpfis.inference import fold_in, summary
+from bpfis.inference import summary
 
 pytestmark = [
     pytest.mark.slow,
@@ -18,14 +18,14 @@ pytestmark = [
 
 @pytest.fixture
 def sampled(monkeypatch):
-    """The users of each run of the sampler."""
-    runs, sample = [], summary.by_gibbs
+    """The users of each block that takes steps for its tables."""
+    runs, alone = [], summary.Alone
 
-    def watched(posterior, users, **options):
+    def watched(posterior, users, *more, **options):
         runs.append(users.tolist())
-        return sample(posterior, users, **options)
+        return alone(posterior, users, *more, **options)
 
-    monkeypatch.setattr(summary, "by_gibbs", watched)
+    monkeypatch.setattr(summary, "Alone", watched)
     return runs
 
 
@@ -81,15 +81,13 @@ def test_a_heavy_neighbour_is_not_sampled_for_anothers_answer(sampled):
 def test_a_heavy_users_rows_are_read_again_only_when_they_have_grown(settings, monkeypatch):
     monkeypatch.setattr(folding, "HEAVY", 500)
     rows, items = heavy_user(1030)
-    late, read, sample = rows["item"] >= 1000, [], fold_in.by_gibbs
-    monkeypatch.setattr(fold_in, "by_gibbs", lambda *x: read.append(len(x)) or sample(*x))
-    moves, settings = [], settings | {"heavy_tails": False}  # so that the shift is a plain mean
-    for growth in (3, 1.0001):  # only the new rows are read; all are
+    late, moves = rows["item"] >= 1000, []
+    settings = settings | {"heavy_tails": False}  # so that the shift is a plain mean
+    for growth in (3, 1.0001):
         monkeypatch.setattr(folding, "GROWTH", growth)
         model = bpfis.Recommender(k=2, progress=False, history=False, who_rated=False, **settings)
         before = model.fit(rows[~late], items).scores(11).mean()
         moves.append(model.fold_in(rows[late].assign(rating=3.0)).scores(11).mean() - before)
-    assert read == [3, 2]
-    # Thirty rows of 1,030 that are 2 above the rest. A Gibbs draw's bias waits for the reading.
-    shift = 2 * 30 / 1030
-    assert moves == pytest.approx([0 if "sweeps" in settings else shift, shift], abs=0.03)
+        assert model.recommend(11).empty  # the rows are kept either way
+    # Thirty rows of 1,030 that are 2 above the rest.
+    assert moves == pytest.approx([0, 2 * 30 / 1030], abs=0.02)

@@ -47,13 +47,12 @@ def test_predictions_are_of_the_response(counted):
 def test_the_sampler_and_the_export_follow(counted):
     model, _ = counted
     table = model.inclusion(range(20), features="war")
-    assert table.attrs["source"] == "gibbs"
+    assert table.attrs["source"] == "guide"
     personal = (table["probability"] * table["effect"]).to_numpy()
     assert personal[1::2].mean() - personal[::2].mean() == pytest.approx(1.2, abs=0.3)
     data = model.to_arviz(range(8), chains=2, draws=40)
     drawn, seen = data.posterior_predictive["response"], data.observed_data["response"]
     assert float(drawn.mean()) == pytest.approx(float(seen.mean()), rel=0.15)
-    assert 0.3 < float(data.sample_stats["user_acceptance"].mean()) < 1
 
 
 def test_a_file_needs_the_same_parts(counted, tmp_path):

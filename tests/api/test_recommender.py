@@ -298,7 +298,7 @@ def test_thompson_sampling_explores_and_repeats_with_a_seed():
 
 
 def test_a_diverging_fit_says_so_and_leaves_no_model():
-    model = new(learning_rate=1e6, epochs=10)
+    model = new(model="nfm", learning_rate=1e6, epochs=10)
     with pytest.raises(bpfis.FitError, match="diverg"):
         model.fit(world().train, world().items)
     with pytest.raises(RuntimeError, match="not fitted"):

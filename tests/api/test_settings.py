@@ -9,7 +9,6 @@ from worlds import QUICK, fit, shared_fit, world
 
 import bpfis
 from bpfis.cli import flags
-from bpfis.inference.svi import trainer
 
 pytestmark = pytest.mark.slow
 
@@ -111,7 +110,7 @@ def test_running_out_of_memory_names_what_to_lower(failure, monkeypatch):
     def step(*_):
         raise failure()
 
-    monkeypatch.setattr(trainer.Trainer, "step", step)
+    monkeypatch.setattr("bpfis.inference.structured.fitting.StructuredFit.step", step)
     with pytest.raises(bpfis.FitError, match=r"the machine ran out of memory: lower .batch_size"):
         fit()
 

@@ -45,7 +45,7 @@ def rewrite_array(path, name, change):
 def test_a_model_is_one_file_of_json_and_plain_arrays(saved):
     assert list(saved.parent.iterdir()) == [saved]
     with zipfile.ZipFile(saved) as source:
-        assert json.loads(source.read(archive.HEADER))["version"] == 3
+        assert json.loads(source.read(archive.HEADER))["version"] == 4
         for name in set(source.namelist()) - {archive.HEADER}:
             assert np.load(io.BytesIO(source.read(name)), allow_pickle=False).dtype.kind in "biuf"
 
@@ -90,7 +90,7 @@ def test_a_flipped_byte_is_noticed_or_harmless(saved):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [({"version": 4}, "upgrade bpfis"), ({"kind": "checkpoint"}, "checkpoint, not a model")],
+    [({"version": 5}, "upgrade bpfis"), ({"kind": "checkpoint"}, "checkpoint, not a model")],
 )
 def test_a_newer_file_or_another_kind(saved, header, message):
     rewrite(saved, archive.HEADER, lambda text: json.dumps(json.loads(text) | header))
