@@ -8,7 +8,7 @@ from torch import Tensor
 from bpfis.inference.devices import moved
 from bpfis.inference.mcmc.users import users_chain
 from bpfis.inference.posterior import Marginals, Posterior, Variational
-from bpfis.inference.structured.alone import Alone, groups_of
+from bpfis.inference.structured.alone import Alone, groups_of, stretches
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
@@ -43,8 +43,7 @@ def by_steps(posterior: Posterior, users: Tensor) -> Posterior:
         if x in spaces.values()
     }
     # Each kept draw takes what was found for the stretch of the chains that it is from.
-    runs = torch.arange(posterior.members).tensor_split(posterior.averaged.members)
-    stretch = torch.cat([torch.full_like(run, n) for n, run in enumerate(runs)]).to(users.device)
+    stretch = stretches(posterior)
 
     def joined(name: str, part: int) -> Tensor | None:
         each = [x for _, found in parts if (x := found[name][part]) is not None]

@@ -29,7 +29,7 @@ EPOCHS, RATE = 2, 0.2
 # What the epochs or the sweeps grow by, when nearly all rows are new.
 MORE_EPOCHS, MORE_SWEEPS = 30, 20
 STEPS, MORE_STEPS = 9, 24  # likewise, the epochs of the structured guide
-WORK = 0.2  # the sweeps that an update tallies, as a part of the fit's
+WORK = 0.35  # the sweeps that an update tallies, as a part of the fit's
 Some = TypeVar("Some", bound=Posterior)
 
 

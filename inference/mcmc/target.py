@@ -91,12 +91,6 @@ class Target:
         """The rows' own; or under an ordinal likelihood, this sweep's latent values."""
         return response_of(self.batch, state.score) if state.latent is None else state.latent
 
-    def given(self, state: State, step: Step) -> Values:
-        """The arguments of the likelihood's `gain`, for each row."""
-        parameters = self.parameters(state, step)
-        given = self.likelihood.factorised(self.batch, state.score, parameters, step.rng)
-        return {name: value.expand_as(state.score) for name, value in given.items()}
-
     def working(self, state: State, step: Step) -> tuple[Tensor, Tensor]:
         """A response that is Normal around the score, and its precision: (rows, chains) each."""
         if state.working:
@@ -110,7 +104,7 @@ class Target:
     def gain_by_user(self, state: State, step: Step, score: Tensor) -> Tensor:
         """(users, chains): what each one's log-likelihood gains if the scores become `score`."""
         if isinstance(self.likelihood, Normal):  # given the latent values and the rows' weights
-            change, given = score - state.score, self.given(state, step)
+            change, given = score - state.score, self.parameters(state, step)
             gain = self.likelihood.gain(self.response(state), state.score, change, **given)
             return self.batch.entries("users").T @ gain
         parameters = self.parameters(state, step)

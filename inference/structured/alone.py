@@ -1,5 +1,6 @@
 """Some users' posterior, with everything that users share held as it is."""
 
+import torch
 from torch import Tensor
 
 from bpfis.inference.columns import TOLERATED
@@ -23,8 +24,8 @@ QUERY_ROWS = 48
 class Alone:
     """Steps for users who all have rows.
 
-    Shared weights are at their means, so that few draws of them add no error. But a catalogue's
-    means have learned who chose each item, which would hide those users' tastes. Those are drawn.
+    Items' means have learned these users' own rows, which would then count twice, so items are
+    drawn. Other shared weights are at their means, so that few draws of them add no error.
     """
 
     def __init__(
@@ -39,19 +40,19 @@ class Alone:
         model, design = posterior.model.with_coins(), posterior.design
         rows = posterior.rows.take(posterior.rows.index_of(users)[1])
         self.rng = generator_for(users.device, posterior.seed, int(users[0]), number)
-        self.spread, self.noise, self.done = Values(), Values(), 0
+        self.noise, self.done = Values(), 0
         found: Responses | ChosenItems
         if rows.response is None:
             found = ChosenItems(model, design.independent(rows), posterior.item_counts, self.rng)
             self.shared = _means(posterior, found.batch.keys, 1)
             found.start(self.shared)
-            marginals = posterior.marginals({x: found.batch.keys[x] for x in ("items", "features")})
-            self.spread = {name: sd for name, (_, sd) in marginals.items() if sd is not None}
         else:
             batch = make_batch(design, rows, model.system.orders, users if every_cell else None)
             self.shared = _means(posterior, batch.keys, chains)
             found = Responses(model, batch, self.shared)
         self.step = UserStep(found, self.shared)
+        drawn = ("items", "features") if rows.response is None else ("items",)
+        self.spread = _spreads(posterior, {x: found.batch.keys[x] for x in drawn}, self.shared)
 
     def __call__(self) -> Outcome:
         step, shared = self.step, dict(self.shared)
@@ -95,6 +96,25 @@ def _means(posterior: Posterior, keys: Keys, chains: int) -> Values:
     if posterior.averaged.members > 1:
         return values
     return {name: x.expand(-1, chains, *x.shape[2:]) for name, x in values.items()}
+
+
+def _spreads(posterior: Posterior, keys: Keys, means: Values) -> Values:
+    """Standard deviations: a guide's own; or those of kept draws, about their stretch's mean."""
+    found = Values()
+    for name, (mean, sd) in posterior.marginals(keys).items():
+        if posterior.members > posterior.averaged.members:
+            variance = (mean - means[name][:, stretches(posterior)]).square()
+            sd = (variance if sd is None else variance + sd**2).mean(1, keepdim=True).sqrt()
+        if sd is not None:
+            found[name] = sd.expand_as(means[name])
+    return found
+
+
+def stretches(posterior: Posterior) -> Tensor:
+    """For each member, the one of `averaged` that it is from."""
+    runs = torch.arange(posterior.members).tensor_split(posterior.averaged.members)
+    each = torch.cat([torch.full_like(run, n) for n, run in enumerate(runs)])
+    return each.to(posterior.design.device)
 
 
 def groups_of(posterior: Posterior, users: Tensor, size: int) -> list[Tensor]:

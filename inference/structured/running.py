@@ -71,10 +71,7 @@ class Running:
             return torch.full_like(self.sums[name][:, 0], 0.5)
         centre = self.sums[f"{name}/before"].mean(1) / steps
         variance = self.sums[f"{name}/squares"] / batches - centre**2
-        variance = variance.clamp_(min=0) / (batches - 1)
-        if chains > 1:  # each may have shared weights of its own, which more steps do not even out
-            variance = variance.maximum(self.mean(name).var(1) / chains)
-        return variance.sqrt_()
+        return (variance.clamp_(min=0) / (batches - 1)).sqrt_()
 
     def converged(self) -> Tensor:
         """(cells,). Only a feature's cell is judged by its effect too."""

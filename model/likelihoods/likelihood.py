@@ -21,8 +21,6 @@ NODES, INTERVAL_DRAWS = 16, 1000
 # In log-odds, the floors on tastes are twice those in ratings' standard deviations: a logistic's
 # is 1.8.
 LOG_ODDS_UNIT = 2.0
-# The step of the finite differences that shape a sampler's proposals.
-STEP = 0.1
 # By name: a parameter's mean and standard deviation in each draw of a fit, (rows, draws) each.
 Uncertain = dict[str, tuple[Tensor, Tensor]]
 
@@ -158,23 +156,10 @@ class Likelihood(Value):
         """What must settle for predictions to have converged, in the units of a score."""
         return score
 
-    def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
-        """The arguments of `gain`, given which the rows are independent."""
-        return parameters
-
     def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
         """What a row's log-likelihood gains when `change` is added to its score."""
         after = self._log_prob(response, score + change, given)
         return after - self._log_prob(response, score, given)
-
-    def derivatives(
-        self, response: Tensor, score: Tensor, **given: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The gradient of `gain` and its curvature. They shape proposals, and may be rough."""
-        up, down = (
-            self.gain(response, score, torch.full_like(score, s), **given) for s in (STEP, -STEP)
-        )
-        return (up - down) / (2 * STEP), (-(up + down) / STEP**2).clamp_min(0)
 
     # What predictions need. A row's score is Normal(mean, sd) under the posterior.
 

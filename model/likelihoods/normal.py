@@ -9,7 +9,6 @@ from torch import Tensor
 
 from bpfis.model.likelihoods.likelihood import Likelihood, Uncertain
 from bpfis.model.likelihoods.tails import NORMAL, STUDENT, Tails
-from bpfis.model.sparse.batch import Batch
 from bpfis.model.terms.scoring import Values
 from bpfis.model.terms.term import Site
 
@@ -56,11 +55,9 @@ class Normal(Likelihood):
     def loss_in_units(self, loss: Any, spread: float) -> Any:
         return loss * spread
 
-    def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
-        return {"precision": (-2 * parameters["log_noise"]).exp()}
-
     def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
-        return (response - score).sub_(change, alpha=0.5).mul_(change).mul_(given["precision"])
+        precision = (-2 * given["log_noise"]).exp()
+        return (response - score).sub_(change, alpha=0.5).mul_(change).mul_(precision)
 
     def log_liked(self, score: Tensor, least: float, parameters: Values) -> Tensor:
         """The log of the chance of a rating of `least` or more."""

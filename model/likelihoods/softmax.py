@@ -18,7 +18,7 @@ from bpfis.model.likelihoods.likelihood import (
     normal_summary,
     response_of,
 )
-from bpfis.model.rng import gamma, seeded
+from bpfis.model.rng import seeded
 from bpfis.model.sparse.alternatives import Proposal, choice_sets, few_contexts
 from bpfis.model.sparse.batch import Batch, Choices
 from bpfis.model.sparse.design import Observations
@@ -75,20 +75,6 @@ class Softmax(Likelihood):
         assert batch.sets is not None
         exposed = score if batch.exposure is None else score + like(batch.exposure, score)
         return log_chances(batch.sets, exposed) - score
-
-    def expected(self, batch: Batch, score: Tensor) -> Tensor:
-        """How many times each row is expected to be chosen."""
-        choices = batch.query @ (batch.query.T @ response_of(batch, score))
-        return choices * (score + self._shift(batch, score)).exp()
-
-    def factorised(self, batch: Batch, score: Tensor, parameters: Values, rng: Any) -> Values:
-        """Given a Gamma rate for each choice set, its counts are independent Poissons."""
-        choices = (batch.query.T @ response_of(batch, score)).expand(-1, *score.shape[1:])
-        return {"shift": batch.query @ gamma(choices, rng).log() + self._shift(batch, score)}
-
-    def gain(self, response: Tensor, score: Tensor, change: Tensor, **given: Tensor) -> Tensor:
-        log_mean = score + given["shift"]
-        return response * change - (log_mean + change).clamp_(max=60).exp_() + log_mean.exp_()
 
     def summary(self, mean: Tensor, sd: Tensor, parameters: Uncertain, level: float) -> Values:
         """Of the score itself."""

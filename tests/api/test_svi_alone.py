@@ -8,6 +8,9 @@ import pytest
 from pyro.distributions import Bernoulli, Poisson
 
 import bpfis
+from bpfis.analysis.metrics import rmse
+from bpfis.data import datasets
+from bpfis.data.splits import random_split
 
 pytestmark = pytest.mark.slow
 
@@ -122,3 +125,16 @@ def test_tastes_within_a_one_valued_column_are_told_against_its_commonest_value(
     )
     found = model.inclusion().groupby("feature")["probability"].mean()
     assert found["old"] > found["new"] < found["older"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("settings", [{"refine": None}, {"sweeps": 200}], ids=str)
+def test_a_user_who_is_fitted_again_predicts_as_well_as_before(settings, real_data):
+    """Items' means have learned the user's rows. Held at those, real users lose 2% of RMSE."""
+    data = datasets.load("movielens")
+    split = random_split(data.interactions[["user", "item", "rating"]], 0)
+    model = bpfis.Recommender(history=False, progress=False, **settings)
+    model.fit(split.train, data.items[["item", "genres"]])
+    before = rmse(model.predict(split.test)["mean"], split.test["rating"])
+    model.fold_in(split.validation.groupby("user").head(1))
+    assert rmse(model.predict(split.test)["mean"], split.test["rating"]) < 1.003 * before

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 from bpfis.model import systems
 from bpfis.model.likelihoods.bernoulli import Bernoulli
-from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.literal import Story, literal_model
 from bpfis.model.slabs import Independent, Personal
@@ -206,11 +205,7 @@ def test_closed_forms_agree_with_what_the_distribution_gives(likelihood):
         ours.distribution(x, **given).log_prob(response) for x in (score, score + change)
     )
     assert_close(ours.log_prob(batch, score, given), before)
-    arguments = ours.factorised(batch, score, given, None)
-    assert_close(ours.gain(response, score, change, **arguments), after - before)
-    derived = Likelihood.derivatives(ours, response, score, **arguments)
-    for closed, rough in zip(ours.derivatives(response, score, **arguments), derived, strict=True):
-        assert_close(closed.expand_as(rough), rough, atol=2e-3, rtol=0)
+    assert_close(ours.gain(response, score, change, **given), after - before)
 
 
 def test_sittings_and_who_rated_what_are_as_in_the_literal_model():

@@ -35,12 +35,12 @@ class Switches(Kernel):
 
     def __call__(self, state: State, step: Step) -> Move:
         target, name = self.target, SELECTIONS[self.order]
-        slope, given = selection_slope(target, state, self.order), target.given(state, step)
+        slope, given = selection_slope(target, state, self.order), target.parameters(state, step)
         schedule, score = schedule_of(target, CELLS[self.order]), state.score.clone()
         on, was = (take(state.values[name], x) for x in (schedule.order, schedule.key))
         odds = take(logit(target.rates(state, name)).expand_as(on), schedule.order)
         needed, response = logistic(on, step.rng), take(target.response(state), schedule.row)
-        given = {part: take(value, schedule.row) for part, value in given.items()}
+        given = {part: take(x.expand_as(score), schedule.row) for part, x in given.items()}
         for colour in schedule.colours:
             change, entries, keys = slope(colour, on), colour.entries, colour.keys
             off = take(score, schedule.row[entries]).addcmul_(was[entries], change, value=-1)
