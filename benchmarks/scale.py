@@ -147,14 +147,17 @@ def _worker(folder: Path, name: str, rank: int, size: int, epochs: int) -> tuple
     if size > 1:
         meeting = (folder / f"{name}.meeting").as_uri()
         torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=size)
-    model = bpfis.Recommender(progress=False, epochs=epochs, refine=None, device="cpu")
+    # The same model for any number of rows and workers.
+    model = bpfis.Recommender(
+        progress=False, epochs=epochs, refine=None, pairs="pooled", slab="embedding", device="cpu"
+    )
     items, how = read_table(folder / "items.parquet"), {"distributed": size > 1}
     seconds, _ = timed(model.fit, folder / name, items, checkpoint=folder / "checkpoint", **how)
     model.save(folder / f"{name}-{size}")
     return seconds, peak_memory(), model.curves["elbo"].iloc[-1]
 
 
-def shards(options: argparse.Namespace, rows: int = 2 * MILLION, epochs: int = 6) -> None:
+def shards(options: argparse.Namespace, rows: int = 8 * MILLION, epochs: int = 6) -> None:
     """One worker and then two, of a thread each. The fixed part is the peak with few rows."""
     with tempfile.TemporaryDirectory() as folder:
         apart(_write_folders, (Path(folder), rows))

@@ -24,14 +24,15 @@ STEPS = 10
 
 @torch.no_grad()
 def with_learned_rates(posterior: Variational, epochs: int, team: Team) -> Variational:
-    """The rates and the scales of tastes, from a sample of users. No score changes."""
+    """The rates, and the scales of tastes for features, from a sample of users. No score changes."""
     system, design, hyper = posterior.system, posterior.design, dict(posterior.fitted.hyper)
     if not (system.likelihood.chooses and posterior.model.sums_out and design.features):
         return posterior
     every = groups_of(posterior, posterior.rows.user.unique_consecutive(), BLOCK)
     count = min(-(-epochs // EPOCHS_A_BLOCK), MOST_BLOCKS)
     chosen = [every[n] for n in spaced(torch.arange(len(every)), count).tolist()]
-    wanted = [*system.selections, *(site.name for site in system.tastes)]
+    # Sets' scales stay as they are. A few large effects would raise them, and so each other.
+    wanted = [*system.selections, *(x.name for x in system.tastes if x.space == "cells")]
 
     def step(alone: Alone) -> Values:
         alone.shared |= {name: x[:, None] for name, x in hyper.items()}

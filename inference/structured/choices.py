@@ -193,6 +193,7 @@ class ChosenItems:
             )
         )
         left = (1 - set_wholes * explained).clamp_(min=LEAST_LEFT)
+        moved = moved.clamp(-2 * MOST_MOVE, 2 * MOST_MOVE)  # as far as its curvature holds
         of_sets = (set_slopes - set_wholes * moved, set_wholes * left, torch.ones_like(left))
         slope, curvature, kept = (
             self._as_cells(x[:, :features], rest.scatter(1, held, x[:, features:]))
