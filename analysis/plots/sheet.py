@@ -223,7 +223,7 @@ class Key:
     def stars(self, cells: Iterable[Heatmap]) -> None:
         if any(len(one.starred) for one in cells):
             self.say("*", 0.04, INK)
-            self.say("chains disagree")
+            self.say("not converged")
 
 
 def star(ax: Axes, cells: Heatmap, darkness: np.ndarray) -> None:

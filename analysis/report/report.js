@@ -325,7 +325,7 @@ function key(fits, limit) {
     [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
     [swatch("own"), "a feature; the rest are pairs"],
     [swatch("thin", shade(0.8)), `under ${data.enoughRows} rows`],
-    ["* the sampler's chains disagree"],
+    ["* not converged"],
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));
 }

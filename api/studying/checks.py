@@ -147,7 +147,7 @@ def _sentences(claims: pd.DataFrame, figures: dict[str, Any]) -> list[str]:
         lines.append(
             f"Discoveries: {_by_kind(figures['discoveries'])}, in {whose}. Each is a taste so "
             f"likely that the model expects at most {FDR:.0%} of them to be false."
-            + f" The chains disagree on {rough:,}."
+            + f" Of them, {rough:,} have not converged."
             * bool(rough)
         )
         lines.append(f"Replication: {_replication(agreed)}")

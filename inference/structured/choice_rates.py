@@ -24,7 +24,7 @@ STEPS = 10
 
 @torch.no_grad()
 def with_learned_rates(posterior: Variational, epochs: int, team: Team) -> Variational:
-    """The rates, and the scales of tastes for features, from a sample of users. No score changes."""
+    """The rates, and features' scales of tastes, from a sample of users. No score changes."""
     system, design, hyper = posterior.system, posterior.design, dict(posterior.fitted.hyper)
     if not (system.likelihood.chooses and posterior.model.sums_out and design.features):
         return posterior

@@ -27,6 +27,9 @@ from bpfis.model.terms.term import Lookup
 MOST_COLUMNS = 64  # plain weights of the context that are solved jointly
 # The most that an embedding moves in one step, as a root mean square in its prior's scale.
 MOST_MOVE = 1.0
+# The part of its step that a feature's embedding takes where it multiplies items' and other
+# features'. All of a row's move for one residual, so whole steps swing.
+CROWDED = 0.15
 # A table slows down while the cosine of its successive moves is below this. Noise gives about −0.4.
 TURNED, SLOWEST = -0.7, 0.02
 
@@ -188,7 +191,9 @@ class SharedStep:
             moves[name][:, 0].index_copy_(0, rows, part)
 
         for name, move in moves.items():
-            self._move(name, size * move, priors[name][1])
+            site, tastes = self.sites.get(name), guide.model.system.tastes
+            crowded = site and site.space == "features" and site.width > 1 and not tastes
+            self._move(name, size * (CROWDED if crowded else 1) * move, priors[name][1])
         if "item/slope" in moves:  # an item's table holds its profile's part too
             self.mean("item").add_(items.matrix.blocks["item/slope"] @ self.moves["item/slope"])
         for name in self.sites:

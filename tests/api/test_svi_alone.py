@@ -138,3 +138,13 @@ def test_a_user_who_is_fitted_again_predicts_as_well_as_before(settings, real_da
     before = rmse(model.predict(split.test)["mean"], split.test["rating"])
     model.fold_in(split.validation.groupby("user").head(1))
     assert rmse(model.predict(split.test)["mean"], split.test["rating"]) < 1.003 * before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_embeddings_that_multiply_each_other_settle_on_real_ratings(real_data):
+    """With whole steps they swing, and end at .845. Mean-field reaches .797."""
+    data = datasets.load("movielens")
+    split = random_split(data.interactions, 0)
+    model = bpfis.Recommender(model="fm", refine=None, history=False, progress=False)
+    model.fit(split.train, data.features(split.held_out)[0], context=[])
+    assert rmse(model.predict(split.validation)["mean"], split.validation["rating"]) < 0.797
