@@ -192,8 +192,9 @@ class SharedStep:
 
         for name, move in moves.items():
             site, tastes = self.sites.get(name), guide.model.system.tastes
-            crowded = site and site.space == "features" and site.width > 1 and not tastes
-            self._move(name, size * (CROWDED if crowded else 1) * move, priors[name][1])
+            if site and site.space == "features" and not tastes:
+                move[:, int(site.scalar) :] *= CROWDED
+            self._move(name, size * move, priors[name][1])
         if "item/slope" in moves:  # an item's table holds its profile's part too
             self.mean("item").add_(items.matrix.blocks["item/slope"] @ self.moves["item/slope"])
         for name in self.sites:

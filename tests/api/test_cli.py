@@ -102,7 +102,10 @@ def test_other_forms_of_a_table_give_the_same_model(run, folder, tmp_path, form)
         (["fit", "ratings.csv", "--out", "new", "--heredity", "mild"], "invalid choice"),
         (["fit", "ratings.csv", "--out", "new", "--device", "tpu"], "device is 'tpu'"),
         (["fit", "ratings.csv", "--out", "ratings.csv/new"], "ratings.csv"),
-        (["fit", "ratings.csv", "--out", "new", "--model=nfm", "--learning-rate=1e9"], "diverged"),
+        (
+            ["fit", "ratings.csv", "--out", "new", "--model=nfm", "--learning-rate=1e9", *QUICK],
+            "diverged",
+        ),
         (["predict", "ratings.csv", "ratings.csv"], "not a whole bpfis model"),
         (["recommend", "model", "-k", "0"], "k is 0"),
         (["recommend", "model", "--context", "rain"], "COLUMN=VALUE"),

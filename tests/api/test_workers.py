@@ -15,6 +15,7 @@ def machine(monkeypatch):
     def pretend(cards, workers, rank, current=0):
         bound = []
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr("bpfis.fitting.devices._gpu_works", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
         monkeypatch.setattr(torch.cuda, "set_device", bound.append)
