@@ -49,8 +49,9 @@ def of_weights(model: Model, site: Site, sums: Tensor, hyper: Values) -> Values:
         )
         squares, seen = (sums_by(column, sums[:, n, 0], count) for n in (2, 3))
         new = take(((squares + strength * centre**2) / (seen + strength)).sqrt(), column)
-        if site.space != "cells":  # pairs with a context are too seldom on to tell
-            new[1:] = centre
+        if site.space != "cells" and system.selects:
+            # Sets that are faintly on would stand in for features, and raise it without end.
+            new[:] = centre
         return {f"{name}/scale": scale.lerp(new[:, None], SPEED).clamp_min(floor)}
     new = towards(scale, sums, site.scalar, SHRUNK_RATE if name in system.slab.shrunk else RATE)
     if name == "user":  # only its product with the scale of items' embeddings can be learned

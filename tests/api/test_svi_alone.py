@@ -8,7 +8,7 @@ import pytest
 from pyro.distributions import Bernoulli, Poisson
 
 import bpfis
-from bpfis.analysis.metrics import rmse
+from bpfis.analysis.metrics import auc, expected_calibration_error, rmse
 from bpfis.data import datasets
 from bpfis.data.splits import random_split
 
@@ -148,3 +148,11 @@ def test_embeddings_that_multiply_each_other_settle_on_real_ratings(real_data):
     model = bpfis.Recommender(model="fm", refine=None, history=False, progress=False)
     model.fit(split.train, data.features(split.held_out)[0], context=[])
     assert rmse(model.predict(split.validation)["mean"], split.validation["rating"]) < 0.797
+
+
+def test_its_probabilities_are_calibrated_on_planted_data():
+    planted = bpfis.plant(slab="personal", seed=0)
+    found = fitted(planted.ratings, planted.items).inclusion().query("rows > 0")
+    found = found.merge(planted.truth(1))
+    assert expected_calibration_error(found["probability"], found["selected"]) < 0.03
+    assert auc(found["probability"], found["selected"]) > 0.96
