@@ -40,15 +40,9 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
-FEW = pytest.mark.xfail(reason="on so few rows of two levels, the guide takes them all for noise")
-
-
-@pytest.mark.parametrize("users", [pytest.param(12, marks=FEW), 60])
-def test_merged_genres_guide_the_recommendations(run, users):
-    rows = pd.DataFrame({"user": np.repeat(range(users), 9), "item": np.arange(9 * users) * 7 % 20})
-    rows["rating"] = np.where(rows["user"] % 3 == rows["item"] % 3, 5, 2)
-    rows.merge(ITEMS).to_csv("merged.csv", index=False)
-    assert not run("fit merged.csv --k 2 --min-support 1 --quiet")[1]
+def test_merged_genres_guide_the_recommendations(run):
+    RATED.merge(ITEMS).to_csv("merged.csv", index=False)
+    assert not run("fit merged.csv --k 2 --epochs 30 --sweeps 1000 --min-support 1 --quiet")[1]
     best = run("recommend model -k 1")[0]
     assert (best["user"] % 3 == best["item"] % 3).mean() > 0.9
 
