@@ -48,6 +48,17 @@ def prior_draws(problem, item, draws=200_000):
     return nodes, nodes["_RETURN"]["value"].view(draws, -1)
 
 
+def assert_weighted(table, nodes, weight, order, error):
+    """Hold a table to weighted `prior_draws`, and return their selections and effects."""
+    prefix, place = "pair_" * (order - 1), set_place(table["key"], 3, order)
+    on, effect = (nodes[prefix + name]["value"][:, place] for name in ("selected", "weight"))
+    assert_close(table["probability"], weight @ on, atol=error, rtol=0)
+    assert_close(table["matters"], weight @ (on * (effect.abs() > 0.5)), atol=error, rtol=0)
+    mean = table["probability"] * table["effect"]
+    assert_close(mean, weight @ (on * effect), atol=2 * error, rtol=0)
+    return on, effect
+
+
 @pytest.fixture
 def many_chains(monkeypatch):
     """Chains cost almost nothing at this size, and sweeps do."""
@@ -136,14 +147,9 @@ def test_the_personal_slab_against_weighted_draws_of_the_literal_model(many_chai
     density = family.log_prob(problem.response)
     weight = density.sum(1).softmax(0)
     tables = summary.by_gibbs(problem.known(), USERS[:1], 40, 0.5).tables
-    for order, prefix in ((1, ""), (2, "pair_")):
-        table, place = tables[order], set_place(tables[order]["key"], 3, order)
-        on, effect = (nodes[prefix + name]["value"][:, place] for name in ("selected", "weight"))
-        assert_close(table["probability"], weight @ on, atol=0.02, rtol=0)
-        assert_close(table["matters"], weight @ (on * (effect.abs() > 0.5)), atol=0.02, rtol=0)
-        assert_close(
-            table["probability"] * table["effect"], weight @ (on * effect), atol=0.04, rtol=0
-        )
+    for order in (1, 2):
+        table = tables[order]
+        on, effect = assert_weighted(table, nodes, weight, order, 0.02)
         given_on = weight[:, None] * on / (weight @ on)
         up = (given_on * (effect * table["effect"] > 0)).sum(0)
         inside = (given_on * ((table["lower"] < effect) & (effect < table["upper"]))).sum(0)

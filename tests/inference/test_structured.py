@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import RULES, plant, seeded, set_place
+from problems import RULES, plant, seeded
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from test_gibbs import PERSONAL, STORY, USERS, Clicks, errors, prior_draws
+from test_gibbs import PERSONAL, STORY, USERS, Clicks, assert_weighted, errors, prior_draws
 from torch.distributions import Bernoulli, Beta, MultivariateNormal
 from torch.testing import assert_close
 
@@ -193,14 +193,8 @@ def test_other_likelihoods_against_weighted_draws_of_the_literal_model(likelihoo
         density.sum(1).softmax(0),
         summary.by_steps(problem.known(), USERS[:1], 200, 0.5).tables,
     )
-    for order, prefix in ((1, ""), (2, "pair_")):
-        table, place = tables[order], set_place(tables[order]["key"], 3, order)
-        on, effect = (nodes[prefix + name]["value"][:, place] for name in ("selected", "weight"))
-        assert_close(table["probability"], weight @ on, atol=0.05, rtol=0)
-        assert_close(table["matters"], weight @ (on * (effect.abs() > 0.5)), atol=0.05, rtol=0)
-        assert_close(
-            table["probability"] * table["effect"], weight @ (on * effect), atol=0.1, rtol=0
-        )
+    for order in (1, 2):
+        assert_weighted(tables[order], nodes, weight, order, 0.05)
 
 
 @given(st.integers(0, 10**6))
