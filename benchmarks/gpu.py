@@ -23,18 +23,17 @@ import bpfis
 from bpfis.analysis.metrics import rmse
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/test_devices.py"
-HELD, EPOCHS, TEST_SECONDS = 20_000, (1, 4), 120
+HELD, CHOICE_EPOCHS, TEST_SECONDS = 20_000, 4, 150
 
 
 def measured(
-    table: pd.DataFrame, items: pd.DataFrame, device: str
+    table: pd.DataFrame, items: pd.DataFrame, device: str, epochs: int | None = None
 ) -> tuple[float, bpfis.Recommender]:
-    """An epoch's time, as the difference between a short fit and a longer; and the longer."""
-    settings: dict = {"refine": None, "history": False, "progress": False, "device": device}
-    (short, _), (long, model) = (
-        timed(bpfis.Recommender(epochs=epochs, **settings).fit, table, items) for epochs in EPOCHS
+    """A whole fit by SVI, from DataFrames."""
+    model = bpfis.Recommender(
+        epochs=epochs, refine=None, history=False, progress=False, device=device
     )
-    return (long - short) / (EPOCHS[1] - EPOCHS[0]), model
+    return timed(model.fit, table, items)
 
 
 def compared(rows: int, device: str) -> None:
@@ -48,12 +47,14 @@ def compared(rows: int, device: str) -> None:
         )
 
     times, models = zip(*(measured(train, items, x) for x in ("cpu", device)), strict=True)
-    show("An epoch of ratings, s", *times)
+    show("Ratings until converged, s", *times)
+    show("Its epochs", *(len(x.curves) for x in models))
     show("RMSE", *(rmse(x.predict(test)["mean"], test["rating"]) for x in models))
     show("1,000 users' top 10, s", *(timed(x.recommend, x.users[:1000])[0] for x in models))
     if rows <= MILLION:
         chosen = train[["user", "item"]]
-        show("An epoch of choices, s", *(measured(chosen, items, x)[0] for x in ("cpu", device)))
+        times = tuple(measured(chosen, items, x, CHOICE_EPOCHS)[0] for x in ("cpu", device))
+        show(f"Choices for {CHOICE_EPOCHS} epochs, s", *times)
 
 
 def main() -> None:
@@ -69,7 +70,10 @@ def main() -> None:
         sys.exit("error: PyTorch finds no GPU")
     torch.set_num_threads(2)
     warnings.simplefilter("ignore")
-    measured(*planted(HELD, GENRES), options.device)  # starts the device
+    few, items = planted(HELD, GENRES)
+    for device in ("cpu", options.device):  # compiles loops, and starts the device
+        for table in (few, few[["user", "item"]]):
+            measured(table, items, device, CHOICE_EPOCHS)[1].recommend()
     card = torch.cuda.get_device_name(options.device) if on_gpu else "The CPU again"
     print(
         f"| Rows | torch {torch.__version__} | Two cores | {card} | Ratio |\n|---|---|---|---|---|"

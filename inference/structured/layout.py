@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 from bpfis.model.sparse.batch import CELLS, Batch
 from bpfis.model.sparse.matrix import Sparse, order_by, take
 
-# Rows of padding that cost about as much as a further block does.
-SPARE_ROWS = 4096
+# Rows of padding that cost about as much as a further block does. A GPU gets through a million
+# rows while the host launches one block's kernels.
+SPARE_ROWS, DEVICE_SPARE_ROWS = 4096, 2**20
 
 
 def blocks_of(counts: Tensor, size: int) -> list[Tensor]:
@@ -21,11 +22,11 @@ def blocks_of(counts: Tensor, size: int) -> list[Tensor]:
     A block pads its users to one length, so they are grouped by their numbers of rows.
     """
     ranked, order = counts.cpu().sort(descending=True, stable=True)
-    blocks, start = [], 0
+    blocks, start, spare = [], 0, SPARE_ROWS if counts.is_cpu else DEVICE_SPARE_ROWS
     while start < len(ranked):
         run = ranked[start : start + max(size // max(int(ranked[start]), 1), 1)]
         padding = (run[0] - run).cumsum(0)
-        stop = start + int((padding <= torch.clamp(run.cumsum(0) // 8, min=SPARE_ROWS)).sum())
+        stop = start + int((padding <= torch.clamp(run.cumsum(0) // 8, min=spare)).sum())
         blocks.append(order[start:stop].sort().values.to(counts.device))
         start = stop
     return blocks
