@@ -70,7 +70,7 @@ def run(
     control: bool = False,
     show_users: Sequence[Any] | None = None,
     show_features: Sequence[str] | None = None,
-    draws: int = Wishes.draws,
+    draws: int | None = None,
     interaction: Interaction | None = None,
     progress: bool = True,
     **keywords: Any,

@@ -190,8 +190,8 @@ def parser() -> Parser:
     run.add_argument("--control", action="store_true", help=control)
     formats: dict[str, Any] = {"nargs": "+", "choices": ("png", "pdf", "svg"), "default": ["png"]}
     run.add_argument("--formats", help="of the figures (default: png)", **formats)
-    drawn = "the most in each chain of posterior.nc (default: 480)"
-    run.add_argument("--draws", type=int, default=480, metavar="N", help=drawn)
+    drawn = "the most in each chain of posterior.nc (default: 480; of a guide, 100)"
+    run.add_argument("--draws", type=int, metavar="N", help=drawn)
     run.add_argument("--match-density", action="store_true", help="compare priors at equal density")
     run.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
     run.add_argument("--overwrite", action="store_true", help="replace an earlier run in --out")

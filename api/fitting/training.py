@@ -90,7 +90,7 @@ def prepare(
     if settings.structured(guide.model.system):
         batches = batches_of(guide.model, rows, settings.batch_size, job.team)
         guide = _started(guide, keys_of(guide.model, batches, job.team), rows, holders)
-        guide.at_priors()
+        guide.at_priors(holders.total(design.users))
         course = Course(
             settings.epochs,
             settings.seed,

@@ -30,6 +30,8 @@ from bpfis.studying.comparison import Comparison, compare_fits
 from bpfis.studying.material import Material
 
 MOST_SHOWN = {"users": 6, "features": 12}
+# In each chain of the export. A guide's are nearly independent, and each costs a whole step.
+DRAWS, GUIDE_DRAWS = 480, 100
 NAMED = 4  # of a user's discoveries, in the summary
 
 
@@ -40,13 +42,13 @@ class Wishes:
     control: bool = False
     users: Sequence[Any] | None = None  # to draw
     features: Sequence[str] | None = None
-    draws: int = 480  # the most in each chain of the export
+    draws: int | None = None  # the most in each chain of the export
     progress: bool = True
     interaction: Interaction | None = None
     planted: Planted | None = None  # the truth, where it is known
 
     def __post_init__(self) -> None:
-        if self.draws < MIN_DRAWS:
+        if self.draws is not None and self.draws < MIN_DRAWS:
             raise ValueError(f"`draws={self.draws}` is too few; it must be {MIN_DRAWS} or more")
         for name, most in MOST_SHOWN.items():
             if (given := getattr(self, name)) is not None:
@@ -107,7 +109,7 @@ def conduct(
     (first, asked), *others = priors.items()
     _check_names(material.data.encoding, wishes)
     job = job_for(asked, material.data, wishes.interaction, wishes.progress)
-    job, comparison = replace(job, traced=wishes.draws), None
+    job, comparison = replace(job, traced=wishes.draws or DRAWS), None
     if others:
         # Validation rows train no weight, and with them a verdict has twice the rows.
         judged = material.held_out if material.data.encoding.feedback.responds else material.test
@@ -143,9 +145,8 @@ def conduct(
         metrics["comparison"] = {"verdict": comparison.verdict, "priors": table}
         report = _with_priors(report, comparison, held)
     users, figures = _drawn(fits, material, report, wishes)
-    return Findings(
-        fit, comparison, checks, metrics, lines, report, figures, users, wishes.draws, warned
-    )
+    draws = wishes.draws or (DRAWS if fit.posterior.model.samples_users else GUIDE_DRAWS)
+    return Findings(fit, comparison, checks, metrics, lines, report, figures, users, draws, warned)
 
 
 def _title(name: str, edition: str) -> str:

@@ -225,6 +225,9 @@ class StructuredFit:
             before, now = [-math.inf, *self._heights()][-2:]
             level = now - before < PLATEAU * self.rows and not fell
             warm = done >= MOST_WARM or (done >= fewest and level)
+            if warm and level and self.most == FEWEST:  # epochs are dear, so these level ones count
+                self.warm = done - BATCH
+                return
         self.warm = done * warm
         for block in self.blocks:
             block.running.restart()

@@ -17,6 +17,8 @@ from bpfis.model.terms.term import Site
 # The part of the way that a step takes a scale; and a rate or an embedding's scale, which would
 # otherwise swing. No step aims further down than the factor; nor further up, for an embedding.
 SPEED, SLOW_SPEED, MOST_CHANGE = 0.6, 0.3, 2**0.5
+# Where tastes leave no rating in doubt, their scale would grow without end.
+LARGEST_TASTE = 3.0
 
 
 def moments(deviation: Tensor, learned: Tensor) -> Tensor:
@@ -52,7 +54,8 @@ def of_weights(model: Model, site: Site, sums: Tensor, hyper: Values) -> Values:
         if site.space != "cells" and system.selects:
             # Sets that are faintly on would stand in for features, and raise it without end.
             new[:] = centre
-        return {f"{name}/scale": scale.lerp(new[:, None], SPEED).clamp_min(floor)}
+        most = LARGEST_TASTE * system.likelihood.floor_unit
+        return {f"{name}/scale": scale.lerp(new[:, None], SPEED).clamp(floor, most)}
     new = towards(scale, sums, site.scalar, SHRUNK_RATE if name in system.slab.shrunk else RATE)
     if name == "user":  # only its product with the scale of items' embeddings can be learned
         new[:, 1:] = scale[:, 1:]

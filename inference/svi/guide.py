@@ -29,6 +29,9 @@ Places = dict[str, tuple[Tensor, Tensor]]
 # By site: each value's mean, and its standard deviation if it has one: (keys, members, ...). The
 # mean of a selection is its probability.
 Marginals = dict[str, tuple[Tensor, Tensor | None]]
+# With fewer users than this, tastes' scales start wider, by up to the factor. From their floor, a
+# few people's strong tastes would pass for noise. With more, a wide start only costs epochs.
+FEW_USERS, WIDEST = 400, 4.0
 
 
 def private_spaces(design: Design) -> tuple[str, ...]:
@@ -91,12 +94,28 @@ class Guide:
                 loc = spread * normal(log_scale, rng)
                 self.tables[name] = torch.stack([loc, log_scale - 1.5], 1)
 
-    def at_priors(self) -> None:
+    def at_priors(self, users: int) -> None:
         """Start at the priors' means. Only embeddings are spread, so that their draws differ."""
+        wider = min(max((FEW_USERS / users) ** 0.5, 1.0), WIDEST)
         for name, site in self.sites.items():
+            if name.endswith("population"):
+                self._widen(site)
+            elif site.floor and site.space == "cells":
+                self.hyper[f"{name}/scale"] = self.hyper[f"{name}/scale"] * wider
             self.tables[name] = self.prior_rows(site, self.keys[site.space])
             if site.scalar:
                 self.tables[name][:, 1, 0] -= 3
+
+    def _widen(self, site: Site) -> None:
+        """Leave room for one large effect among the weights that share a scale.
+
+        From a narrow start, an effect that everyone shares would pass for a taste of each user's.
+        """
+        keys, scale = self.keys[site.space], self.hyper[f"{site.name}/scale"]
+        ones = scale.new_ones(len(keys), 1)
+        counts = self.model.priors.field_sums(site, keys, ones, len(scale)).clamp_min(1)
+        wide = self.model.system.likelihood.floor_unit * counts.rsqrt()
+        self.hyper[f"{site.name}/scale"] = scale.maximum(wide)
 
     def prior_rows(self, site: Site, keys: Tensor) -> Tensor:
         if not site.width:

@@ -42,7 +42,7 @@ def run(tmp_path, capsys, monkeypatch):
 
 def test_merged_genres_guide_the_recommendations(run):
     RATED.merge(ITEMS).to_csv("merged.csv", index=False)
-    assert not run("fit merged.csv --k 2 --epochs 30 --sweeps 1000 --min-support 1 --quiet")[1]
+    assert not run("fit merged.csv --k 2 --epochs 30 --sweeps 30 --min-support 1 --quiet")[1]
     best = run("recommend model -k 1")[0]
     assert (best["user"] % 3 == best["item"] % 3).mean() > 0.9
 

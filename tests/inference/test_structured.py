@@ -34,7 +34,7 @@ def fit_of(problem, epochs=12):
     rows = problem.rows(model)
     batches = batches_of(model, rows, 10**6, SOLO)
     guide = Guide(model, hyper, keys_of(model, batches, SOLO), {})
-    guide.at_priors()
+    guide.at_priors(guide.model.design.users)
     course = Course(epochs, 0, learns=False)
     fit = StructuredFit(Variational.of(guide, rows, 0), batches, course, SOLO)
     list(fit.epochs())
