@@ -93,7 +93,7 @@ class Settings:
     slab: SlabName | OwnSlab = setting(
         "auto", MODEL, "what lies under the gates; personal for bp-fm", FREE_SLAB
     )
-    k: Count | None = setting(None, MODEL, "embedding size", EMBEDDINGS)
+    k: Natural | None = setting(None, MODEL, "embedding size", EMBEDDINGS)
     order: Literal[2, 3] = setting(2, MODEL, "3 adds triples of features", PAIRS)
     population: Switch = setting(True, MODEL, "an ungated effect beside each gated one", POPULATION)
     user_noise: Switch = setting(True, MODEL, "a noise for each user", RATINGS, NO_PRESET)

@@ -42,6 +42,16 @@ class Heredity:
         named = [name for name, heredity in HEREDITIES.items() if heredity == self]
         return named[0] if named else f"{self.none}-{self.some}-{self.all}"
 
+    def in_words(self) -> str:
+        """For a reader who has not met heredity."""
+        said = {"off": "cannot", "coin": "sometimes can", "on": "can"}
+        if self.none == self.some == self.all:
+            return f"A pair {said[self.all]} matter to a user whether or not its features do."
+        return (
+            f"A pair {said[self.all]} matter to a user if both of its features do, "
+            f"{said[self.some]} if one does, and {said[self.none]} if neither does."
+        )
+
     def levels(self, coin: Tensor | float) -> tuple[Tensor | float, ...]:
         """The selection when none, some and all of the parents are on."""
         value = {"off": 0.0, "coin": coin, "on": 1.0}

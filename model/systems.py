@@ -30,7 +30,7 @@ def _biases(k: int) -> list[Term]:
 
 
 def _ids(k: int) -> list[Term]:
-    return [*_biases(k), ids.user_item(k)]
+    return [*_biases(k), *[ids.user_item(k)] * bool(k)]
 
 
 FM = Recipe(_ids)

@@ -110,7 +110,8 @@ def group_heatmaps(rates: pd.DataFrame, membership: pd.DataFrame) -> Figure:
     order = order[np.linspace(0, len(order) - 1, min(len(order), MAX_MEMBERS)).astype(int)]
 
     names = [shorten(f"Group {group}") for group in groups]
-    sized = [f"{name} ({_users(round(size))})" for name, size in zip(names, sizes, strict=True)]
+    likeliest = np.bincount(member.argmax(0), minlength=len(groups))
+    sized = [f"{x} (likeliest for {_users(n)})" for x, n in zip(names, likeliest, strict=True)]
     labels = [shorten(features[i]) for i in kept]
     cell = (max(0.26, 4.4 / len(kept)), 0.26)
     below, overhang = slanted(labels, cell[0])
@@ -120,7 +121,7 @@ def group_heatmaps(rates: pd.DataFrame, membership: pd.DataFrame) -> Figure:
     second = top + height + below + 0.34
     sheet = Sheet(left + width + ink.BAR_WIDTH, second + height + 0.28 + ink.MARGIN)
 
-    title = "How often each group selects a feature"
+    title = "How often a group has a taste, for or against"
     if len(kept) < len(features):
         title += f" (the {len(kept)} of {len(features)} that differ most)"
     sheet.text(left, top - 0.14, title, fontsize=9, weight="bold")

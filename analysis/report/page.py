@@ -53,6 +53,7 @@ SCALES = {
     "rank": 1,
     "converged": 1,
     "discovery": 1,
+    "contradicted": 1,
 }
 CELL = ["probability", "effect", "rows", "matters", "converged"]
 MORE = ["lower", "upper", "population", "total"]
@@ -89,6 +90,8 @@ class ReportData:
     membership: pd.DataFrame | None = None
     priors: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]] | None = None
     comparison: pd.DataFrame | None = None
+    priors_verdict: str = ""
+    opening: tuple[list[Any], list[str]] | None = None  # the users and features first shown
     part_worths: pd.DataFrame | None = None  # the population's, for choice sets
     importance: pd.DataFrame | None = None
 
@@ -119,9 +122,9 @@ def _content(data: ReportData) -> dict[str, Any]:
     features = _index(list(dict.fromkeys(f for column in names for f in column.unique().tolist())))
     held = data.inclusion if len(features) else data.recommendations
     pack = _Pack(_index(held["user"].unique().tolist()), features)
-    users = choose_users(data.inclusion, pairs=data.pairs) if len(features) else []
-    shown = choose_features(data.inclusion, users=users, pairs=data.pairs)
-    detail, negligible = [*CELL, "coin", "discovery"], data.inclusion.attrs.get("epsilon") or 0.1
+    users, shown = data.opening or _opening(data)
+    detail = [*CELL, "coin", "discovery", "contradicted"]
+    negligible = data.inclusion.attrs.get("epsilon") or 0.1
 
     def marked(table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(discovery=discovered(table) & data.selects)
@@ -181,8 +184,13 @@ def _content(data: ReportData) -> dict[str, Any]:
             "importance": _records(data.importance),
         }
     if data.comparison is not None:
-        content["comparison"] = _as_text(data.comparison)
+        content["comparison"] = _as_text(data.comparison) | {"verdict": data.priors_verdict}
     return content | {"bytes": pack.compressed()}
+
+
+def _opening(data: ReportData) -> tuple[list[Any], list[str]]:
+    users = choose_users(data.inclusion, pairs=data.pairs) if len(data.inclusion) else []
+    return users, choose_features(data.inclusion, users=users, pairs=data.pairs)
 
 
 def _recommendations(data: ReportData, pack: "_Pack", least: float) -> dict[str, Any]:

@@ -6,6 +6,8 @@ const MAX_USERS = 6;
 const MAX_FEATURES = 12;
 const FEW = 3; // rows
 const MOST_NAMED = 12; // in one sentence
+const APART = 0.15; // between a group's rate and the others'
+const SURE = 0.8; // of belonging to a group
 const BLUES = [[239, 246, 252], [227, 238, 249], [192, 216, 237], [82, 157, 204], [8, 48, 107]];
 const DIVERGING = [[179, 88, 6], [253, 184, 99], [250, 250, 250], [178, 171, 210], [84, 39, 136]];
 // The features follow the compared users until the reader has `picked` some.
@@ -40,7 +42,7 @@ function rowsOf({ starts, columns }, owner) {
 const codesOf = (row) =>
   [row.feature, row.feature_a, row.feature_b, row.feature_c].filter((code) => code != null);
 const nameOf = (row) => codesOf(row).map((code) => data.features[code]).join(" × ");
-const star = (row) => (row.converged === 0 ? "*" : "");
+const star = (row) => (row.converged === 0 ? "*" : "") + (row.contradicted ? "†" : "");
 const evidence = (row) => Math.max(row.rows, Math.round(row.expected ?? 0));
 
 // Numbers, and the parts that the page is built from
@@ -144,11 +146,11 @@ function selections(source, noun, first) {
   rows.sort((a, b) => support(b) - support(a) || b.matters - a.matters || Math.abs(b.effect) - Math.abs(a.effect));
   const columns = present([
     { head: noun, cell: (row) => nameOf(row) + star(row) },
-    { head: data.offers ? "Attends" : "Selected", cell: (row) => percent(row.probability) },
+    { head: data.offers ? "Attends" : "Selected", cell: (row) => percent(row.probability), minor: !!source.columns.total },
     source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin), minor: true },
     { head: data.offers ? "Worth if so" : "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
-    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population), minor: true },
-    source.columns.total && { head: "Total", cell: (row) => effect(row.total), minor: true },
+    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population) },
+    source.columns.total && { head: "Total", cell: (row) => effect(row.total) },
     { head: "Rows", cell: (row) => count(row.rows) },
     source.columns.expected && { head: "Expected", cell: (row) => fixed(row.expected, 1), minor: true },
     { head: "Matters", cell: (row) => (support(row) ? meter(row.matters) : "no evidence") },
@@ -167,7 +169,8 @@ function discoveries() {
   const found = present([data.inclusion, data.pairs, data.triples]).flatMap((source) => rowsOf(source, state.user))
     .filter((row) => row.discovery).sort((a, b) => b.matters - a.matters);
   if (!found.length) return "No taste of this user's is sure enough to be a discovery.";
-  return `Discoveries: ${listed(found.map((row) => `${nameOf(row)}${star(row)} (${signed(row.effect, 2)})`))}.`;
+  const against = (row) => (row.contradicted ? ", but their held-out rows contradict it" : "");
+  return `Discoveries: ${listed(found.map((row) => `${nameOf(row)}${star(row)} (${signed(row.effect, 2)}${against(row)})`))}.`;
 }
 
 const PLAIN = {
@@ -175,14 +178,19 @@ const PLAIN = {
   user: "their general level",
   item: "the item's general appeal",
   "user × item": "how similar users take to it",
-  scale: "the limits of the rating scale",
+  scale: "keeping the score on the rating scale",
+  trend: "its recent popularity",
+  popularity: "its popularity",
 };
 const TASTES = ["feature", "pair", "triple"];
-const plainName = (row) => PLAIN[row.kind] ?? (TASTES.includes(row.kind) ? `their own view of ${row.term}` : row.term);
+function plainName({ kind, term }) {
+  if (kind === "history") return term.startsWith("chose ") ? `their having chosen ${term.slice(6)}` : `their ${term}`;
+  return PLAIN[kind] ?? (TASTES.includes(kind) ? `their own view of ${term}` : term);
+}
 
 /** The largest parts for and against, and any taste that the item's reason names. */
 function reasons(terms, reason) {
-  const parts = terms.filter((row) => row.kind !== "baseline");
+  const parts = terms.filter((row) => row.kind !== "baseline" && row.kind !== "scale");
   const least = Math.max(Math.abs(parts[0]?.contribution ?? 0) / 10, 0.005);
   const cited = (row) => row.kind === "feature" && /favour (?:a higher |a lower )?(.*?)(?:; and it is on the rise)?$/.exec(reason)?.[1] === row.term;
   const say = (sign) => listed(parts.filter((row) => sign * row.contribution > 0)
@@ -326,6 +334,7 @@ function key(fits, limit) {
     [swatch("own"), "a feature; the rest are pairs"],
     [swatch("thin", shade(0.8)), `under ${data.enoughRows} rows`],
     ["* not converged"],
+    ...(data.inclusion.columns.contradicted ? [["† held-out rows contradict it"]] : []),
     [swatch("none"), cut ? "no evidence, or a weak pair left out to keep the file small" : "no evidence"],
   ].map((parts) => el("span", {}, parts));
 }
@@ -451,8 +460,23 @@ function showGroups() {
     const mean = total(rates, (rate) => rate) / (total(rates, () => 1) || 1);
     return { feature, rates, spread: total(rates, (rate) => (rate - mean) ** 2) };
   });
-  const columns = [...sizes].map(([group, size]) => ({
-    head: [`Group ${group} `, el("br", {}), plural(Math.round(size), "user")],
+  const likeliest = data.users.map((_, user) => rowsOf(data.membership, user).sort((a, b) => b.probability - a.probability)[0]);
+  const apart = (group) => {
+    const rest = (rates) => (total(rates, (rate) => rate) - sizes.get(group) * rates.get(group)) / (total(rates, () => 1) - sizes.get(group));
+    const gaps = rows.map(({ feature, rates }) => ({ feature, own: rates.get(group), rest: rest(rates) }))
+      .filter((row) => Math.abs(row.own - row.rest) >= APART).sort((a, b) => Math.abs(b.own - b.rest) - Math.abs(a.own - a.rest));
+    const say = (row) => `${row.feature} (${percent(row.own)} of them, against ${percent(row.rest)} of the rest)`;
+    return gaps.length ? `It stands apart in how often its users have a taste for or against ${listed(gaps.slice(0, 3).map(say))}.` : "Nothing clearly sets it apart.";
+  };
+  fill("#apart", [...sizes.keys()].map((group) => {
+    const own = likeliest.filter((row) => row?.group === group);
+    const sure = own.filter((row) => row.probability >= SURE).length;
+    return [el("dt", {}, `Group ${group}`), el("dd", {},
+      `The likeliest group of ${plural(own.length, "user")} here, and at least ${percent(SURE)} likely for ${count(sure)}. `,
+      apart(group), 2 * sure <= own.length && " Few surely belong to it, so take it as a lead.")];
+  }));
+  const columns = [...sizes.keys()].map((group) => ({
+    head: `Group ${group}`,
     cell: (row) => percent(row.rates.get(group)),
     style: (row) => shade(row.rates.get(group) ?? 0),
   }));
@@ -486,8 +510,10 @@ function curve(title, column) {
 }
 
 function showFit() {
-  const words = { ok: "✓ OK. ", warning: "⚠ Warning. ", verdict: "What can be relied on: " };
-  fill("#health", data.health.map(([level, text]) => el("li", { class: level }, el("b", {}, words[level]), text)));
+  // One account: the verdict, then what speaks against the fit, then the other facts.
+  const words = { verdict: "What can be relied on: ", warning: "⚠ Warning. ", ok: "" };
+  fill("#health", Object.entries(words).map(([level, lead]) =>
+    data.health.filter(([one]) => one === level).map(([, text]) => el("li", { class: level }, el("b", {}, lead), text))));
   const warnings = data.health.filter(([level]) => level === "warning").length;
   fill("#alert", warnings && ["⚠ ", el("a", { href: "#fit" }, `${plural(warnings, "warning")} about this fit`)]);
   if (data.curves) {
@@ -574,9 +600,9 @@ async function start() {
   };
   showFit();
   if (data.comparison) {
-    const { head, numeric, rows } = data.comparison;
+    const { head, numeric, rows, verdict } = data.comparison;
     const columns = head.map((name, i) => ({ head: name, cell: (row) => row[i], text: !numeric[i] }));
-    fill("#comparison", table("Comparison of priors", columns, rows));
+    fill("#comparison", verdict && el("p", { class: "lead" }, el("b", {}, "Verdict: "), `${verdict}.`), table("Comparison of priors", columns, rows));
   }
   const optional = { compare: data.features.length, population: data.features.length, groups: data.rates, priors: data.priors.length || data.comparison };
   for (const [id, shown] of Object.entries(optional)) {

@@ -106,6 +106,7 @@ def choose_features(
 
     With `pairs`, the two features of those users' surest pair come first, if they have one. Then
     features that occur together in their rows are preferred, so that a heatmap has few empty cells.
+    No pair is completed that a column `contradicted` marks.
     """
     tastes = Tastes.of(inclusion, users)
     if not tastes.users:
@@ -125,11 +126,19 @@ def choose_features(
     chosen: list[int] = []
     if n > 1 and pairs is not None and (pair := _surest(pairs, tastes)) is not None:
         chosen = [tastes.features.index(pair[name]) for name in PAIR]
-    while len(chosen) < min(n, len(score)):
-        gain = score.copy()
+    against = (
+        []
+        if pairs is None or "contradicted" not in pairs
+        else pairs[pairs["contradicted"]][PAIR].values.tolist()
+    )
+    while len(chosen) < n:
+        gain, names = score.copy(), {tastes.features[i] for i in chosen}
         if together is not None and chosen:
             gain *= 0.05 + together[chosen].mean(0)
-        gain[chosen] = -1
+        names |= {name for pair in against if names & {*pair} for name in pair}
+        gain[[name in names for name in tastes.features]] = -1
+        if not len(gain) or gain.max() < 0:
+            break
         chosen.append(int(gain.argmax()))
     return [tastes.features[i] for i in chosen]
 

@@ -10,7 +10,8 @@ from bpfis.analysis.tables.choose import FEW_ROWS, evidence
 from bpfis.analysis.tables.selections import FDR, NAMES, discoveries
 from bpfis.inference.columns import INTERVAL_Z
 
-# "Nobody" needs this many users with `FEW_ROWS` of evidence, or half of all users.
+# "Nobody" needs this many users with `FEW_ROWS` of evidence, or half of all users; and "everyone"
+# as many with any.
 ENOUGH_USERS = 10
 SHARED = ["population", "population_lower", "population_upper"]
 
@@ -62,8 +63,12 @@ def matters_to(table: pd.DataFrame, epsilon: float) -> pd.DataFrame:
     error = (found["population_upper"] - found["population"]) / INTERVAL_Z
     p_value = (2 * special.ndtr(-size / error)).fillna(0).to_numpy()  # 0 with no interval
     shared = (size >= epsilon) & (false_discovery_control(p_value) <= FDR if len(found) else False)
+    # "Everyone" cannot rest on a few people's rows.
+    seen = pd.DataFrame({"rows": rows, "users": rows > 0}, table.index).groupby(name).sum()
+    least = min(ENOUGH_USERS, table["user"].nunique() / 2)
+    shared &= ((seen["users"] >= least) & (seen["rows"] >= 2 * FEW_ROWS))[found.index]
     personal = (found.pop("doubt") <= np.log(FDR)) | (found.pop("sure") > 0)
-    enough = found["users"] >= min(ENOUGH_USERS, table["user"].nunique() / 2)
+    enough = found["users"] >= least
     cases = {"both": shared & personal, "everyone": shared, "some": personal}
     cases["nobody"] = enough & (size < epsilon) & (found.pop("likely") == 0)
     found.insert(0, "matters_to", np.select(list(cases.values()), list(cases), "unclear"))

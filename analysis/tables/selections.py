@@ -18,7 +18,7 @@ from bpfis.inference.columns import INTERVAL_Z, TOLERATED
 from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import STRONG
 from bpfis.model.sparse.batch import CELLS, make_batch
-from bpfis.model.sparse.design import Observations, set_keys, set_members
+from bpfis.model.sparse.design import Observations, set_members
 from bpfis.model.sparse.matrix import Sparse, take
 from bpfis.model.terms.scoring import SELECTIONS, USED
 
@@ -200,11 +200,9 @@ class Selections:
         if not self.totals or table.empty:
             return table
         features = pd.Index(self.labels.features)
-        members = [torch.tensor(features.get_indexer(table[name])) for name in NAMES[order]]
-        keys, place = set_keys(members, len(features)).unique(return_inverse=True)
-        mean, error = (
-            x[place] * self.labels.spread for x in self.totals.of_sets(keys.numpy(), order)
-        )
+        members = np.column_stack([features.get_indexer(table[name]) for name in NAMES[order]])
+        members, place = np.unique(members, axis=0, return_inverse=True)
+        mean, error = (x[place.ravel()] * self.labels.spread for x in self.totals.of_sets(members))
         ends = {"population_lower": -INTERVAL_Z * error, "population_upper": INTERVAL_Z * error}
         return table.assign(population=mean, **{name: mean + x for name, x in ends.items()})
 

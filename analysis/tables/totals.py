@@ -7,9 +7,10 @@ for every user and row.
 """
 
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -24,6 +25,7 @@ from bpfis.model.terms.scoring import Values
 
 GUIDE_DRAWS = 32
 ROWS_WITH_CONTEXT, PANEL, AT_ONCE = 50_000, 1000, 4096
+NUMBERS = 2_000_000  # of sets' columns, at once
 
 
 class Totals:
@@ -52,42 +54,50 @@ class Totals:
         self.contrast = _contrast(self.gram, posterior.design.gated_field.cpu().numpy())
         regression, self.varies = _regression(self.gram)
         self.solve = self.contrast @ regression
-        shared, mean_score, self.sets = self._products(rows, weighted)
-        self.shared = shared @ self.solve.T  # (draws, 1 + k, features)
         usual = self._vectors(spaced(posterior.rows.user.unique_consecutive(), PANEL)).mean(0)
+        shared, self.scores, self.sets = self._products(rows, weighted, usual)
+        self.shared = shared @ self.solve.T  # (draws, 1 + k, features)
         self.population = np.einsum("dk,dkf->df", usual, self.shared)
+        self.rows, self.weight, self.x, self.weighted = rows, weight, x, weighted
+        self.regression = regression
 
         # Items differ for other reasons too, and a feature gets its own items' luck.
-        residual = mean_score - x[:, :-1] @ (regression @ (weighted.T @ mean_score))
         by_item = _by_item(rows) @ weighted
-        spread = weight @ (residual - weight @ residual) ** 2
-        self.item_gram = (by_item.T @ by_item).toarray()
-        self.luck = spread * ((self.solve @ self.item_gram) * self.solve).sum(1)
-        self.rows, self.weight, self.weighted, self.by_item = rows, weight, weighted, by_item
-        self.residual, self.spread = residual - weight @ residual, spread
+        self.residual = self._beyond_features(self.scores[:, self.means].mean(1, keepdims=True))
+        self.spread = weight @ self.residual[:, 0] ** 2
+        self.luck = self.spread * (self.solve @ (by_item.T @ by_item) * self.solve).sum(1)
 
-    def of_sets(self, keys: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
-        """What each of some sets adds beyond its features, and the standard error of that.
+    def _beyond_features(self, columns: np.ndarray) -> np.ndarray:
+        """(rows, columns): what the regression on the features leaves of each."""
+        left = columns - self.x[:, :-1] @ (self.regression @ (self.weighted.T @ columns))
+        return left - self.weight @ left
 
-        It is the set's slope when it alone joins the regression; NaN where the features say it all.
+    def of_sets(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What each of some sets adds beyond its features and its pairs, and the error of that.
+
+        It is the set's slope when only those join the regression; NaN where they say it all.
+        members: (sets, order)
         """
-        design = self.posterior.design
-        held, matrix = design.sets_in(design.gated(self.rows), order)
-        place = pd.Index(held.cpu().numpy()).get_indexer(keys)
-        z = sparse.hstack([to_scipy(matrix), sparse.csr_array((len(self.rows), 1))], "csc")[
-            :, place
-        ]
-        weighted = sparse.csr_array(z.multiply(self.weight[:, None]))
-        products = (self.weighted.T @ z).toarray()
-        slopes = _regression(self.gram)[0] @ products
-        fitted = np.vstack([slopes, products[-1] - self.gram[-1, :-1] @ slopes])
-        whole = weighted.multiply(z).sum(0)
-        left = whole - (products * fitted).sum(0)
-        left = np.where(left > 1e-6 * whole, left, np.nan)
-        by_item = _by_item(self.rows) @ weighted
-        luck = by_item.power(2).sum(0) - 2 * ((self.by_item.T @ by_item).toarray() * fitted).sum(0)
-        luck += (self.item_gram @ fitted * fitted).sum(0)
-        return weighted.T @ self.residual / left, np.sqrt(self.spread * luck.clip(0)) / left
+        x, by_item, found = self.x.tocsc(), _by_item(self.rows), []
+        order, weight = members.shape[1], self.weight[:, None]
+        for part in np.array_split(members, -(-members.size * len(weight) // NUMBERS)):
+            sets = (part, *(np.delete(part, n, 1) for n in range(order * (order > 2))))
+            whole, *pairs = (reduce(mul, (x[:, f] for f in one.T)).toarray() for one in sets)
+            left, *pairs = map(self._beyond_features, (whole, *pairs))
+            least = 1e-6 * self.weight @ whole**2
+            while pairs:  # Gram-Schmidt
+                pair, *pairs = pairs
+                size = self.weight @ pair**2
+                along = weight * pair / np.where(size > least, size, np.inf)
+                left, *pairs = (y - pair * (along * y).sum(0) for y in (left, *pairs))
+            size = self.weight @ left**2
+            contrast = weight * left / np.where(size > least, size, np.nan)
+            slopes = contrast.T @ self.scores
+            mean = slopes[:, self.means].mean(1)
+            luck = (self.spread - mean**2 * size).clip(0) * ((by_item @ contrast) ** 2).sum(0)
+            found.append((mean, np.sqrt(luck + slopes[:, self.drawn].var(1, ddof=1))))
+        mean, error = map(np.concatenate, zip(*found, strict=True))
+        return mean, error
 
     def _values(self, batch: Batch) -> Values:
         keys = {space: keys for space, keys in batch.keys.items() if space not in CELLS.values()}
@@ -98,13 +108,13 @@ class Totals:
         return {name: torch.cat([x, means[name]], 1) for name, x in values.items()}
 
     def _products(
-        self, rows: Observations, weighted: sparse.csr_array
+        self, rows: Observations, weighted: sparse.csr_array, usual: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, dict[int, tuple[np.ndarray, sparse.csr_array]]]:
         """The weighted features' products with the scores of a blank user, and with items' vectors.
 
-        Then each row's mean score; and by order, the sets' keys and their products with them.
+        Then (rows, draws), the `usual` user's scores; and by order, the sets' keys and products.
         """
-        posterior, means = self.posterior, []
+        posterior, scores = self.posterior, []
         shared = np.zeros((weighted.shape[1], self.count, 1 + self.k))
         found: dict[int, list] = {order: [] for order in posterior.system.orders}
         for start in range(0, len(rows), AT_ONCE):
@@ -117,7 +127,7 @@ class Totals:
             columns += [self.system.scope(batch, values).vector(ids.item(self.k))] if self.k else []
             table = torch.cat(columns, -1).cpu().numpy()
             shared += (part @ table.reshape(len(table), -1)).reshape(shared.shape)
-            means.append(table[:, self.means, 0].mean(1))
+            scores.append(np.einsum("rdk,dk->rd", table, usual).astype(np.float32))
             for order, parts in found.items():
                 product = (part @ to_scipy(batch.entries(SETS[order]))).tocoo()
                 keys = batch.keys[SETS[order]].cpu().numpy()
@@ -130,7 +140,7 @@ class Totals:
                 keys,
                 sparse.csr_array((amount, (place, feature)), (len(keys), len(shared))),
             )
-        return np.moveaxis(shared, 0, -1), np.concatenate(means), sets
+        return np.moveaxis(shared, 0, -1), np.concatenate(scores), sets
 
     def _vectors(self, users: Tensor) -> np.ndarray:
         """(users, draws, 1 + k): a 1, and each one's vector."""

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -19,8 +20,10 @@ from bpfis.cli.tables import column_keywords, feature_files, main_file, table_fi
 from bpfis.data.columns import find_column, match_column, renamed
 from bpfis.data.errors import DataError
 from bpfis.data.tables import write_csv
-from bpfis.fitting import planning
+from bpfis.fitting import forgetting, planning
 from bpfis.fitting.devices import worker_device
+from bpfis.fitting.fit import Fit, listed
+from bpfis.fitting.redacting import holders
 from bpfis.fitting.tables import fit_tables
 from bpfis.inference.svi.team import exchanging
 from bpfis.recommender import Recommender, load, shards
@@ -108,13 +111,27 @@ def update(options: Namespace) -> None:
 
 def forget(options: Namespace) -> None:
     with taking_turns(Path(options.path)):
-        # Every user is looked up before any shard is written.
-        for model, users in _models(options, options.user) if Path(options.path).is_dir() else ():
-            model.forget(users)
-        for model, users in _models(options, options.user):
-            model.forget(users).save(options.path)
+        if Path(options.path).is_dir():
+            _forget_in_shards(options)
+        else:
+            load(options.path, device=options.device).forget(options.user).save(options.path)
     remains = "What they taught the shared weights remains until a refit, and so do other copies."
     print(f"Removed them from {options.path}. {remains}", file=sys.stderr)
+
+
+def _forget_in_shards(options: Namespace) -> None:
+    """Every user is looked up before any shard is written. All shards name all categories."""
+    asked = listed(options.user)
+    home = homes(asked.tolist(), len(files(options.path)))
+
+    def fits() -> Iterator[Fit]:
+        for number, path in enumerate(files(options.path)):
+            fit, theirs = load(path, device=options.device)._fit, asked[home == number]
+            yield forgetting.without_rows(fit, theirs) if len(theirs) else fit
+
+    unheld = np.sum([holders(fit) for fit in fits()], 0) == 0
+    for fit in fits():
+        models.save(forgetting.without_features(fit, unheld, options.user), options.path)
 
 
 def _models(options: Namespace, users: Any) -> Iterator[tuple[Recommender, Any]]:

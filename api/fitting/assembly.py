@@ -58,6 +58,9 @@ def system_for(settings: Settings, interaction: Interaction | None, items: bool 
         raise ValueError("interaction needs a model with embeddings, and no network of its own")
 
     k, slab = settings.k * recipe.embeddings, recipe.slab or settings.own("slab")
+    plain = settings.model == "bp-fm" and settings.slab == "personal" and interaction is None
+    if not settings.k and (not plain or settings.preset or likelihood.chooses):
+        raise ValueError("`k=0` is for ratings or clicks, under the default model and slab")
     terms = recipe.terms(k) if items else []
     if likelihood.in_sets:  # nothing of an attribute counts for those who ignore it
         terms = [term for term in terms if term.name != "population"]

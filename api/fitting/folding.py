@@ -10,8 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bpfis.data.encoding import Encoding, Rows, Tables
+from bpfis.data.cells.dates import is_clock
+from bpfis.data.encoding import Encoding, Tables
 from bpfis.data.encoding.fields import Field
+from bpfis.data.errors import refuse
 from bpfis.data.tables.frames import prepared
 from bpfis.fitting import assembly, planning
 from bpfis.fitting.fit import Fit
@@ -32,6 +34,8 @@ def with_rows(
     fit.require_whole("fold_in")
     grown, new = with_data(fit, rows, item_features, user_features)
     users = new.user.unique()
+    if rows is not None and len(strays := unknown_levels(fit, new)):
+        _check_levels(fit, prepared(rows, "rows"), strays)
     posterior = with_users(grown, users[~_slight(fit, grown, users)])
     if _redescribed(fit.encoding, grown.encoding):
         return replace(grown, posterior=posterior.untallied())
@@ -73,20 +77,9 @@ def with_data(
     new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
     if encoding.feedback.graded and fit.likelihood.standardised and len(encoded):
         assert old.rows.response is not None
-        ends = torch.stack(old.rows.response.aminmax()).cpu().numpy().astype(float)
-        ends = np.round(ends * tensorizer.spread + tensorizer.centre, 5)
+        ends = tensorizer.in_units(torch.stack(old.rows.response.aminmax()).cpu().numpy())
         check_scale(encoding, rows, encoded, np.array(tensorizer.levels or ends))
-    _warn_of_levels(encoded, tensorizer.levels)
-    users, others, latest = new.user.unique(), old.rows, new
-    if len(again := old.rows.index_of(users)[1]):
-        new = old.rows.take(again).then(new)
-        both = encoding.feedback.totalled(tensorizer.rows(encoding, new))
-        totals = tensorizer.observations(encoding, both, device)
-        new = replace(new, time=totals.time, weight=totals.weight)
-        kept = encoding.feedback.kept(both)
-        new = new.take(fit.codes(np.flatnonzero(kept))).by_user()
-        others = old.rows.take((~torch.isin(old.rows.user, users)).nonzero()[:, 0])
-    every = others.then(new).by_user()
+    every, encoding = _merged(replace(fit, encoding=encoding), new)
 
     new_features = wider or item_features is not None or user_features is not None
     # Columns that are merged into the rows describe new users and items too.
@@ -100,7 +93,7 @@ def with_data(
     posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
     if new_features and isinstance(posterior, Variational):
         posterior = posterior.with_guide(with_cold_items(posterior.guide, old.item_counts))
-    return replace(fit, encoding=encoding, posterior=posterior), latest
+    return replace(fit, encoding=encoding, posterior=posterior), new
 
 
 def with_users(fit: Fit, users: Tensor) -> Posterior:
@@ -117,19 +110,53 @@ def with_users(fit: Fit, users: Tensor) -> Posterior:
     return fold_in.by_svi(posterior, training, planning.steps_of(fit.settings))
 
 
+def _merged(fit: Fit, new: Observations) -> tuple[Observations, Encoding]:
+    """The rows that one fit to its own and the new ones would hold, and what it would set aside."""
+    encoding, old, feedback = fit.encoding, fit.posterior.rows, fit.encoding.feedback
+    if new.label is not None and old.label is None:  # an older file's sets are all different
+        old = replace(old, label=old.choice)
+    theirs = torch.isin(old.user, new.user)
+    again, others = (old.take(mask.nonzero()[:, 0]) for mask in (theirs, ~theirs))
+    both = again.then(new)
+    rows = fit.tensorizer.rows(encoding, both)
+    if not feedback.responds and not encoding.shard:
+        held = np.arange(len(rows)) < len(again)
+        log = encoding.with_spare(rows.where(held)).then(rows.where(~held))
+        encoding = replace(encoding, spare=feedback.spare(log))
+    if both.weight is not None:
+        both = replace(both, weight=both.weight.new_tensor(feedback.totalled(rows).weight))
+    return others.then(
+        both.take(fit.codes(np.flatnonzero(feedback.kept(rows))))
+    ).by_user(), encoding
+
+
 def _completed(new: Observations, old: Observations) -> Observations:
     """Rows with no times come a day after all others, and those with no weights weigh as usual."""
     if old.time is not None and new.time is None:
-        new = replace(new, time=(old.time.max() + 86_400).expand(len(new)))
+        last = old.time.max()
+        new = replace(new, time=(last + (86_400 if is_clock(float(last)) else 1)).expand(len(new)))
     if old.weight is not None and new.weight is None:
         new = replace(new, weight=old.weight.median().expand(len(new)))
     return new
 
 
-def _warn_of_levels(rows: Rows, levels: tuple[float, ...]) -> None:
-    if levels and len(strays := np.setdiff1d(np.asarray(rows.response), levels)):
-        warnings.warn(
-            f"rows: the model has no level {strays[0]:g}, so such a rating counts as the nearest "
-            f"of {', '.join(f'{level:g}' for level in levels)}; fit again to add a level",
-            stacklevel=6,
-        )
+def unknown_levels(fit: Fit, rows: Observations) -> np.ndarray:
+    """The ratings among `rows` that a model of levels has no level for, in the user's units."""
+    units = fit.tensorizer
+    if not units.levels or rows.response is None:
+        return np.zeros(0)
+    found = units.in_units(rows.response.unique().cpu().numpy())
+    return found[~np.isin(found, units.levels)]
+
+
+def _check_levels(fit: Fit, rows: pd.DataFrame, strays: np.ndarray) -> None:
+    levels, read = fit.tensorizer.levels, fit.encoding.interactions(rows)
+    listed, rating = ", ".join(f"{level:g}" for level in levels), np.asarray(read.response)
+    cause = f"is {{}}, beyond the model's levels of {listed}"
+    beyond = (rating < levels[0]) | (rating > levels[-1])
+    refuse(read.frame, read.roles["response"], beyond, cause, "; `update` adds a level")
+    warnings.warn(
+        f"rows: the model has no level {strays[0]:g}, so until an `update` such a rating counts as "
+        f"the nearest of {listed}",
+        stacklevel=5,
+    )

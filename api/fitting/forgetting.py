@@ -4,6 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.preset import PaperGuide
+from bpfis.fitting.redacting import holders, redacted
 from bpfis.history.fitting import refreshed
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.model.sparse.batch import CELLS, ORDER, PERSONAL
@@ -19,6 +21,23 @@ from bpfis.model.sparse.sittings import USER
 
 
 def without(fit: Fit, users: Any) -> Fit:
+    """A shard cannot tell what others' users have, so it takes out only what these had."""
+    left = without_rows(fit, users)
+    unheld = (holders(left) == 0) & ((holders(fit) > 0) | (not fit.encoding.shard))
+    return without_features(left, unheld, listed(users))
+
+
+def without_features(fit: Fit, unheld: np.ndarray, users: Any) -> Fit:
+    """The names and the weights of categories that nobody has, and `users`' ids as categories."""
+    old, design = fit.posterior, fit.posterior.design
+    if len(sides := np.flatnonzero(unheld[fit.tensorizer.side(fit.encoding)])):
+        everyone, gated = (fit.codes(np.ones(n)).bool() for n in (design.users, design.features))
+        moved = Renumbering(design, everyone, gated, fit.codes(sides))
+        fit = replace(fit, posterior=moved.posterior(old))
+    return redacted(fit, unheld, users)
+
+
+def without_rows(fit: Fit, users: Any) -> Fit:
     asked, old = listed(users), fit.posterior
     codes = fit.encoding.user_codes(asked)
     for one in asked[codes < 0].tolist():
@@ -52,8 +71,11 @@ class Renumbering:
     Features go only under the paper's preset, in which a user's id is one.
     """
 
-    def __init__(self, design: Design, users: Tensor, features: Tensor) -> None:
-        self.design, self.users, self.features = design, users, features
+    def __init__(
+        self, design: Design, users: Tensor, features: Tensor, sides: Tensor | None = None
+    ) -> None:
+        """`sides` are the codes of side features whose weights go."""
+        self.design, self.users, self.features, self.sides = design, users, features, sides
         self.user, self.feature = (torch.where(x, x.cumsum(0) - 1, -1) for x in (users, features))
 
     def keys(self, space: str, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,6 +89,8 @@ class Renumbering:
             rest, stays = set_keys(list(members), left), (members >= 0).all(0)
         elif space == "sittings":
             size, now, rest = USER, USER, keys % USER
+        elif space == "sides" and self.sides is not None:
+            stays = ~torch.isin(keys, self.sides)
         owner = keys // size
         if space in PERSONAL and (self.design.owner is None or space not in CELLS.values()):
             owner = self.user[owner]

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import psutil
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
+from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.encoding.feedback import CHOICE_SETS, RATINGS, Feedback
+from bpfis.fitting import memory
 from bpfis.fitting.assembly import gibbs_needs, system_for
 from bpfis.inference.mcmc.full import DRAWS
 from bpfis.inference.structured.users import SIZE
@@ -24,9 +27,10 @@ from bpfis.settings import PI1, RATED, Settings
 # FEW_CELLS in all. So do the first FEW_SETS, up to MOST_CELLS for each worker.
 FEW_SETS, FEW_CELLS, MOST_CELLS = 1_000, 2_000_000, 30_000_000
 HOST_BLOCK, DEVICE_BLOCK = 1 << 15, 1 << 21  # rows
+SPANNED = 2 / 3  # as four factors of two levels are: 11 of 16
 SAMPLED_ENTRIES = 20_000_000  # of rows with a context, whose sets are counted
 # What chains need, as measured by benchmarks/scale.py: bytes for each row, for each entry of a set
-# in a row, and for each chain's copy of a cell. They may have this share of the machine's memory.
+# in a row, and for each chain's copy of a cell. They may have this share of the memory.
 ROW_BYTES, ENTRY_BYTES, CELL_BYTES, MEMORY_SHARE = 400, 20, 350, 0.9
 
 
@@ -54,6 +58,23 @@ def resolved(
     if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
         return replace(settings, refine=None)
     return settings
+
+
+def are_conditions(settings: Settings, encoding: Encoding, rows: Rows) -> bool:
+    """Whether the items are few, and little more than combinations of their features.
+
+    `p_u · q_i` could then say anything of a user at no cost, and would leave selections nothing.
+    """
+    plain = settings.model == "bp-fm" and settings.slab == "personal" and not settings.preset
+    items, item = np.unique(rows.item, return_inverse=True)
+    if not (plain and encoding.feedback.responds and 1 < len(items) <= (settings.k or 0)):
+        return False
+    means = csr_array((1 / np.bincount(item)[item], (item, np.arange(len(item)))))
+    context, squares = ((means @ x).toarray() for x in (rows.context, rows.context.power(2)))
+    fixed = np.isclose(context**2, squares, atol=1e-5).all(0)  # it follows from the item
+    x = encoding.item_features[items].toarray() + context * fixed
+    spanned = np.linalg.matrix_rank((1 + x @ x.T) ** 2)  # by features and their pairs
+    return spanned >= SPANNED * len(items) and len(rows) >= 2 * settings.min_support * len(items)
 
 
 def check(asked: Settings, interaction: Interaction | None) -> None:
@@ -104,14 +125,14 @@ def sized(
             (design.users + design.items) * (system.k + 1) * (2 * DRAWS + 60 * settings.chains)
         )
         needed = ROW_BYTES * count + ENTRY_BYTES * entries + CELL_BYTES * settings.chains * cells
-        needed, memory = needed + weights, psutil.virtual_memory().total
+        needed, room = needed + weights, memory.allowed()
         settings = replace(
-            settings, refine="gibbs" if team.size == 1 and needed <= MEMORY_SHARE * memory else None
+            settings, refine="gibbs" if team.size == 1 and needed <= MEMORY_SHARE * room else None
         )
         if team.size == 1 and not settings.refine:
             notes.append(
-                f"Gibbs chains would need about {needed / 1e9:.0f} GB of this machine's "
-                f"{memory / 1e9:.0f}, so the fit is by SVI alone. "
+                f"Gibbs chains would need about {needed / 1e9:.0f} GB, and {room / 1e9:.0f} can be "
+                "had here, so the fit is by SVI alone. "
             )
     if settings.refine:  # chains draw every coin
         settings = replace(settings, pairs="auto")

@@ -101,6 +101,7 @@ def read_shard(
         # An item's first row may be one that does not count, such as one with no rating.
         items = sample[common.column(sample, "item")].dropna().drop_duplicates()
         encoding, rows = common.sharded(team.rank, team.size, items).add(own)
+        rows = encoding.feedback.without_repeats(rows)
         if not len(rows):
             raise DataError(f"{folder.source}: it has too few users for {team.size} workers")
         check_responses(settings, encoding, own, "ratings")

@@ -1,5 +1,6 @@
 """From encoded tables to the model's tensors: which features get selections, and the units."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -284,7 +285,16 @@ class Tensorizer:
             None if rows.choice is None else torch.tensor(rows.choice, device=device),
             time=None if rows.time is None else torch.tensor(rows.time, device=device),
             weight=None if rows.weight is None else torch.tensor(rows.weight, device=device),
+            label=None if rows.label is None else torch.tensor(rows.label, device=device),
         )
+
+    def in_units(self, response: np.ndarray) -> np.ndarray:
+        """The model's responses as the user wrote them, as far as single precision kept that."""
+        digits = 4 - math.floor(math.log10(self.spread))
+        found = np.round(response.astype(float) * self.spread + self.centre, digits)
+        for level in self.levels:
+            found[np.abs(found - level) <= 10.0**-digits] = level
+        return found
 
     def rows(self, encoding: Encoding, rows: Observations) -> Rows:
         """The inverse of `observations`, with the response left in the model's units."""
@@ -299,9 +309,19 @@ class Tensorizer:
             if matrix.entries:
                 places = (matrix.rows.cpu().numpy(), codes[matrix.columns.cpu().numpy()])
                 context = context + csr_array((matrix.weights.cpu().numpy(), places), context.shape)
+        features = encoding.features
+        for twin, first, sign in self.merged[features["side"].iloc[self.merged[:, 0]] == "context"]:
+            value = sign * context[:, [first]].toarray() + (
+                sign < 0 and not features["numeric"][twin]
+            )
+            context = context + csr_array(value) @ eye_array(1, context.shape[1], k=twin)
         parts = (rows.response, rows.time, rows.weight)
-        response, *rest = (None if part is None else part.double().cpu().numpy() for part in parts)
-        return Rows(rows.user.cpu().numpy(), rows.item.cpu().numpy(), response, context, *rest)
+        response, time, weight = (x if x is None else x.double().cpu().numpy() for x in parts)
+        choice, label = (x if x is None else x.cpu().numpy() for x in (rows.choice, rows.label))
+        user, item, context = rows.user.cpu().numpy(), rows.item.cpu().numpy(), context.astype("f4")
+        return Rows(
+            user, item, response, context.sorted_indices(), time, weight, choice, None, label
+        )
 
 
 def few_levels(rows: Rows, team: Team) -> bool:

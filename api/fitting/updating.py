@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 from torch.nn.functional import pad
 
@@ -11,6 +12,9 @@ from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly, folding, planning
 from bpfis.fitting.fit import Fit
+from bpfis.fitting.reading import Encoded
+from bpfis.fitting.tables import fit_job
+from bpfis.fitting.training import Job
 from bpfis.history.fitting import refreshed
 from bpfis.inference import update
 from bpfis.inference.addons.profiles import Profiles
@@ -34,6 +38,8 @@ def updated(
         return not settings.preset and not segments
 
     fit, new = folding.with_data(fit, rows, item_features, user_features, widens)
+    if (data := _outgrown(fit)) is not None:
+        return fit_job(fit.asked, Job(data, fit.device, fit.interaction))
     posterior, tensorizer, users = fit.posterior, fit.tensorizer, new.user.unique()
     counts = {role: row_counts(fit, role) for role in before}
     before = {role: pad(old, (0, len(counts[role]) - len(old))) for role, old in before.items()}
@@ -63,3 +69,19 @@ def updated(
         curves.attrs["gibbs"] = verdict._asdict()
     history = fit.history and refreshed(fit.history.tuned, posterior)
     return replace(fit, tensorizer=tensorizer, posterior=posterior, history=history, curves=curves)
+
+
+def _outgrown(fit: Fit) -> Encoded | None:
+    """All its rows, if they now need another model: a log has come to repeat, or a level is new."""
+    encoding, units, held = fit.encoding, fit.tensorizer, fit.posterior.rows
+    if len(folding.unknown_levels(fit, held)):
+        rows = units.rows(encoding, held)
+        response = units.in_units(np.asarray(rows.response))
+        return Encoded(encoding, replace(rows, response=response), None)
+    if encoding.spare is None:
+        return None
+    rows = encoding.with_spare(units.rows(encoding, held))
+    if (feedback := encoding.feedback.settled(rows)) is encoding.feedback:
+        return None
+    encoding = replace(encoding, feedback=feedback, spare=None)
+    return Encoded(encoding, feedback.without_repeats(rows), None)

@@ -33,7 +33,7 @@ def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFram
     | item | Their score for this item, less that |
     | user | This user's score for the average item, less that, and less their own tastes |
     | feature, pair, triple | What the user's own taste for it adds |
-    | user × item | The rest of the model's terms; for choices, shared among the user's items |
+    | user × item | The rest of the model's terms; for choices, less what the user's items get |
     | history, trend, scale | As in `explain` |
 
     `features` is the table of `inclusion` for the users of `rows`.
@@ -62,7 +62,7 @@ def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFram
         pd.DataFrame({"row": range(len(rows)), "term": kind, "kind": kind, "contribution": amount})
         for kind, amount in parts.items()
     )
-    terms = completed(fit, rows, pd.concat([*general, own], ignore_index=True), NAMED_ITEMS)
+    terms = completed(fit, rows, pd.concat([*general, own], ignore_index=True), NAMED_ITEMS, terms)
     return terms.sort_values("row", kind="stable", ignore_index=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,8 @@ from bpfis.inference.columns import NEGLIGIBLE
 from bpfis.inference.scoring import row_scores
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
-from bpfis.model.terms.grid import grid_amounts
+from bpfis.model.terms import ids
+from bpfis.model.terms.grid import grid_amounts, vectors_by_level
 from bpfis.model.terms.scoring import Scope
 from bpfis.serving.chances import Scores, least_liked
 from bpfis.serving.occasions import habits_in_words
@@ -45,7 +47,7 @@ def _headlines(
     named: list[list[str] | None] = [[] for _ in range(len(user))]
     tastes, chooses = [""] * len(user), fit.likelihood.chooses
     if scope is not None:
-        tastes = tastes if order == "choose" else _tastes(fit, scope, query, item)
+        tastes = tastes if order == "choose" else _tastes(fit, scope, query, user, item)
         if chooses or order in ("choose", "chance"):
             named = _named(fit, scope, query, Observations.of(fit.posterior.design, user, item))
     verb = "chose" if chooses else "liked" if fit.whole else "rated"
@@ -78,10 +80,9 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
         [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
     )
     if fit.likelihood.chooses and has_embeddings(fit):
-        own = take(scope.batch.sums["users"] @ scope.values["user"], query) * take(
-            scope.values["item"], rows.item
+        parts.append(
+            resembling(fit, rows.user, rows.item, _embeddings(fit, scope, query, rows.item))
         )
-        parts.append(resembling(fit, rows.user, rows.item, own[..., 1:].sum(-1).mean(-1)))
     amounts, total = [Counter[int]() for _ in range(len(rows))], [0.0] * len(rows)
     for part in parts:
         liked = _liked(fit, rows.user[part[0]], part[1])
@@ -99,6 +100,13 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
     return named
 
 
+def _embeddings(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> Tensor:
+    """(rows,): the term `user × item` of `explain`."""
+    k = fit.posterior.system.k
+    users = take(vectors_by_level(scope, ids.user(k))["queries"], query)
+    return (users * take(vectors_by_level(scope, ids.item(k))["items"], item)).sum(-1).mean(-1)
+
+
 def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:
     """Whether each user liked an item of theirs. A copy for serving has only its own estimate."""
     if fit.likelihood.chooses or not len(user):
@@ -114,22 +122,24 @@ def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:
     return ~torch.isin(wanted, (rows.user * size + rows.item)[response < least - 1e-4])
 
 
-def _tastes(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> list[str]:
-    """The feature of each item that its user favours most over other users, if any matters.
-
-    One that they only mind less than others do, and that still lowers the score, is no reason.
-    """
+def _tastes(fit: Fit, scope: Scope, query: Tensor, user: Tensor, item: Tensor) -> list[str]:
+    """The feature of each item that adds most to its score, of those that its user favours."""
     system, design, names = fit.posterior.system, fit.posterior.design, [""] * len(item)
     if not system.tastes or not design.features:  # other slabs' gates hold no tastes
         return names
     gated = [term for term in system.terms if all(x.gated and x.order == 1 for x in term.left)]
-    held, best = design.item_gated.take(item), [NEGLIGIBLE] * len(item)
+    held, best = design.item_gated.take(item), [0.0] * len(item)
     gains = grid_amounts(gated, scope)["cells"][held.columns, query[held.rows]] * held.weights
-    if (shared := scope.values.get("population")) is not None:
-        of_all = take(shared.flatten(1).mean(1), held.columns) * held.weights
-        gains = gains * (gains + of_all > 0)
+    wanted = (gains > NEGLIGIBLE) & (user[held.rows] >= 0)
+    rows, features, values, gains = (
+        x[wanted] for x in (held.rows, held.columns, held.weights, gains)
+    )
+    if not len(rows):
+        return names
+    users, place = user[rows].unique(return_inverse=True)
+    leanings = _leanings(fit, users)[place, features]
     numeric = fit.once("numeric", lambda: fit.encoding.features["numeric"].to_numpy())
-    columns = (held.rows, held.columns, held.weights, gains)
+    columns = (rows, features, values, gains * (leanings * values > 0))
     for row, feature, value, gain in zip(*(column.tolist() for column in columns), strict=True):
         if gain > best[row]:
             side = ("a higher " if value > 0 else "a lower ") * bool(
@@ -137,3 +147,15 @@ def _tastes(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> list[str]:
             )
             best[row], names[row] = gain, side + fit.labels.features[feature]
     return names
+
+
+def _leanings(fit: Fit, users: Tensor) -> Tensor:
+    """(users, features): the sign of each taste that `inclusion` bears out, and 0 for the rest.
+
+    It rests on rows, and more likely than not matters. A user who only minds a feature less than
+    others do does not favour it.
+    """
+    table = fit.selections("gibbs" if fit.whole else "guide").table(users, 1)
+    sign = np.sign(table["effect"])
+    sure = (table["rows"] > 0) & (table["matters"] > 0.5) & (sign * table["total"] > 0)
+    return fit.codes((sign * sure).to_numpy()).view(len(users), -1)

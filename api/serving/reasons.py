@@ -22,16 +22,24 @@ def model_terms(fit: Fit, rows: Observations) -> pd.DataFrame:
 
 
 @torch.no_grad()
-def completed(fit: Fit, rows: Observations, terms: pd.DataFrame, most: float) -> pd.DataFrame:
+def completed(
+    fit: Fit,
+    rows: Observations,
+    terms: pd.DataFrame,
+    most: float,
+    of_model: pd.DataFrame | None = None,
+) -> pd.DataFrame:
     """The model's `terms`, and those that make them add up to the score that `recommend` shows.
 
-    At most `most` of the user's items are named for a row.
+    At most `most` of the user's items are named for a row. Where `terms` have been regrouped,
+    `of_model` has the model's own.
     """
     frames = [terms]
     if fit.tensorizer.levels:
         frames.append(_onto_scale(fit, rows, frames[0]))
     if fit.likelihood.chooses and len(rows):
-        frames = _with_choices(fit, rows, frames[0], most)
+        joint = (terms if of_model is None else of_model).query("kind == 'user × item'")
+        frames = _with_choices(fit, rows, terms, joint["contribution"].to_numpy(), most)
     return pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
 
 
@@ -76,13 +84,13 @@ def _largest(terms: pd.DataFrame, column: str, others: str, most: float) -> list
 
 
 def _with_choices(
-    fit: Fit, rows: Observations, terms: pd.DataFrame, most: float
+    fit: Fit, rows: Observations, terms: pd.DataFrame, embeddings: np.ndarray, most: float
 ) -> list[pd.DataFrame]:
     """`terms`, with what the history adds. The embeddings' part goes to the user's items too."""
     past, history, joint = fit.posterior.rows, fit.history, terms["kind"] == "user × item"
-    own = torch.tensor(terms.loc[joint, "contribution"].to_numpy(), device=fit.device)
+    own = torch.tensor(embeddings, device=fit.device)
     parts = [resembling(fit, rows.user, rows.item, own)]
-    terms.loc[joint, "contribution"] = own.index_fill(0, parts[0][0], 0).cpu().numpy()
+    terms.loc[joint, "contribution"] -= (own - own.index_fill(0, parts[0][0], 0)).cpu().numpy()
     parts += [history.terms(rows, past)] if history and history.tuned.strength else []
     row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
     size = len(fit.encoding.items)

@@ -14,6 +14,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.devices import choose_device, readied
 from bpfis.fitting.fit import Fit
+from bpfis.fitting.redacting import holders, redacted
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.history.ease import Ease
 from bpfis.history.history import History, HistorySettings
@@ -35,7 +36,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def for_serving(fit: Fit) -> Fit:
-    """Of its rows, it keeps who had which item and when."""
+    """Of its rows, it keeps who had which item and when.
+
+    A context that only one user had loses its name, since `forget` could not tell whose it was.
+    """
+    fit = redacted(
+        fit, (holders(fit) <= 1) & (fit.encoding.features["side"] == "context").to_numpy()
+    )
+    fit = replace(fit, encoding=replace(fit.encoding, spare=None))
     rows, design = fit.posterior.rows, fit.posterior.design
     if rows.choice is not None and rows.response is not None:
         rows = rows.take(rows.response.nonzero()[:, 0])
@@ -50,6 +58,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         raise FitError("the model holds values that are not finite, so it was not saved")
     columns = {"user": rows.user, "item": rows.item, "response": rows.response}
     columns |= {"time": rows.time, "weight": rows.weight, "choice": rows.choice}
+    columns["label"] = rows.label
     columns |= nested(gated=_matrix(rows.gated), side=_matrix(rows.side))
     tensors = nested(rows=columns, keys=posterior.keys, **states) | {
         "owner": posterior.design.owner,
@@ -162,7 +171,7 @@ def _rebuilt(
     context = matrix("rows/gated", design.features), matrix("rows/side", len(design.side_field))
     rows = Observations(columns["user"], columns["item"], *context, columns.get("response"))
     rows = replace(rows, time=columns.get("time"), weight=columns.get("weight"))
-    rows = replace(rows, choice=columns.get("choice"))
+    rows = replace(rows, choice=columns.get("choice"), label=columns.get("label"))
     _check_rows(design, rows)
     design = tensorizer.with_rows(design, rows)
     owner = torch.from_numpy(arrays["owner"]).to(device) if "owner" in arrays else None
@@ -196,7 +205,7 @@ def _check_rows(design: Design, rows: Observations) -> None:
     for codes, count in ((rows.user, design.users), (rows.item, design.items)):
         if len(codes) != len(rows.side) or bool(((codes < 0) | (codes >= count)).any()):
             raise ValueError("its rows do not match its users and items")
-    for column in (rows.response, rows.time, rows.weight, rows.choice):
+    for column in (rows.response, rows.time, rows.weight, rows.choice, rows.label):
         if column is not None and (len(column) != len(rows) or not column.isfinite().all()):
             raise ValueError("a column of its rows is damaged")
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bpfis.analysis.tables.choose import FEW_ROWS, evidence
@@ -19,6 +20,7 @@ from bpfis.studying.replication import replicated, share_agreeing
 
 # A control that makes this share of the real fit's discoveries leaves those in doubt.
 MOST_IN_CONTROL = 0.25
+MOST_UNSETTLED = 0.25  # and so does this share of selections that have not converged
 SHOWN = ["probability", "effect", "rows", "matters", "converged"]
 
 
@@ -28,6 +30,21 @@ class Checks:
     figures: dict[str, Any]  # as JSON holds them
     supported: bool  # whether the data bear personal claims out
     conclusion: list[str]  # the first sentence says which
+
+    def agreement(self, table: pd.DataFrame) -> np.ndarray:
+        """For each selection: 1 if held-out rows bear a discovery out, −1 if they contradict it."""
+        judged = self.discoveries.dropna(subset="agrees")
+        keys = pd.MultiIndex.from_frame(judged[["user", "feature"]])
+        signs = np.append(2 * judged["agrees"].to_numpy(int) - 1, 0)
+        if not len(judged) or table.empty:
+            return np.zeros(len(table), int)
+        return signs[keys.get_indexer(pd.MultiIndex.from_arrays([table["user"], name_of(table)]))]
+
+    @property
+    def doubts_pairs(self) -> bool:
+        """Whether its pairs, taken together, do no better than chance."""
+        pairs = self.figures["replication"].get("pairs", {})
+        return bool(pairs.get("judged")) and pairs["share"] <= pairs["chance"]
 
 
 def checked(
@@ -54,10 +71,12 @@ def checked(
         holding = _counts(fit, claims[claims["under_every_prior"].astype(bool)])
         figures["sensitivity"] = {"priors": list(fits), "hold": holding}
 
+    figures["not_converged"] = fit.selections().failed
     doubt = _doubt(fit, users, figures)
     first = f"This run supports no personal claims: {doubt}."
     if not doubt:
         first = f"This run supports personal claims: held-out rows {_borne_out(figures)}."
+        first += f" But {_disagreement(fit)}." * bool(fit.selections().complaint())
     table = claims.drop(columns=["members", "chance"]).astype({"agrees": "boolean"})
     return Checks(table, figures, not doubt, [first, *_sentences(claims, figures)])
 
@@ -116,9 +135,18 @@ def _doubt(fit: Fit, users: pd.Index, figures: dict[str, Any]) -> str:
         )
     if (false := sum(figures.get("control", {}).values())) >= MOST_IN_CONTROL * found:
         return f"it makes {_many(found)}, but {false:,} from features of the wrong items"
+    if figures["not_converged"] >= MOST_UNSETTLED:
+        return _disagreement(fit)
+    if not agreed["judged"]:
+        return f"no held-out rows can judge its {_many(found)}"
     if not _beats_chance(agreed):
         return f"held-out rows do not show its {_many(found)} to be better than chance"
     return ""
+
+
+def _disagreement(fit: Fit) -> str:
+    selections = fit.selections()
+    return f"{selections.who.lower()} disagree on {selections.failed:.0%} of selections"
 
 
 def _beats_chance(agreed: dict[str, Any]) -> bool:
@@ -133,8 +161,16 @@ def _borne_out(figures: dict[str, Any]) -> str:
         return "bear its discoveries out"
     if not sound:
         return "bear its discoveries out as a whole, though no one kind of them alone"
-    rest = " or ".join(kind for kind in made if kind not in sound)
-    return f"bear out its discoveries of {' and '.join(sound)}, but not those of {rest}"
+    said = f"bear out its discoveries of {' and '.join(sound)}"
+    for kind in (kind for kind in made if kind not in sound):
+        part = figures["replication"][kind]
+        if part["judged"] and part["share"] <= part["chance"]:
+            said += f", but not those of {kind}"
+        else:
+            said += (
+                f", and are too few to {'settle' if part['judged'] else 'judge'} those of {kind}"
+            )
+    return said
 
 
 def _sentences(claims: pd.DataFrame, figures: dict[str, Any]) -> list[str]:

@@ -41,6 +41,23 @@ class Comparison:
     verdict: str
     models: dict[str, Any]  # by prior: its Recommender, or inside the package its Fit
 
+    def in_words(self) -> pd.DataFrame:
+        """A few columns that need no key, for the report. `models` are fits."""
+        table = self.table
+        behind = (
+            "the best" if gap == 0 else f"{-gap:.4f} ± {error:.4f} behind"
+            for gap, error in zip(table["difference"], table["standard_error"], strict=True)
+        )
+        columns = {
+            "Prior": table["prior"],
+            "What it assumes": [fit.settings.rule.in_words() for fit in self.models.values()],
+            "Held-out log density": list(behind),
+            "A user's features and pairs that are on": [
+                f"{row.features_on:.1f} and {row.pairs_on:.2f}" for row in table.itertuples()
+            ],
+        }
+        return pd.DataFrame(columns)
+
     def __str__(self) -> str:
         shown = self.table.loc[:, ~self.table.columns.str.startswith(BY_PARENTS)]
         lines = [shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")]

@@ -1,9 +1,11 @@
 """A study as files, and as a cell of a notebook."""
 
 import base64
+import hashlib
 import html
 import io
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,22 +22,7 @@ from bpfis.storage import models
 from bpfis.studying.study import Findings, noting_warnings
 
 FORMATS = ("png", "pdf", "svg")
-FIGURES = ("case_study", "inclusion", "training", "priors", "groups", "reliability", "part_worths")
-# What only some runs write, and so what overwriting must not leave behind from another.
-OCCASIONAL = (
-    *(
-        f"{name}.csv"
-        for name in (
-            "comparison",
-            "groups",
-            "triples",
-            "part_worths",
-            "importance",
-            "recommendations",
-        )
-    ),
-    *(f"{name}.{kind}" for name in FIGURES for kind in FORMATS),
-)
+WRITTEN = ".bpfis-run.json"  # the files that the last run wrote, with their digests
 IN_NOTEBOOK = 10  # discoveries
 
 
@@ -52,18 +39,68 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(scratch, format=path.suffix[1:])
 
 
+class Folder:
+    """A run replaces or deletes only the files that an earlier run wrote."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.written, self.earlier = path, list[Path](), dict[str, str]()
+        path.mkdir(parents=True, exist_ok=True)
+        # An earlier release kept no list, so its files are replaced, and none is deleted.
+        self.unlisted = all((path / name).exists() for name in ("metrics.json", "model.bpfis"))
+        if (path / WRITTEN).exists():
+            self.earlier, self.unlisted = json.loads((path / WRITTEN).read_text()), False
+
+    def file(self, name: str) -> Path:
+        """Where to write it: under another name, if a file of the user's is in the way."""
+        path = self.path / name
+        while path.exists() and path.name not in self.earlier and not self.unlisted:
+            path = path.with_stem(f"{path.stem}.run")
+        if path.name != name:
+            warnings.warn(
+                f"{self.path / name} is not a run's, so it stays; see {path.name}", stacklevel=4
+            )
+        self.written.append(path)
+        return path
+
+    def close(self, whole: bool) -> None:
+        """If the run is `whole`, delete what is left of the last, unless it has been edited."""
+        found = {path.name: _digest(path) for path in self.written if path.exists()}
+        for name, digest in self.earlier.items() if whole else ():
+            path = self.path / Path(name).name
+            if name not in found and path.is_file() and _digest(path) == digest:
+                path.unlink()
+        with replacing(self.path / WRITTEN) as scratch:
+            scratch.write_text(json.dumps(found if whole else self.earlier | found, indent=2))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write(
     found: Findings, out: Path, formats: Sequence[str], spelt: Callable[[str], str] = str
 ) -> None:
     """`spelt` rewrites the advice in a sentence, as for the command line."""
     for kind in (kind for kind in formats if kind not in FORMATS):
         raise ValueError(f"{kind!r} is not a format of figures; choose from {', '.join(FORMATS)}")
+    folder, whole = Folder(out), False
+    try:
+        _write(found, folder.file, formats, spelt)
+        whole = True
+    finally:
+        folder.close(whole)
+
+
+def _write(
+    found: Findings,
+    file: Callable[[str], Path],
+    formats: Sequence[str],
+    spelt: Callable[[str], str],
+) -> None:
     fit, report, conclusion = found.fit, found.report, [*map(spelt, found.checks.conclusion)]
-    out.mkdir(parents=True, exist_ok=True)
-    for name in OCCASIONAL:
-        (out / name).unlink(missing_ok=True)
-    models.save(fit, out / "model.bpfis")
-    with replacing(out / "metrics.json") as scratch:
+    models.save(fit, file("model.bpfis"))
+    with replacing(file("metrics.json")) as scratch:
         scratch.write_text(json.dumps(found.metrics | {"conclusion": conclusion}, indent=2) + "\n")
     tables = {
         "discoveries": found.checks.discoveries,
@@ -80,18 +117,18 @@ def write(
     }
     for name, table in tables.items():
         if table is not None:
-            write_csv(table.round(4), out / f"{name}.csv")
+            write_csv(table.round(4), file(f"{name}.csv"))
     for name, figure in found.figures.items():
         for kind in formats:
-            save_figure(figure, out / f"{name}.{kind}")
+            save_figure(figure, file(f"{name}.{kind}"))
     warned = list(found.warned)
     with noting_warnings(warned):
         users = fit.known(found.users) if found.users else fit.posterior.rows.user.unique()[:3]
         chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
         export = inference_data(fit.posterior, fit.labels, users, chains, found.draws, fit.logs)
-    write_netcdf(export, out / "posterior.nc")
+    write_netcdf(export, file("posterior.nc"))
     notes = [(level, spelt(text)) for level, text in health(fit, warned, found.checks.supported)]
-    write_report(replace(report, health=notes, conclusion=conclusion), out / "report.html")
+    write_report(replace(report, health=notes, conclusion=conclusion), file("report.html"))
 
 
 def as_html(found: Findings) -> str:

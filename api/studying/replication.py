@@ -1,7 +1,9 @@
 """Whether rows that the fit never saw agree with its discoveries. The judge shares no weight."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import combinations
+from operator import mul
 
 import numpy as np
 import pandas as pd
@@ -60,10 +62,13 @@ Evidence = Iterator[tuple[int, int, float, np.ndarray]]
 def _by_responses(
     fit: Fit, train: Rows, held: Rows, claims: pd.DataFrame, random: np.random.Generator
 ) -> Evidence:
-    """Residuals are from biases of users, items and features. Chance shuffles a user's own."""
+    """Residuals are from what users, items, features and the claimed sets are to everyone.
+
+    Chance shuffles a user's own.
+    """
     features, members = _gated(fit, held), claims["members"].to_numpy()
     residual, rows_of = (
-        _residuals(fit, train, held),
+        _residuals(fit, train, held, set(members)),
         pd.Series(held.user).groupby(held.user).indices,
     )
     for user, places in claims.groupby("user").indices.items():
@@ -144,8 +149,10 @@ def _gated(fit: Fit, rows: Rows) -> sparse.csr_array:
     return to_scipy(fit.posterior.design.gated(fit.observations(rows)))
 
 
-def _residuals(fit: Fit, train: Rows, held: Rows) -> np.ndarray:
+def _residuals(fit: Fit, train: Rows, held: Rows, claimed: set[tuple[int, ...]]) -> np.ndarray:
     from sklearn.linear_model import LogisticRegression, Ridge  # slow to import
+
+    sets = sorted({x for one in claimed for size in (2, 3) for x in combinations(one, size)})
 
     def design(rows: Rows) -> sparse.csr_array:
         sizes = len(fit.encoding.users), len(fit.encoding.items)
@@ -153,7 +160,9 @@ def _residuals(fit: Fit, train: Rows, held: Rows) -> np.ndarray:
             sparse.eye_array(n, format="csr")[x]
             for n, x in zip(sizes, (rows.user, rows.item), strict=True)
         )
-        return sparse.hstack([*ids, _gated(fit, rows)], "csr")
+        x = _gated(fit, rows).tocsc()
+        products = (reduce(mul, (x[:, [member]] for member in one)) for one in sets)
+        return sparse.hstack([*ids, x, *products], "csr")
 
     if fit.encoding.feedback.metric == "auc":
         clicks = LogisticRegression(solver="newton-cg").fit(design(train), train.response)

@@ -14,24 +14,39 @@ from bpfis.fitting.fit import Fit
 from bpfis.serving.predictions import scores
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion, pairs_or_none
+from bpfis.studying.checks import Checks
 
 POOL, ITEMS = 100, 6
 
 
 def choose(
-    fit: Fit, users: Sequence[Any] | None = None, features: Sequence[str] | None = None
+    fit: Fit,
+    users: Sequence[Any] | None = None,
+    features: Sequence[str] | None = None,
+    checks: Checks | None = None,
 ) -> tuple[list[Any], list[str]]:
-    """Fill in what was not given: users whose tastes differ, and features with evidence."""
+    """Fill in what was not given: users whose tastes differ, and features with evidence.
+
+    With `checks`, only a pair that they bear out can lead, and none that they contradict is shown.
+    """
+
+    def pairs_of(users: Any) -> pd.DataFrame:
+        pairs = pairs_or_none(fit, users)
+        if checks is None:
+            return pairs
+        agreement = checks.agreement(pairs)
+        leads = (agreement > 0) & (not checks.doubts_pairs)
+        return pairs.assign(matters=pairs["matters"] * leads, contradicted=agreement < 0)
+
     if features is not None:
         features = fit.labels.features[fit.feature_codes(features).cpu().numpy()].tolist()
     if users is None:
         sample = sample_of_users(fit)
-        users = choose_users(inclusion(fit, sample, 1, features), pairs=pairs_or_none(fit, sample))
+        users = choose_users(inclusion(fit, sample, 1, features), pairs=pairs_of(sample))
     fit.known(users)
     users = list(dict.fromkeys(fit.encoding.users[fit.encoding.user_codes(users)].tolist()))
     if features is None:
-        pairs = pairs_or_none(fit, users)
-        features = choose_features(inclusion(fit, users), users=users, pairs=pairs)
+        features = choose_features(inclusion(fit, users), users=users, pairs=pairs_of(users))
     return users, list(dict.fromkeys(features))
 
 

@@ -82,6 +82,8 @@ class Findings:
                 cells = [
                     f"{r.feature}{'' if getattr(r, 'converged', True) else '*'} "
                     f"({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
+                    + ", which held-out rows contradict"
+                    * (pd.notna(r.agrees) and not r.agrees)
                     for r in found[found["user"] == user].head(NAMED).itertuples()
                 ]
                 lines.append(f"  user {user}: {'; '.join(cells) or 'none'}")
@@ -139,12 +141,21 @@ def conduct(
         title=f"{report.title}: {material.edition}",
         summary={**report.summary, **lines},
         conclusion=checks.conclusion,
+        **{
+            name: table.assign(contradicted=checks.agreement(table) < 0)
+            for name in ("inclusion", "pairs", "triples")
+            if (table := getattr(report, name)) is not None
+        },
     )
     if comparison:
         table = json.loads(comparison.table.to_json(orient="records"))
         metrics["comparison"] = {"verdict": comparison.verdict, "priors": table}
         report = _with_priors(report, comparison, held)
-    users, figures = _drawn(fits, material, report, wishes)
+    users, features = list[Any](), list[str]()
+    if len(report.inclusion):
+        users, features = showcase.choose(fit, wishes.users, wishes.features, checks)
+    report = replace(report, opening=(users, features))
+    figures = _drawn(fits, material, report, wishes)
     draws = wishes.draws or (DRAWS if fit.posterior.model.samples_users else GUIDE_DRAWS)
     return Findings(fit, comparison, checks, metrics, lines, report, figures, users, draws, warned)
 
@@ -169,19 +180,19 @@ def _with_priors(report: ReportData, comparison: Comparison, users: pd.Index) ->
         report,
         summary={**report.summary, "Priors": comparison.verdict},
         priors={n: (inclusion(fit, users), pairs_or_none(fit, users)) for n, fit in fits},
-        comparison=comparison.table.round(4),
+        comparison=comparison.in_words(),
+        priors_verdict=comparison.verdict,
     )
 
 
 def _drawn(
     fits: dict[str, Fit], material: Material, report: ReportData, wishes: Wishes
-) -> tuple[list[Any], dict[str, Figure]]:
-    """The users of the case study, and every figure."""
+) -> dict[str, Figure]:
     fit, *others = fits.values()
     curves = {name: one.curves for name, one in fits.items()} if others else fit.curves
-    figures, users = {"training": plots.training_curves(curves)}, list[Any]()
-    if len(report.inclusion):
-        users, features = showcase.choose(fit, wishes.users, wishes.features)
+    figures = {"training": plots.training_curves(curves)}
+    if len(report.inclusion) and report.opening:
+        users, features = report.opening
         figures["case_study"] = showcase.case_study(fit, users, features, material.held_out)
         figures["inclusion"] = plots.inclusion_heatmap(report.inclusion)
         if others:
@@ -193,7 +204,7 @@ def _drawn(
         figures["part_worths"] = plots.part_worth_chart(report.part_worths, report.importance)
     if report.group_rates is not None:
         figures["groups"] = plots.group_heatmaps(report.group_rates, report.membership)
-    return users, figures
+    return figures
 
 
 def _truth(report: ReportData, planted: Planted) -> dict[str, tuple[Any, Any]]:

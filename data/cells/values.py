@@ -14,6 +14,8 @@ NO_VALUE = frozenset(
     {"", "na", "n/a", "#n/a", "nan", "<na>", "nat", "null", "none", "\\n", "-"}
     | {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}
 )
+# Those of them that no category is called. NA can be a country, and None a level.
+NULLS = frozenset({"\\n", "null", "(null)", "[null]", "<null>", "<na>", "#n/a", "nan", "nat"})
 LISTS = (list, tuple, set, frozenset, np.ndarray)
 # Text that a spreadsheet would run, with any apostrophes that already keep it from doing so.
 FORMULA = re.compile(r"'*([\t\r]|\s*[-=+@])")

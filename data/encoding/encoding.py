@@ -1,6 +1,6 @@
 """What a fit learns about its tables, by which it reads later ones."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -40,11 +40,13 @@ from bpfis.data.encoding.shapes import (
     names_and_values,
     pivoted,
 )
+from bpfis.data.encoding.times import time_among
 from bpfis.data.errors import DataError, warn
 from bpfis.data.tables.frames import Table, below_headers, one_row_each, prepared
 from bpfis.data.tables.partitions import hashes
 
 _MATRICES = ("item_features", "user_features")
+_CSR, _SPARE = ("data", "indices", "indptr"), ("user", "item", "time", "weight")
 _SIDES = ("item", "user")
 
 
@@ -68,6 +70,7 @@ class Encoding:
     merged: dict[str, list[str]]  # by side, the columns of the ratings that describe it
     pivots: dict[str, list[list[str]]]  # by side, each table's columns of names and of values
     shard: tuple[int, int] | None = None  # its number and their count, if users are split
+    spare: Rows | None = None  # as in `Feedback.spare`
 
     @property
     def users(self) -> pd.Index:
@@ -150,7 +153,10 @@ class Encoding:
         if read.feedback.timed and read.time is not None and frame[read.time].notna().any():
             rows = replace(rows, time=moments(frame, read.time))
         read = replace(read, feedback=read.feedback.settled(rows))
-        rows = read.feedback.without_repeats(rows, read)
+        read.feedback.check_repeats(
+            rows, read if rows.time is not None else replace(read, time=None)
+        )
+        rows, spare = read.feedback.without_repeats(rows), read.feedback.spare(rows)
         matrices.warn()
 
         readings = role_readings(read, rows) + context.readings
@@ -171,6 +177,7 @@ class Encoding:
             rules=read.rules,
             merged={side: list(map(str, merged[side])) for side in _SIDES},
             pivots={s: [list(t.pivoted) for t in tables[s] if t.pivoted] for s in _SIDES},
+            spare=spare,
         )
         return encoding, rows
 
@@ -191,6 +198,7 @@ class Encoding:
             titles=titles_of(self.titles, [], ids, self.fields),
             columns=columns,
             shard=(number, count),
+            spare=None,  # which only an update needs
         )
 
     def _check_shard(self, *columns: IdColumn) -> None:
@@ -231,7 +239,16 @@ class Encoding:
     def with_users(self, kept: np.ndarray) -> Self:
         """With only the users whom a mask marks."""
         users = Ids.of(self.users[kept].tolist())
-        return replace(self, user_ids=users, user_features=self.user_features[np.flatnonzero(kept)])
+        features, spare = self.user_features[np.flatnonzero(kept)], self.spare
+        if spare is not None:
+            spare = replace(spare, user=(kept.cumsum() - 1)[spare.user]).where(kept[spare.user])
+        return replace(self, user_ids=users, user_features=features, spare=spare)
+
+    def with_spare(self, held: Rows) -> Rows:
+        """Some rows that a fit holds, with those that they stand for; and all other `spare`."""
+        if self.spare is None:
+            return held
+        return held.where(~np.isin(held.pairs(), self.spare.pairs())).then(self.spare)
 
     def add(
         self,
@@ -240,7 +257,7 @@ class Encoding:
         user_features: Tables = None,
         widens: Callable[[Field], bool] | None = None,
     ) -> tuple[Self, Rows]:
-        """An encoding that also knows the users and items of these tables, and `rows` encoded.
+        """An encoding that also knows the users and items of these tables, and all `rows` encoded.
 
         Old codes, the features and their scaling stay as they are. A known id's new feature row
         replaces what it had from the fitted table with those columns. The fields that `widens`
@@ -270,8 +287,9 @@ class Encoding:
         )
         encoded = _rows(read, user_ids, item_ids, matrices.context(read.frame))
         matrices.warn()
-        encoded = self._timed(encoded, read.frame)
-        return grown, self.feedback.without_repeats(encoded, replace(read, time=self.time))
+        encoded = self._timed(encoded, read)
+        self.feedback.check_repeats(encoded, replace(read, time=self.time if self.timed else None))
+        return grown, encoded
 
     def _widened(self, new: Mapping[Field, tuple[str, ...]]) -> Self:
         if not new:
@@ -284,12 +302,14 @@ class Encoding:
         for field, values in new.items():
             line = (columns["column"] == field.column) & (columns["features"] == field.width)
             columns.loc[line, "features"] += len(values)
-        moved: dict[str, Any] = {}
-        for name in _MATRICES:
-            old = getattr(self, name)
+
+        def moved(old: csr_array) -> csr_array:
             parts = old.data, codes[old.indices], old.indptr
-            moved[name] = csr_array(parts, (old.shape[0], len(features)))
-        return replace(wide, **moved)
+            return csr_array(parts, (old.shape[0], len(features)))
+
+        spare = self.spare and replace(self.spare, context=moved(self.spare.context))
+        items, users = moved(self.item_features), moved(self.user_features)
+        return replace(wide, item_features=items, user_features=users, spare=spare or None)
 
     def codes_of(self, earlier: "Encoding") -> np.ndarray:
         """The present code of each feature of an encoding that this one grew from."""
@@ -297,9 +317,14 @@ class Encoding:
         shifts = np.cumsum([0, *(now.width - then.width for now, then in pairs)])[:-1]
         return np.arange(len(earlier.features)) + shifts.repeat([f.width for f in earlier.fields])
 
-    def _timed(self, rows: Rows, frame: pd.DataFrame) -> Rows:
-        column = match_column(frame, [self.time]) if self.timed else None
-        if column is None or not frame[column].notna().any():
+    def _timed(self, rows: Rows, read: Interactions) -> Rows:
+        """By the fitted column of times, or else by one that the fit did not have."""
+        frame, column = read.frame, match_column(read.frame, [self.time])
+        if self.timed and column is None:
+            known = {*map(folded, [*self.columns["column"], *read.roles.values()])}
+            new = [name for name in frame if folded(name) not in known]
+            column = time_among(frame, new, lambda _: True, f"call the row's {self.time!r}")
+        if not self.timed or column is None or not frame[column].notna().any():
             return rows
         return replace(rows, time=moments(frame, column))
 
@@ -350,7 +375,7 @@ class Encoding:
             if (columns := self._merged(read.frame, side)) and (getattr(rows, side) < 0).any():
                 matrices.left_out += [f"{c} of a new {side} (fold it in first)" for c in columns]
         matrices.warn()
-        return self._timed(rows, read.frame)
+        return self._timed(rows, read)
 
     def _merged(self, frame: pd.DataFrame, side: str) -> list[Any]:
         found = (match_column(frame, [name]) for name in self.merged[side])
@@ -400,11 +425,11 @@ class Encoding:
             "pivots": self.pivots,
             "shard": self.shard,
         }
-        arrays = {
-            f"{name}_{part}": getattr(getattr(self, name), part)
-            for name in _MATRICES
-            for part in ("data", "indices", "indptr")
-        }
+        matrices, arrays = {name: getattr(self, name) for name in _MATRICES}, {}
+        if self.spare:
+            matrices["spare"] = self.spare.context
+            arrays = {f"spare_{n}": x for n in _SPARE if (x := getattr(self.spare, n)) is not None}
+        arrays |= {f"{n}_{part}": getattr(x, part) for n, x in matrices.items() for part in _CSR}
         return meta, arrays
 
     @classmethod
@@ -412,11 +437,18 @@ class Encoding:
         fields = tuple(Field(**_restored(field)) for field in meta["fields"])
         # Names are stored, so that a saved model keeps them if the rules for naming change.
         features = describe(fields).assign(name=pd.Series(meta["names"], dtype=str))
-        matrices = {}
-        for name, ids in zip(_MATRICES, (meta["items"], meta["users"]), strict=True):
-            parts = tuple(arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr"))
-            matrices[name] = csr_array(parts, shape=(len(ids), len(features)), copy=True)
-            matrices[name].check_format()
+
+        def matrix(name: str, rows: Sized) -> csr_array:
+            parts = tuple(arrays[f"{name}_{part}"] for part in _CSR)
+            found = csr_array(parts, shape=(len(rows), len(features)), copy=True)
+            found.check_format()
+            return found
+
+        spare = None
+        if "spare_user" in arrays:
+            user, item, time, weight = (arrays.get(f"spare_{name}") for name in _SPARE)
+            assert user is not None and item is not None
+            spare = Rows(user, item, None, matrix("spare", user), time, weight)
         return cls(
             user_ids=Ids.of(meta["users"]),
             item_ids=Ids.of(meta["items"]),
@@ -432,7 +464,9 @@ class Encoding:
             merged=meta["merged"],
             pivots=meta["pivots"],
             shard=tuple(meta["shard"]) if meta["shard"] else None,
-            **matrices,
+            item_features=matrix("item_features", meta["items"]),
+            user_features=matrix("user_features", meta["users"]),
+            spare=spare,
         )
 
     def column(self, frame: pd.DataFrame, role: str) -> Any:

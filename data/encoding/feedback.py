@@ -49,21 +49,29 @@ class Feedback:
         return self
 
     def kept(self, rows: Rows) -> np.ndarray:
-        """A mask of the rows that count: the last of each one's copies."""
+        """A mask of the rows that count: of each one's copies, the latest, or else the last."""
         keep, keys = np.ones(len(rows), bool), self.keys(rows)
         # Most tables have no repeats, and a plain sort shows that in the least time and memory.
         keys.sort()
         if (same := keys[1:] == keys[:-1]).any():
-            keep[np.argsort(self.keys(rows), kind="stable")[:-1][same]] = False
+            order = np.lexsort([x for x in (rows.time, self.keys(rows)) if x is not None])
+            keep[order[:-1][same]] = False
         return keep
 
     def totalled(self, rows: Rows) -> Rows:
         """With each row standing for its repeats too."""
         return rows
 
-    def without_repeats(self, rows: Rows, read: "Interactions") -> Rows:
+    def without_repeats(self, rows: Rows) -> Rows:
         keep = self.kept(rows)
         return rows if keep.all() else self.totalled(rows).where(keep)
+
+    def check_repeats(self, rows: Rows, read: "Interactions") -> None:
+        """Speak up where a table does not say which of its repeats count."""
+
+    def spare(self, rows: Rows) -> Rows | None:
+        """What `without_repeats` would lose, and a later update could need."""
+        return None
 
 
 class Ratings(Feedback):
@@ -71,10 +79,9 @@ class Ratings(Feedback):
     graded, metric = True, "rmse"
     defaults: ClassVar = Feedback.defaults | {"likelihood": "normal"}
 
-    def without_repeats(self, rows: Rows, read: "Interactions") -> Rows:
-        """The rows' times, if any, decide between two ratings."""
+    def check_repeats(self, rows: Rows, read: "Interactions") -> None:
         if (keep := self.kept(rows)).all():
-            return rows
+            return
         keys = pd.Series(rows.keys())
         tied = np.flatnonzero(keys.isin(keys[~keep]))
         table = pd.DataFrame(
@@ -90,8 +97,6 @@ class Ratings(Feedback):
                 f"{read.roles['response']} differs between the rows of {undecided:,} repeated "
                 f"(user, item) pairs, and the last in the table is kept; {cause}",
             )
-        keep[tied] = np.isin(tied, newest.drop_duplicates("key", keep="last").index)
-        return rows.where(keep)
 
 
 class Clicks(Feedback):
@@ -120,21 +125,32 @@ class Implicit(Feedback):
     kl_weight, epochs, most_in_batch = 0.5, 20, 1 << 13
 
     def totalled(self, rows: Rows) -> Rows:
-        """Each has the latest of its repeats' times, and the sum of their weights."""
-        totals = {
-            name: pd.Series(values).groupby(self.keys(rows)).transform(how).to_numpy()
-            for name, how in (("time", "max"), ("weight", "sum"))
-            if (values := getattr(rows, name)) is not None
-        }
-        return replace(rows, **totals)
+        """Each has the sum of its repeats' weights."""
+        if rows.weight is None:
+            return rows
+        totals = pd.Series(rows.weight).groupby(self.keys(rows)).transform("sum")
+        return replace(rows, weight=totals.to_numpy())
+
+    def spare(self, rows: Rows) -> Rows | None:
+        """Every row of the pairs that have several. They count if the log comes to repeat."""
+        several = pd.Series(rows.pairs()).duplicated(keep=False).to_numpy()
+        return rows.where(several) if several.any() and not _counted(rows) else None
 
     def settled(self, rows: Rows) -> Feedback:
-        """Weights with no times are counts, which say all that repeated rows would."""
-        if rows.time is None and rows.weight is not None:
+        if _counted(rows):
             return self
         counts = np.unique(rows.pairs()[REPEATED.kept(rows)], return_counts=True)[1]
         copied = rows.time is None and counts.min() == counts.max()  # as by joining a table twice
         return self if copied or len(counts) > (1 - LEAST_REPEATS) * counts.sum() else REPEATED
+
+
+def _hashed(values: np.ndarray) -> np.ndarray:
+    return pd.util.hash_array(values).view(np.int64)
+
+
+def _counted(rows: Rows) -> bool:
+    """Weights with no times are counts, which say all that repeated rows would."""
+    return rows.time is None and rows.weight is not None
 
 
 class Repeated(Implicit):
@@ -147,13 +163,23 @@ class Repeated(Implicit):
     def keys(self, rows: Rows) -> np.ndarray:
         if rows.time is None:
             return rows.pairs()
-        return rows.pairs() + pd.util.hash_array(rows.time).view(np.int64)
+        return rows.pairs() + _hashed(rows.time)
 
     def kept(self, rows: Rows) -> np.ndarray:
         return np.ones(len(rows), bool) if rows.time is None else super().kept(rows)
 
     def totalled(self, rows: Rows) -> Rows:
         return rows if rows.time is None else super().totalled(rows)
+
+    def spare(self, rows: Rows) -> None:
+        return None
+
+    def check_repeats(self, rows: Rows, read: "Interactions") -> None:
+        """Later rows with no times are one occasion, in which an item counts once."""
+        if read.time is not None and rows.time is None:
+            again = pd.Series(rows.pairs()).duplicated().to_numpy()
+            advice = f"; the model orders its rows by a column {read.time!r}, so give these one"
+            refuse(read.frame, read.roles["item"], again, "is {} again for this user", advice)
 
 
 class ChoiceSets(Clicks):
@@ -168,6 +194,13 @@ class ChoiceSets(Clicks):
         "slab": "attendance",
     }
 
+    def kept(self, rows: Rows) -> np.ndarray:
+        """A set is a copy of an earlier one if it has its name, its offers and its choice."""
+        if rows.label is None or rows.choice is None or not len(rows):
+            return super().kept(rows)
+        sets = pd.Series(rows.choice).groupby(rows.keys() + _hashed(rows.label))
+        return rows.choice == sets.transform("first").to_numpy()
+
 
 class Offers(NamedTuple):
     """How a table's rows fall into sets. "None" options are taken out of it, and noted here."""
@@ -177,6 +210,7 @@ class Offers(NamedTuple):
     declinable: np.ndarray  # (sets,) whether each has a "none" option
     declined: np.ndarray  # (sets,) whether that was chosen
     none_line: np.ndarray  # (sets,) its position, or −1 if it was not written
+    label: np.ndarray  # (sets,) as in `Rows`
 
     def arranged(self, rows: Rows, none_item: int) -> Rows:
         """Set by set, each followed by its "none" option, which has only the last feature."""
@@ -187,12 +221,14 @@ class Offers(NamedTuple):
         marks = sparse.csr_array((*ones, np.arange(len(sets) + 1)), (len(sets), width))
         order = np.argsort(np.append(self.choice, sets), kind="stable")
         response = None if rows.response is None else np.append(rows.response, self.declined[sets])
+        choice = np.append(self.choice, sets)[order]
         return Rows(
             np.append(rows.user, user[sets])[order],
             np.append(rows.item, np.full(len(sets), none_item))[order],
             None if response is None else response[order],
             sparse.vstack([rows.context, marks], "csr")[order],
-            choice=np.append(self.choice, sets)[order],
+            choice=choice,
+            label=self.label[choice],
             line=np.append(self.line, self.none_line[sets])[order],
         )
 

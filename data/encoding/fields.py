@@ -13,7 +13,16 @@ import pandas as pd
 from bpfis.data.cells.dates import apparent_kind, try_dates, try_times
 from bpfis.data.cells.lists import as_vector, list_style, members, vector_size
 from bpfis.data.cells.numbers import try_numbers
-from bpfis.data.cells.values import LISTS, UNSETTLED, Notation, Parsed, distinct, key_of, sample
+from bpfis.data.cells.values import (
+    LISTS,
+    NULLS,
+    UNSETTLED,
+    Notation,
+    Parsed,
+    distinct,
+    key_of,
+    sample,
+)
 from bpfis.data.columns import folded, name_and_type, words_of
 from bpfis.data.encoding.ids import natural_order
 from bpfis.data.errors import DataError, refuse, shown, source_of
@@ -152,7 +161,8 @@ def _judge_categories(
     uses = Counter[str]()
     for cell, count in zip(split, counts.tolist(), strict=True):
         for value in cell:
-            uses[value] += count
+            if value.lower() not in NULLS or kind == "categorical":
+                uses[value] += count
     if not uses:
         return Judged("empty")
     if not forced and _nearly_all_distinct(np.array(list(uses.values()))):
@@ -282,6 +292,7 @@ def _category_entries(field: Field, rows: np.ndarray, split: list[list[str]]) ->
     met = {value for cell in split for value in cell}
     codes = {x: field.code_of.get(x, field.code_of.get(spelling(x))) for x in met}
     unknown = [*{spelling(x): x for x in sorted(met) if codes[x] is None}.values()]
+    unknown = [value for value in unknown if value.lower() not in NULLS]
     known = [{codes[value] for value in cell} - {None} for cell in split]
     sizes = np.array([*map(len, known), 0])  # the last is for missing cells
     flat = np.array([code for cell in known for code in cell], np.int32)

@@ -3,20 +3,20 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells.dates import apparent_kind, looks_timed
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.cells.values import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
-from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
+from bpfis.data.columns import find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding import responses
 from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback, Offers
-from bpfis.data.encoding.fields import CODE_WORDS
 from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
+from bpfis.data.encoding.times import Log, time_among
 from bpfis.data.errors import DataError, refuse, source_of, warn
 from bpfis.data.tables.frames import below_headers, one_row_each
 
@@ -105,6 +105,10 @@ class Interactions:
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users
+
+    @cached_property
+    def log(self) -> Log:
+        return Log(self.frame, self.users.codes, self.items.codes)
 
 
 def judge_interactions(
@@ -265,9 +269,9 @@ def _positives(frame: pd.DataFrame, column: Any) -> pd.DataFrame:
 
 
 def check_unused(read: Interactions, asked: Columns) -> None:
-    """Refuse a column that looks like a response, in a table that has none by name."""
+    """Refuse columns that look like a response, in a table that has none by name."""
     frame, known = read.frame, [*read.roles.values(), read.time, read.rules.weight]
-    settled = {*asked.kinds, *map(folded, [*known, *(asked.context or ())])}
+    settled, uses = {*asked.kinds, *map(folded, [*known, *(asked.context or ())])}, {}
     for column in frame.columns:
         words = set(words_of(column))
         named = bool(words & _RATING_WORDS)
@@ -282,31 +286,30 @@ def check_unused(read: Interactions, asked: Columns) -> None:
             if not responses.scale_of(frame[column], 0.99):  # likes among other events
                 use = f"`weight={str(column)!r}` with a weight for each of its values"
         own = stars and all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
-        if own or (named and len(levels) > 1):
-            raise DataError(
-                f"{source_of(frame)}: {column} looks like a response; to use it, pass {use}, and "
-                f"to count every row as a choice, `kinds={{{str(column)!r}: 'ignored'}}`"
-            )
+        if (named and len(levels) > 1) or (own and not read.log.is_bookkeeping(column, read.time)):
+            uses[str(column)] = use
+    if uses:
+        raise DataError(
+            f"{source_of(frame)}: {' or '.join(uses)} looks like a response; to use it, pass "
+            f"{' or '.join(uses.values())}, and to count every row as a choice, "
+            f"`kinds={dict.fromkeys(uses, 'ignored')}`"
+        )
 
 
 def with_time(read: Interactions, asked: Columns) -> Interactions:
-    """With its column of times: the one named, or of a usual name, or else the only one."""
+    """With its column of times: the one named, one that holds times, or one that counts baskets."""
     frame = read.frame
     if asked.time is not None:
         return replace(read, time=find_column(frame, "time", asked.time))
     taken = [*read.roles.values(), read.rules.weight]
     free = [c for c in frame if c not in taken and folded(c) not in asked.kinds]
-    found = [c for name in NAMES["time"] for c in free if folded(c) == name]
-    found = [c for c in found if apparent_kind(frame[c]) in ("date", "numeric")][:1] or [
-        column
-        for column in free
-        if words_of(column)[-1] not in CODE_WORDS
-        and looks_timed(frame, column)
-        and all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
-    ]
-    if len(found) > 1:
-        raise DataError(
-            f"{source_of(frame)}: {' and '.join(map(str, found))} each hold times; say which is "
-            f"the row's, as in `time={str(found[0])!r}`"
-        )
-    return replace(read, time=found[0] if found else None)
+
+    def of_rows(column: Any) -> bool:
+        return all(ids.conflicts(frame[column]) for ids in (read.users, read.items))
+
+    time = time_among(frame, free, of_rows)
+    free = [c for c in free if folded(c) not in map(folded, asked.context or ())]
+    free = [c for c in free if not _QUANTITY_WORDS & {*words_of(c)}]
+    if time is None and free and not read.feedback.responds:
+        time = read.log.order_among(free)
+    return replace(read, time=time)

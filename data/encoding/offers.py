@@ -23,6 +23,7 @@ from bpfis.data.encoding.interactions import (
 )
 from bpfis.data.errors import DataError, place, refuse, source_of, warn
 from bpfis.data.tables.frames import below_headers
+from bpfis.data.tables.partitions import hashes
 
 MOST_LEVELS = 20
 _USUAL = {
@@ -108,7 +109,11 @@ def read_offers(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> 
 
     lines, counts = np.full(sets, -1), ~none & kept[choice]
     lines[choice[none]] = np.flatnonzero(none)
-    offers = Offers(choice[counts], np.flatnonzero(counts), declinable & kept, declined, lines)
+    names, labels = read_ids(frame, roles["set"]), np.zeros(sets, np.int64)
+    labels[choice] = hashes(names.keys)[names.codes]
+    offers = Offers(
+        choice[counts], np.flatnonzero(counts), declinable & kept, declined, lines, labels
+    )
     flags = [c for c in frame if folded(c) in _NONE and c not in roles.values()]
     frame = frame[counts].drop(columns=flags)
     if roles["item"] == NO_ITEM:
@@ -159,7 +164,18 @@ def _in_sets(
         missing = frame[needed].isna().any(axis=1).to_numpy()
         whole = np.bincount(choice, missing)[choice] == 0
         frame, choice = frame[whole], pd.factorize(choice[whole])[0]
+    if "response" in roles and (copies := _copies(frame, choice)).any():
+        frame, choice = frame[~copies], choice[~copies]
     return frame, choice
+
+
+def _copies(frame: pd.DataFrame, choice: np.ndarray) -> np.ndarray:
+    """A mask of the rows by which a whole set is in the table again."""
+    cells = pd.DataFrame({at: distinct(frame[column])[0] for at, column in enumerate(frame)})
+    alike = pd.Series(choice).groupby(pd.util.hash_pandas_object(cells, index=False))
+    count = alike.transform("size")
+    times = count.groupby(choice).transform("min")
+    return (alike.cumcount() * times >= count).to_numpy()
 
 
 def _chosen(frame: pd.DataFrame, column: Any) -> np.ndarray:

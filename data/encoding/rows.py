@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Rows:
     weight: np.ndarray | None = None  # above 0
     choice: np.ndarray | None = None  # its choice set, whose rows are neighbours
     line: np.ndarray | None = None  # if they were put in sets: its position in the table, or −1
+    label: np.ndarray | None = None  # int64: a hash of what the table calls its choice set
 
     def __len__(self) -> int:
         return len(self.user)
@@ -26,13 +27,23 @@ class Rows:
         if keep.all():
             return self
         user = self.user[keep]
-        parts = (self.response, self.time, self.weight, self.choice, self.line)
+        parts = (self.response, self.time, self.weight, self.choice, self.line, self.label)
         response, *rest = (None if part is None else part[keep] for part in parts)
         if self.context.nnz:
             context = self.context[np.flatnonzero(keep)]
         else:
             context = csr_array((len(user), self.context.shape[1]), dtype=np.float32)
         return type(self)(user, self.item[keep], response, context, *rest)
+
+    def then(self, other: Self) -> Self:
+        """These choices from the catalogue, followed by the other's."""
+        user, item, time, weight = (
+            None if (mine := getattr(self, name)) is None else np.append(mine, getattr(other, name))
+            for name in ("user", "item", "time", "weight")
+        )
+        assert user is not None and item is not None
+        context = vstack([self.context, other.context], "csr")
+        return type(self)(user, item, None, context, time, weight)
 
     def pairs(self) -> np.ndarray:
         """A number for each row, shared by the rows with the same user and item."""

@@ -32,6 +32,8 @@ def read_delimited(
 ) -> pd.DataFrame:
     """Categorical text, indexed by line. Where `quoted` is None, the file shows how it quotes."""
 
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(data), 2**31 - 1)))
+
     def read(data: bytes, quoted: bool | None, checked: bool = False) -> pd.DataFrame:
         layout = find_layout(data, source, columns, header, separator, quoted is not False)
         frame = _table(data, source, layout, quoted, checked)

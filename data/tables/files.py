@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import chardet
+import ftfy
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as parquet
@@ -19,7 +20,7 @@ from bpfis.data.tables.delimited import read_delimited
 from bpfis.data.tables.partitions import Partitions, from_arrow
 
 # Among all encodings, a short Western table is often taken for another alphabet's.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PACKED = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _JSON = re.compile(rb"""\s*(\[\s*)?\{\s*["']""")
@@ -96,7 +97,9 @@ def _as_utf8(data: bytes, source: str, encoding: str | None) -> tuple[bytes, str
         found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
         encoding = found["encoding"] or "utf-8"
     try:
-        data = data.decode(encoding).lstrip("\ufeff").encode()
+        text = data.decode(encoding).lstrip("\ufeff")
+        # One cut byte makes UTF-8 look like Windows-1252.
+        data = (ftfy.fix_encoding(text) if encoding == "Windows-1252" else text).encode()
     except (LookupError, ValueError) as error:
         raise DataError(f"{source}: {error}; name its encoding with `encoding=`") from None
     if b"\r" in data:

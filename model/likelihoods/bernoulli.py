@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from bpfis.model.likelihoods.likelihood import (
-    LOG_ODDS_UNIT,
     Likelihood,
     Uncertain,
     normal_summary,
@@ -16,7 +15,7 @@ from bpfis.model.terms.scoring import Values
 
 class Bernoulli(Likelihood):
     feedback, observed = "clicks", "click"
-    conjugate, floor_unit = True, LOG_ODDS_UNIT
+    conjugate = True
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=score, validate_args=False)

@@ -44,7 +44,6 @@ class Likelihood(Value):
     metric: ClassVar[str] = "log loss"  # the name of `loss`
     conjugate: ClassVar[bool] = False  # whether a kernel makes it Normal, as full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
-    floor_unit: ClassVar[float] = 1.0  # of the floors on tastes' scales, in the score's units
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         """The distribution of each row's response."""
@@ -53,6 +52,11 @@ class Likelihood(Value):
     @property
     def chooses(self) -> bool:
         return self.feedback == "choices"
+
+    @property
+    def floor_unit(self) -> float:
+        """Of the floors on tastes' scales. The score of a click or a choice is in log-odds."""
+        return LOG_ODDS_UNIT if self.feedback in ("clicks", "choices") else 1.0
 
     @property
     def in_sets(self) -> bool:

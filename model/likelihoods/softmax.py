@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from bpfis.model.likelihoods.likelihood import (
-    LOG_ODDS_UNIT,
     Likelihood,
     Uncertain,
     normal_summary,
@@ -31,7 +30,6 @@ ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
 
 class Softmax(Likelihood):
     feedback, observed, metric = "choices", "choice", "NDCG@10"
-    floor_unit = LOG_ODDS_UNIT
     # Choices are decided by taste far more than ratings are.
     starting_scales: ClassVar = {
         "user": (0.4, 1.0),

@@ -182,6 +182,7 @@ class Observations:
     exposure: Tensor | None = None  # (rows,) if alternatives are drawn: log of the items it is for
     time: Tensor | None = None  # (rows,) float64
     weight: Tensor | None = None  # (rows,) the strength of each choice
+    label: Tensor | None = None  # (rows,) int64: a hash of the name of its choice set
 
     @classmethod
     def of(
@@ -229,7 +230,7 @@ class Observations:
         """These rows, followed by the other's."""
         columns = {
             name: torch.cat([mine, theirs])
-            for name in ("user", "item", "response", "time", "weight")
+            for name in ("user", "item", "response", "time", "weight", "label")
             if (mine := getattr(self, name)) is not None
             and (theirs := getattr(other, name)) is not None
         }

@@ -198,8 +198,8 @@ def test_add_appends_codes_and_leaves_the_old_encoding(encoding):
     new = table(user=["1", "2", "1"], item=["0", "a", "0"], rating=[3, 2, 3])
     grown, rows = encoding.add(new, table(item=["0"], title="Z", genre="War", year=1997))
     assert (grown.users.tolist(), grown.items.tolist()) == ([2, 10, 1], ["a", "b", "0"])
-    assert (rows.user.tolist(), rows.item.tolist()) == ([0, 2], [0, 2])
-    assert rows.response.tolist() == [2, 3]
+    assert (rows.user.tolist(), rows.item.tolist()) == ([2, 0, 2], [2, 0, 2])
+    assert rows.response.tolist() == [3, 2, 3]
     assert grown.titles.tolist() == ["A", "B", "Z"]
     assert grown.user_features.shape == (3, 9)
     assert grown.item_features.toarray()[2, :3] == pytest.approx([0, 1, 2 / 5 * 1.349])
