@@ -1,6 +1,6 @@
 """Next baskets on the grocery log, and what a context adds there. It needs the `grocery` extra.
 
-python benchmarks/baskets.py [next] [size] [shuffled] [planted] [later] [--seeds 0 1 2]
+python benchmarks/baskets.py [next] [untimed] [size] [shuffled] [planted] [later] [--seeds 0 1 2]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import resource
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,24 @@ def next_basket(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
     print(as_table(summarize(results, "bpfis")).to_string())
 
 
+def untimed(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
+    """Beside the user's own frequency, with times and without. Categories repeat as apps do."""
+    category = data.items.set_index("item")["category"].astype(str)
+    by_category = data.interactions.assign(item=data.interactions["item"].map(category))
+    logs = {"products": split, "categories": next_occasion(by_category.dropna().drop_duplicates())}
+    for name, one in logs.items():
+        items = pd.concat([one.train, one.test])[["item"]].drop_duplicates()
+        count = rank_next_occasion(own_frequency(one.train), one, items["item"])
+        results = {"own frequency": [count] * len(seeds)}
+        for label, columns in (("with times", ["timestamp"]), ("without", [])):
+            models = (fitted(one.train[["user", "item", *columns]], items, seed) for seed in seeds)
+            results[label] = [
+                rank_next_occasion(partial(x.scores, rank_by="auto"), one, items["item"])
+                for x in models
+            ]
+        print(name, as_table(summarize(results, "own frequency")).to_string(), flush=True)
+
+
 def size(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
     """Run it alone, for the peak to be the fit's."""
     rows, seconds = data.interactions, []
@@ -211,6 +230,7 @@ def later(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
 
 PARTS = {
     "next": next_basket,
+    "untimed": untimed,
     "size": size,
     "shuffled": shuffled,
     "planted": planted,

@@ -3,7 +3,9 @@
 import logging
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from bpfis.data.cells.dates import moments
 from bpfis.data.cells.values import key_of
@@ -11,6 +13,7 @@ from bpfis.data.columns import NAMES, folded, match_column, renamed
 from bpfis.data.encoding.feedback import IMPLICIT
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import Columns, check_unused, judge_interactions
+from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import check_join, feature_tables
 from bpfis.data.errors import DataError
 from bpfis.data.splits import known_before
@@ -46,6 +49,9 @@ def interactions(
     if read.time is not None:
         context = folded(read.time) in map(folded, asked.context or ())
         times = moments(rows, read.time)
+        log = Rows(read.users.codes, read.items.codes, None, csr_array((len(rows), 0)), times)
+        if read.feedback.settled(log).repeats:  # so that no split cuts a basket
+            times = np.asarray(log.gathered(log.pause()).time)
         rows = (rows if context else rows.drop(columns=read.time)).assign(timestamp=times)
     elif timed:
         raise DataError("a split by time needs a column of times; name it with `time=`")

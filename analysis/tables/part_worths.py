@@ -73,8 +73,9 @@ class PartWorths:
             found[f"population{end}"] = everyones.expand(len(users), -1)
         return {name: column.flatten() for name, column in found.items()}
 
-    def of_sets(self, keys: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
+    def of_sets(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean of some pairs' weights over the users who met them, and its sd."""
+        keys = members @ [self.posterior.design.features, 1]
         wanted = self.panel.new_tensor(keys)
         total = torch.zeros(len(keys), len(self.draws), device=wanted.device)
         count = torch.zeros(len(keys), device=wanted.device)

@@ -118,11 +118,13 @@ def _merged(fit: Fit, new: Observations) -> tuple[Observations, Encoding]:
     theirs = torch.isin(old.user, new.user)
     again, others = (old.take(mask.nonzero()[:, 0]) for mask in (theirs, ~theirs))
     both = again.then(new)
-    rows = fit.tensorizer.rows(encoding, both)
+    rows = fit.tensorizer.rows(encoding, both).gathered(encoding.rules.pause)
     if not feedback.responds and not encoding.shard:
         held = np.arange(len(rows)) < len(again)
         log = encoding.with_spare(rows.where(held)).then(rows.where(~held))
         encoding = replace(encoding, spare=feedback.spare(log))
+    if both.time is not None:
+        both = replace(both, time=both.time.new_tensor(rows.time))
     if both.weight is not None:
         both = replace(both, weight=both.weight.new_tensor(feedback.totalled(rows).weight))
     return others.then(

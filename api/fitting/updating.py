@@ -83,5 +83,6 @@ def _outgrown(fit: Fit) -> Encoded | None:
     rows = encoding.with_spare(units.rows(encoding, held))
     if (feedback := encoding.feedback.settled(rows)) is encoding.feedback:
         return None
-    encoding = replace(encoding, feedback=feedback, spare=None)
-    return Encoded(encoding, feedback.without_repeats(rows), None)
+    rules = replace(encoding.rules, pause=rows.pause())
+    encoding = replace(encoding, feedback=feedback, rules=rules, spare=None)
+    return Encoded(encoding, feedback.without_repeats(rows.gathered(rules.pause)), None)

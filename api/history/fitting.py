@@ -102,8 +102,7 @@ def fit_history(
     tuned = replace(tuned, crowd=rows.response is None)
     if repeats:
         returns = habits.returns_of(rows, items, team)
-        weights, gap = team.gather(habits.learned(rows, returns, posterior.seed))[0]
-        tuned = replace(tuned, habits=weights, gap=gap)
+        tuned = replace(tuned, **team.gather(habits.learned(rows, returns, posterior.seed))[0])
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if team.gather(len(held))[0] < FEWEST:
         return refreshed(replace(tuned, **CAUTIOUS), posterior, team)

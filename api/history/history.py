@@ -51,7 +51,9 @@ class HistorySettings:
     crowd: bool = False  # whether newcomers get that term
     # Where the log repeats: the weights of `habits.py`, and the usual time between occasions.
     habits: Sequence[float] = ()
+    novelty: Sequence[float] = (1.0,)
     gap: float = 1.0
+    by_count: bool = False  # with no times, nothing outranks what the user has had more often
 
 
 @dataclass(frozen=True, eq=False)

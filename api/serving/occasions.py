@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, softplus
 
 from bpfis.data.cells.dates import is_clock
 from bpfis.fitting.fit import Fit
@@ -25,9 +25,7 @@ def log_chances_next(fit: Fit, queries: Observations, items: Tensor, raw: Tensor
     history, size = fit.history, len(fit.encoding.items)
     assert history is not None and history.returns is not None
     tuned = history.tuned
-    had = Occasions(fit.posterior.rows, queries.user).had(
-        raw.new_tensor(tuned.habits), history.returns, tuned.gap
-    )
+    had = Occasions(fit.posterior.rows, queries.user).had(tuned, history.returns)
     every = raw if len(items) == size and bool(items[0] >= 0) else _scores(fit, queries)
     log_odds = had.log_odds
     if history.context is not None:
@@ -38,6 +36,7 @@ def log_chances_next(fit: Fit, queries: Observations, items: Tensor, raw: Tensor
         log_odds = log_odds + (now - usual)[had.item, had.whose]
     unseen = (tuned.sharpness * every).index_put_((had.item, had.whose), raw.new_tensor(-torch.inf))
     expected = tuned.sharpness * raw + (had.new.log() - unseen.logsumexp(0)).nan_to_num(posinf=0)
+    expected = expected - softplus(expected - had.most + 1e-3)
     place, wanted = find(items, had.item)
     return logsigmoid(expected.index_put_((place[wanted], had.whose[wanted]), log_odds[wanted]))
 

@@ -153,6 +153,9 @@ class Encoding:
         if read.feedback.timed and read.time is not None and frame[read.time].notna().any():
             rows = replace(rows, time=moments(frame, read.time))
         read = replace(read, feedback=read.feedback.settled(rows))
+        if read.feedback.repeats:
+            read = replace(read, rules=replace(read.rules, pause=rows.pause()))
+            rows = rows.gathered(read.rules.pause)
         read.feedback.check_repeats(
             rows, read if rows.time is not None else replace(read, time=None)
         )
@@ -326,7 +329,7 @@ class Encoding:
             column = time_among(frame, new, lambda _: True, f"call the row's {self.time!r}")
         if not self.timed or column is None or not frame[column].notna().any():
             return rows
-        return replace(rows, time=moments(frame, column))
+        return replace(rows, time=moments(frame, column)).gathered(self.rules.pause)
 
     def _later_tables(
         self, given: Tables, side: str, read: Interactions, matrices: Matrices

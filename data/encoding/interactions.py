@@ -76,6 +76,7 @@ class RowRules:
     events: dict[str, float] | None = None  # what its values weigh, unless they are numbers
     blanks: Sequence[str] = ()  # what stands for a missing id, in lower case
     words: dict[str, float] | None = None  # the numbers that a response's words stand for
+    pause: float = 0.0  # where a log repeats: as in `Rows.gathered`
     # Of choice sets:
     positions: Sequence[str] = ()  # the columns that only number the alternatives
     none_marker: str | None = None  # the column that says which rows are "none" options

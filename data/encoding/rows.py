@@ -1,10 +1,15 @@
 """Encoded rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_array, vstack
+
+from bpfis.data.cells.dates import is_clock
+
+PAUSE = 120.0  # seconds, at most, between the rows of one basket
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,27 @@ class Rows:
         assert user is not None and item is not None
         context = vstack([self.context, other.context], "csr")
         return type(self)(user, item, None, context, time, weight)
+
+    def gathered(self, pause: float) -> Self:
+        """A user's rows with no longer a `pause` between them all get the time of the last."""
+        if not pause or self.time is None or not len(self):
+            return self
+        order = np.lexsort((self.time, self.user))
+        time, found = self.time[order], np.empty_like(self.time)
+        ends = np.append((np.diff(self.user[order]) != 0) | (np.diff(time) > pause), True)
+        found[order] = time[ends][ends.cumsum() - ends]
+        return replace(self, time=found)
+
+    def pause(self) -> float:
+        """`PAUSE` if rows come in bursts in which items seldom recur, as at a till; or else 0."""
+        if self.time is None or not is_clock(self.time.max()):
+            return 0.0
+        rows = pd.DataFrame({"user": self.user, "item": self.item, "time": self.time})
+        baskets = rows.assign(time=self.gathered(PAUSE).time)
+        before, after = (len(x[["user", "time"]].drop_duplicates()) for x in (rows, baskets))
+        if not 2 * rows["user"].nunique() <= after <= 2 / 3 * before:
+            return 0.0
+        return PAUSE * bool(baskets.duplicated().mean() - rows.duplicated().mean() <= 0.1)
 
     def pairs(self) -> np.ndarray:
         """A number for each row, shared by the rows with the same user and item."""
