@@ -203,6 +203,10 @@ class Selections:
         members = np.column_stack([features.get_indexer(table[name]) for name in NAMES[order]])
         members, place = np.unique(members, axis=0, return_inverse=True)
         mean, error = (x[place.ravel()] * self.labels.spread for x in self.totals.of_sets(members))
+        if isinstance(self.totals, Totals) and self.totals.by_guide:
+            sd = (table["upper"] - table["effect"]) / INTERVAL_Z
+            own = (table["probability"] * (table["effect"] ** 2 + sd**2)).groupby(place.ravel())
+            error = np.sqrt(error**2 + (own.transform("mean") / own.transform("size")).to_numpy())
         ends = {"population_lower": -INTERVAL_Z * error, "population_upper": INTERVAL_Z * error}
         return table.assign(population=mean, **{name: mean + x for name, x in ends.items()})
 

@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from bpfis.inference.columns import INTERVAL_Z, Columns
-from bpfis.inference.posterior import Posterior
+from bpfis.inference.posterior import Posterior, Variational
 from bpfis.model.sparse.batch import CELLS, SETS, Batch, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse, spaced
@@ -63,9 +63,25 @@ class Totals:
 
         # Items differ for other reasons too, and a feature gets its own items' luck.
         by_item = _by_item(rows) @ weighted
-        self.residual = self._beyond_features(self.scores[:, self.means].mean(1, keepdims=True))
-        self.spread = weight @ self.residual[:, 0] ** 2
+        residual = self._beyond_features(self.scores[:, self.means].mean(1, keepdims=True))
+        conditions = system.tastes and not system.k  # which are the design, and not a sample
+        self.spread = 0.0 if conditions else weight @ residual[:, 0] ** 2
         self.luck = self.spread * (self.solve @ (by_item.T @ by_item) * self.solve).sum(1)
+
+    @property
+    def by_guide(self) -> bool:
+        """A guide's draws are given the gates, so they lack the doubt about who is on."""
+        return isinstance(self.posterior, Variational) and self.posterior.system.selects
+
+    def _between_users(self) -> np.ndarray | float:
+        """(features,): the variance of the mean of users' tastes, where the draws lack it."""
+        posterior, hyper = self.posterior, self.posterior.hypers[0]
+        if not self.by_guide or "personal_weight/scale" not in hyper:
+            return 0.0
+        size = posterior.design.features
+        users = (posterior.keys["cells"] % size).bincount(minlength=size).clamp_min(1)
+        tastes = hyper["gate/rate"].mean(1) * hyper["personal_weight/scale"][:, 0] ** 2
+        return (tastes / users).cpu().numpy()
 
     def _beyond_features(self, columns: np.ndarray) -> np.ndarray:
         """(rows, columns): what the regression on the features leaves of each."""
@@ -184,7 +200,7 @@ class Totals:
         missed = term.cpu().numpy().reshape(total.shape) * ~self.varies
         population = (
             self.population[self.means].mean(0) + missed,
-            self.population[self.drawn].var(0, ddof=1) + self.luck,
+            self.population[self.drawn].var(0, ddof=1) + self.luck + self._between_users(),
         )
         found: dict[str, np.ndarray] = {}
         for name, (mean, spread) in {

@@ -126,7 +126,7 @@ def _forget_in_shards(options: Namespace) -> None:
 
     def fits() -> Iterator[Fit]:
         for number, path in enumerate(files(options.path)):
-            fit, theirs = load(path, device=options.device)._fit, asked[home == number]
+            fit, theirs = models.load(path, options.device), asked[home == number]
             yield forgetting.without_rows(fit, theirs) if len(theirs) else fit
 
     unheld = np.sum([holders(fit) for fit in fits()], 0) == 0

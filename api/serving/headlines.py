@@ -104,7 +104,8 @@ def _embeddings(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> Tensor:
     """(rows,): the term `user × item` of `explain`."""
     k = fit.posterior.system.k
     users = take(vectors_by_level(scope, ids.user(k))["queries"], query)
-    return (users * take(vectors_by_level(scope, ids.item(k))["items"], item)).sum(-1).mean(-1)
+    items = take(vectors_by_level(scope, ids.item(k))["items"], item)
+    return (users * items).sum(-1).view(len(item), -1).mean(1)
 
 
 def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:

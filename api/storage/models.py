@@ -103,7 +103,7 @@ def save(fit: Fit, path: archive.Path) -> None:
     archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
 
 
-def _own(interaction: Any, likelihood: Any, slab: Any) -> dict[str, str]:
+def _own(interaction: Any = None, likelihood: Any = None, slab: Any = None) -> dict[str, str]:
     """How a file knows the user's own parts, whose code it does not hold."""
     parts = {"likelihood": likelihood, "slab": slab}
     own = {name: repr(part) for name, part in parts.items() if not isinstance(part, str | None)}

@@ -20,6 +20,8 @@ from bpfis.fitting import reading
 from bpfis.fitting.reading import Encoded
 from bpfis.settings import Settings
 
+TRIALS = 5  # with so many rows for each (user, item), single rows are held out
+
 
 @dataclass(frozen=True, eq=False)
 class Material:
@@ -96,10 +98,12 @@ def _divided(
     feedback = first.encoding.feedback
     protocol = random_split if feedback.responds or feedback.repeats else leave_one_out
     try:
-        frame = _frame(first.rows)  # a choice set is held out whole, as an item is
-        split = protocol(
-            frame if first.rows.choice is None else frame.assign(item=first.rows.choice), seed
-        )
+        frame = _frame(first.rows)
+        if first.rows.choice is not None:  # a choice set is held out whole, as an item is
+            frame = frame.assign(item=first.rows.choice)
+        elif feedback.responds and len(frame) >= TRIALS * len(pd.unique(first.rows.pairs())):
+            frame = frame.assign(item=frame.index)  # or a user would lose a whole condition
+        split = protocol(frame, seed)
     except DataError as error:
         raise DataError(f"{name}: a study holds rows out, but {error}") from None
     train, validation, test = (

@@ -1,6 +1,6 @@
 """Whether rows that the fit never saw agree with its discoveries. The judge shares no weight."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import combinations
 from operator import mul
@@ -77,7 +77,9 @@ def _by_responses(
         x, own = features[rows].toarray(), residual[rows]
         shuffled = random.permuted(np.tile(own, (SHUFFLES, 1)), axis=1)
         for place in places:
-            terms = _terms(x, members[place])
+            # The model's effect is beside those of the user's larger sets, and so is the judge's.
+            larger = (one for one in members[places] if {*one} > {*members[place]})
+            terms = _terms(x, members[place], larger)
             if (contrast := _contrast(terms)) is not None:
                 apart, count = terms @ contrast, int(np.count_nonzero(terms[:, -1]))
                 yield place, count, own @ apart, shuffled @ apart
@@ -133,10 +135,18 @@ def _by_sets(
                 yield place, count, chosen @ apart, (blind @ apart)[~tied]
 
 
-def _terms(x: np.ndarray, members: Sequence[int]) -> np.ndarray:
-    """(rows, subsets): the product of each subset of `members`, from the empty one to the whole."""
-    subsets = (one for size in range(len(members) + 1) for one in combinations(members, size))
-    return np.column_stack([x[:, list(one)].prod(1) for one in subsets])
+def _terms(
+    x: np.ndarray, members: Sequence[int], larger: Iterable[Sequence[int]] = ()
+) -> np.ndarray:
+    """(rows, subsets): the product of each subset of `members` or of `larger` sets; theirs last."""
+    subsets = {
+        one
+        for whole in (members, *larger)
+        for size in range(len(whole) + 1)
+        for one in combinations(whole, size)
+    }
+    others = sorted(subsets - {tuple(members)})
+    return np.column_stack([x[:, list(one)].prod(1) for one in (*others, members)])
 
 
 def _contrast(terms: np.ndarray) -> np.ndarray | None:

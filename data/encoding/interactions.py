@@ -16,7 +16,7 @@ from bpfis.data.encoding import responses
 from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback, Offers
 from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
-from bpfis.data.encoding.times import Log, time_among
+from bpfis.data.encoding.times import UsageLog, time_among
 from bpfis.data.errors import DataError, refuse, source_of, warn
 from bpfis.data.tables.frames import below_headers, one_row_each
 
@@ -108,8 +108,8 @@ class Interactions:
         return self.items if side == "item" else self.users
 
     @cached_property
-    def log(self) -> Log:
-        return Log(self.frame, self.users.codes, self.items.codes)
+    def log(self) -> UsageLog:
+        return UsageLog(self.frame, self.users.codes, self.items.codes)
 
 
 def judge_interactions(

@@ -33,7 +33,7 @@ def time_among(
     return found[0] if found else None
 
 
-class Log:
+class UsageLog:
     """The users and items of a table of choices, by which its other columns are understood."""
 
     def __init__(self, frame: pd.DataFrame, user: np.ndarray, item: np.ndarray) -> None:

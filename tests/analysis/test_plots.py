@@ -175,7 +175,10 @@ def test_groups_show_rates_and_sorted_membership():
     )
     figure = plots.group_heatmaps(rates, membership)
     assert image(panels(figure)[0]).tolist() == [[0.9, 0.2], [0.1, 0.7]]
-    assert strings(panels(figure)[0].get_yticklabels()) == ["Group 0 (2 users)", "Group 1 (1 user)"]
+    assert strings(panels(figure)[0].get_yticklabels()) == [
+        "Group 0 (likeliest for 2 users)",
+        "Group 1 (likeliest for 1 user)",
+    ]
     assert image(panels(figure, "membership")[0])[0].tolist() == [1, 0.9, 0.2]
 
 

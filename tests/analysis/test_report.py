@@ -98,7 +98,7 @@ def test_a_user_is_shown_with_values_and_literal_text(show):
     assert page.text_content("#held") == "This report holds every user (2)."
     assert page.text_content("#health .warning") == "⚠ Warning. The chains <disagree>."
     assert page.text_content("#alert a") == "1 warning about this fit"
-    assert page.text_content("#health li:last-child") == "What can be relied on: Lists."
+    assert page.text_content("#health li:first-child") == "What can be relied on: Lists."
     assert rows(page, "#population-1")[0] == ["Drama", "everyone; some differ", "+0.200", "2", "2"]
     assert page.locator("#population-1 dd").all_text_contents() == [
         "Drama (+0.20)",

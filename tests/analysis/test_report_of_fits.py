@@ -34,7 +34,11 @@ def check_explanations(page):
             name.removeprefix("their own view of "): x for name, x in terms if "view of" in name
         }
         named |= views.keys()
-        parts = [(x, name) for name, x in terms[1:] if not re.search("smaller term|Rounding", name)]
+        parts = [
+            (x, name)
+            for name, x in terms[1:]
+            if not re.search("smaller term|Rounding|rating scale", name)
+        ]
         if min(parts)[0] < -max(0.1 * max(parts)[0], 0.005) - 0.001:
             assert min(parts)[1] in item["sentence"].partition("Lowered most by")[2]
         if favoured := re.search("favour (.*?)(; and it is on the rise)?”", item["reason"]):
@@ -73,7 +77,7 @@ def test_each_kind_of_study_has_its_view_and_explains_by_its_own_figures(
         assert rows(page, "#population-3")[0][0].count("×") == 2
     for user, found in list(study.discoveries.groupby("user"))[:3]:
         enter(page, "find", str(user))
-        said = re.findall(r"(?:: |, |and )([^(,]+?)\*? \(", page.text_content("#found"))
+        said = re.findall(r"(?:: |, |and )([^(,]+?)\*?†? \(", page.text_content("#found"))
         assert sorted(name.removeprefix("and ") for name in said) == sorted(found["feature"])
 
 

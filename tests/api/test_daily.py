@@ -214,8 +214,8 @@ def test_parameters_follow_scikit_learn():
         twin.recommend(1)
     assert model.set_params(k=7, sweeps=None) is model and model.settings["k"] == QUICK["k"]
     assert model.fit(world().train, world().items).settings["k"] == 7
-    for bad in ({"kay": 3}, {"k": 0}):
-        with pytest.raises(ValueError, match=r"no setting 'kay'|k is 0"):
+    for bad in ({"kay": 3}, {"k": -1}):
+        with pytest.raises(ValueError, match=r"no setting 'kay'|k is -1"):
             model.set_params(**bad)
     assert model.get_params()["k"] == 7
 

@@ -135,3 +135,75 @@ def test_an_evaluation_by_time_hides_later_tags():
 
     evaluate({"x": system}, rows, item_features=tags, protocol="time", seeds=[0])
     assert seen[0]["tag"].dropna().tolist() == ["old"] and seen[0]["item"].tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("serving", ["never", "before", "after"])
+def test_text_that_was_a_forgotten_user_s_alone_goes_too(tmp_path, serving):
+    rows, names = stars(), "person " + pd.Series(range(24)).astype(str)
+    mine = rows["user"] == "person 17"
+    rows["remark"] = np.where(
+        mine & (rows["item"] % 2 == 0), "my ward", np.resize(["ok", "meh", "fine"], len(rows))
+    )
+    rows["wait"] = np.where(mine & ~mine.duplicated(), "ask Quill", np.arange(len(rows)) % 7 + 0.5)
+    users = pd.DataFrame({"user": names, "phone": "tel 555-01" + names.str[7:].str.zfill(2)})
+    users["referred_by"] = np.resize(["person 17", "person 3"], 24)
+    model, path = bpfis.Recommender(**QUICK).fit(rows, world().items, users), tmp_path / "model"
+    secrets = ["person 17", "555-0117", "my ward", "ask Quill"]
+
+    def left():
+        with zipfile.ZipFile(path) as members:
+            return [x for x in secrets if x.encode() in members.read("bpfis.json")]
+
+    model.save(path)
+    assert left() == secrets
+    model.save(path, serving=serving == "before")
+    bpfis.load(path).forget("person 17").save(path, serving=serving == "after")
+    assert not left()
+    after, others = bpfis.load(path), rows[~mine]
+    assert {"tel 555-0116", "person 3", "meh"} <= set(after.features["feature"])
+    np.testing.assert_allclose(*(x.predict(others)["mean"] for x in (after, model)), atol=1e-4)
+
+
+def test_a_short_number_is_erased_only_where_it_is_an_id():
+    users = pd.DataFrame({"user": range(24), "store_id": np.arange(24) % 4})
+    users["referrer_id"] = np.arange(24) % 3
+    model = bpfis.Recommender(**QUICK).fit(world().train, world().items, users).forget(2)
+    assert "store_id=2" in set(model.features["feature"])
+    assert "referrer_id=2" not in set(model.features["feature"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_overwriting_a_run_touches_only_what_a_run_wrote(tmp_path):
+    stars().to_csv(tmp_path / "r.csv", index=False)
+    world().items.explode("tags").to_csv(tmp_path / "groups.csv", index=False)
+    (tmp_path / "pairs.csv").write_text("mine")
+    mine = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    line = f"run {tmp_path}/r.csv --items {tmp_path}/groups.csv --out {tmp_path} --overwrite"
+    assert not main([*line.split(), *FLAGS, "--groups", "2", "--order", "3"])
+    assert "group" in pd.read_csv(tmp_path / "groups.run.csv")
+    (tmp_path / "triples.csv").write_text("edited")
+    assert not main([*line.split(), *FLAGS])
+    assert all(path.read_bytes() == data for path, data in mine.items())
+    assert "feature_a" in pd.read_csv(tmp_path / "pairs.run.csv")
+    assert not [
+        *tmp_path.glob("groups.run.*"),
+        *tmp_path.glob("groups.png"),
+        *tmp_path.glob("*.run.run.*"),
+    ]
+    assert (tmp_path / "triples.csv").read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/jobs/7", "jobs/memory.max"), ("4:memory:/x", "memory/memory.limit_in_bytes")],
+)
+def test_chains_keep_within_a_container_s_memory(monkeypatch, tmp_path, line, file):
+    (tmp_path / "cgroup").write_text(line)
+    (tmp_path / file).parent.mkdir()
+    monkeypatch.setattr("bpfis.fitting.memory.GROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("bpfis.fitting.memory.LIMITS", tmp_path)
+    for limit, refine in (("max", "gibbs"), ("1000", None)):
+        (tmp_path / file).write_text(limit + "\n")
+        model = bpfis.Recommender(k=2, epochs=2, progress=False).fit(stars())
+        assert model.settings["refine"] == refine

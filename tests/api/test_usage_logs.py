@@ -166,7 +166,8 @@ def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
     def claims(table):
         return len(fitted(table, context=["weekend"]).discoveries(order=2))
 
-    assert claims(rows) <= 1 and claims(rows.assign(timestamp=rows["timestamp"] + place)) > 10
+    scanned, apart = (rows.assign(timestamp=rows["timestamp"] + gap * place) for gap in (3, 600))
+    assert claims(rows) <= 1 and claims(scanned) <= 1 and claims(apart) > 10
 
 
 @pytest.mark.slow
@@ -201,3 +202,14 @@ def test_each_user_gets_a_list_for_their_own_context(weekends, tmp_path):
         )
     terms = model.explain(0, 45, context={"weekend": True}).set_index("term")
     assert terms.loc["snack × weekend", "contribution"] > 1
+
+
+def test_with_no_times_nothing_outranks_what_a_user_has_had_more_often():
+    random = np.random.default_rng(0)
+    shares = random.dirichlet(3 / np.arange(1, 31) ** 1.5, 60)
+    items = [random.choice(30, random.integers(3, 200), p=row) for row in shares]
+    rows = pd.DataFrame({"user": range(60), "item": items}).explode("item").astype(int)
+    lists = bpfis.Recommender(progress=False).fit(rows).recommend(k=30, include_seen=True)
+    counts = lists.join(rows.value_counts(), on=["user", "item"])["count"].fillna(0)
+    assert (counts.groupby(lists["user"]).diff().dropna() <= 0).all()
+    assert lists.groupby("user")["chance"].sum().mean() == pytest.approx(1, abs=0.15)

@@ -317,3 +317,13 @@ def test_lists_pipes_and_long_tables_agree(tags):
         encoding = encode(table)
         assert features_of(encoding) == [dict.fromkeys(cell, 1) for cell in tags]
         assert encoding.item_features.has_sorted_indices
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mark", [r"\N", "NULL", "(null)", "<NA>", "#N/A"])
+def test_a_mark_for_no_value_is_no_category(mark):
+    rows = pd.DataFrame({"user": 1, "item": range(4), "rating": [1, 2, 3, 4]})
+    items = pd.DataFrame({"item": range(4), "country": ["NA", "None", mark, "FR"]})
+    encoding = Encoding.fit(rows, items.assign(tags=["a|b", f"a|{mark}", mark, "b"]))[0]
+    assert [field.values for field in encoding.fields] == [("FR", "NA", "None"), ("a", "b")]
+    assert not encoding.add(None, items.assign(country=mark))[0].item_features.nnz

@@ -333,3 +333,20 @@ def test_a_workbook_is_read_as_its_text_would_be(tmp_path):
 )
 def test_marks_within_cells_are_no_separator(read, text, width):
     assert read(text).shape == (2, width)
+
+
+@pytest.mark.parametrize("title", ["Amélie", "Война и мир", "À bout de souffle, voilà"])
+def test_one_cut_byte_spoils_no_other_cell(read, title):
+    frame = read(f'id,title\n1,"{title}"\n2,Caf'.encode() + b"\xc3\n3,Heat\n")
+    assert frame["title"].tolist()[::2] == [title, "Heat"]
+
+
+def test_plain_text_and_windows_text_are_named_and_left_as_they_are(read):
+    assert read("user,item,rating\n1,2,3\n").attrs["encoding"] == "ascii"
+    titles = ["SÃO PAULO", "“Été”", "Ørsted ½ €"]
+    assert read("\n".join(["title", *titles]).encode("cp1252"))["title"].tolist() == titles
+
+
+def test_a_very_long_cell_is_read(read):
+    text = "word\n" * 40_000 + "end"
+    assert read(f'id,review\n1,"{text}"\n2,short\n')["review"].tolist() == [text, "short"]

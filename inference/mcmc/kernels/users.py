@@ -71,8 +71,9 @@ class UserGates(Kernel):
         That is the sum of the log odds of the new rate against the old, with the gate summed out.
         """
         target, batch, gate = self.target, self.target.batch, state.values["gate"]
-        user, own, feature = (
-            target.system.weights[x] for x in ("user", "personal_weight", "feature")
+        user, own = (target.system.weights[x] for x in ("user", "personal_weight"))
+        vectors = (
+            state.values["feature"] if user.k else gate.new_zeros(batch.features, gate.shape[1], 0)
         )
         of_users, slot = target.once(("users' cells", fewest), lambda: self._cells(fewest))
         table, held = table_of(target, state, [user], step), (slot < 0)[:, None]
@@ -84,7 +85,7 @@ class UserGates(Kernel):
         gates = Gates(
             runs_of(of_users),
             slot.numpy(),
-            by_chain(state.values[feature.name]),
+            by_chain(vectors),
             table_of(target, state, [own], step),
             copy_by_chain(gate),
             uniform(gate.T, step.rng).numpy(),
