@@ -61,7 +61,8 @@ def matters_to(table: pd.DataFrame, epsilon: float) -> pd.DataFrame:
 
     size = found["population"].abs()
     error = (found["population_upper"] - found["population"]) / INTERVAL_Z
-    p_value = (2 * special.ndtr(-size / error)).fillna(0).to_numpy()  # 0 with no interval
+    # With no interval it is taken as sure, and with no estimate it lowers the bar for no other.
+    p_value = (2 * special.ndtr(-size / error)).fillna(0).where(size.notna(), 1).to_numpy()
     shared = (size >= epsilon) & (false_discovery_control(p_value) <= FDR if len(found) else False)
     # "Everyone" cannot rest on a few people's rows.
     seen = pd.DataFrame({"rows": rows, "users": rows > 0}, table.index).groupby(name).sum()

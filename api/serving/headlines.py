@@ -11,8 +11,7 @@ from bpfis.inference.columns import NEGLIGIBLE
 from bpfis.inference.scoring import row_scores
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
-from bpfis.model.terms import ids
-from bpfis.model.terms.grid import grid_amounts, vectors_by_level
+from bpfis.model.terms.grid import grid_amounts
 from bpfis.model.terms.scoring import Scope
 from bpfis.serving.chances import Scores, least_liked
 from bpfis.serving.occasions import habits_in_words
@@ -80,9 +79,7 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
         [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
     )
     if fit.likelihood.chooses and has_embeddings(fit):
-        parts.append(
-            resembling(fit, rows.user, rows.item, _embeddings(fit, scope, query, rows.item))
-        )
+        parts.append(resembling(fit, rows.user, rows.item, _embeddings(scope, query, rows.item)))
     amounts, total = [Counter[int]() for _ in range(len(rows))], [0.0] * len(rows)
     for part in parts:
         liked = _liked(fit, rows.user[part[0]], part[1])
@@ -100,12 +97,11 @@ def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[li
     return named
 
 
-def _embeddings(fit: Fit, scope: Scope, query: Tensor, item: Tensor) -> Tensor:
+def _embeddings(scope: Scope, query: Tensor, item: Tensor) -> Tensor:
     """(rows,): the term `user × item` of `explain`."""
-    k = fit.posterior.system.k
-    users = take(vectors_by_level(scope, ids.user(k))["queries"], query)
-    items = take(vectors_by_level(scope, ids.item(k))["items"], item)
-    return (users * items).sum(-1).view(len(item), -1).mean(1)
+    users = take(scope.batch.sums["users"] @ scope.values["user"], query)
+    products = (users * take(scope.values["item"], item))[..., 1:].sum(-1)
+    return products.view(len(item), -1).mean(1)
 
 
 def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:

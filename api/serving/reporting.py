@@ -186,5 +186,5 @@ def health(fit: Fit, warned: Iterable[str] = (), supported: bool = True) -> Heal
     elif rough or mirrored:
         verdict += "Take what matters to a user as a lead, and check it against the warnings above."
     else:
-        verdict += "So can what matters to a user, where they have plenty of rows."
+        verdict += "Also what matters to a user, where they have plenty of rows."
     return [*notes, *warnings, ("verdict", verdict)]

@@ -101,7 +101,9 @@ def _as_utf8(data: bytes, source: str, encoding: str | None) -> tuple[bytes, str
         # One cut byte makes UTF-8 look like Windows-1252.
         data = (ftfy.fix_encoding(text) if encoding == "Windows-1252" else text).encode()
     except (LookupError, ValueError) as error:
-        raise DataError(f"{source}: {error}; unless it is damaged, name its encoding with `encoding=`") from None
+        raise DataError(
+            f"{source}: {error}; unless it is damaged, name its encoding with `encoding=`"
+        ) from None
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (zero := data.find(0)) >= 0:
