@@ -1,5 +1,6 @@
 """Going on from a fit with more data, so that items and shared weights learn from it too."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +40,12 @@ def updated(
 
     fit, new = folding.with_data(fit, rows, item_features, user_features, widens)
     if (data := _outgrown(fit)) is not None:
-        return fit_job(fit.asked, Job(data, fit.device, fit.interaction))
+        # An older file keeps the slab and the noise that it was fitted with.
+        kept = {name: getattr(settings, name) for name in ("slab", "heavy_tails", "pair_rate")}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The setting .* has no effect")
+            refit = fit_job(replace(fit.asked, **kept), Job(data, fit.device, fit.interaction))
+        return replace(refit, asked=fit.asked)
     posterior, tensorizer, users = fit.posterior, fit.tensorizer, new.user.unique()
     counts = {role: row_counts(fit, role) for role in before}
     before = {role: pad(old, (0, len(counts[role]) - len(old))) for role, old in before.items()}

@@ -146,5 +146,6 @@ def _everything_selected(fit: Fit) -> Settings | None:
         {"slab"} if asked.slab == "personal" else set()
     )
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}
+    kept |= {"k": asked.k or None}
     kept |= {"history": False} if fit.encoding.feedback.graded else {}
     return replace(Settings(**kept), model=name, refine=fit.settings.refine)
