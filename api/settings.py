@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Union, ge
 
 from annotated_types import Ge, Gt, Le, Lt
 
+from bpfis.model.defaults import FLOOR, GATE_PRIOR, PAIR_FLOOR, USED_PRIOR
 from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.model.names import LIKELIHOODS, SLABS, SYSTEMS
 
@@ -43,6 +44,7 @@ Rate = Annotated[float, Gt(0), Lt(1), "a probability above 0 and below 1"]
 Rates = Annotated[Mapping[Any, Rate], "a mapping from features to such probabilities"]
 Probability = Annotated[float, Ge(0), Le(1), "a probability"]
 Share = Annotated[float, Gt(0), Le(1), "a probability above 0"]
+Beta = Annotated[tuple[Positive, Positive], "two numbers above 0"]
 Switch = Annotated[bool, "true or false"]
 Text = Annotated[str, "text"]
 OwnHeredity = Annotated[Heredity, "a bpfis.Heredity"]
@@ -72,9 +74,16 @@ POPULATION = Needs(
     lambda s, system: (system.selects or system.tastes) and not s.preset,
 )
 PERSONAL = Needs("the personal slab", lambda _, system: system.tastes)
+FLOORS = Needs("the personal slab", lambda s, _: s.slab == "personal")
+OWN_RATES = Needs(
+    "a fit with no pi1, learn_rates or groups",
+    lambda s, _: not (s.pi1 or s.learn_rates or s.groups or s.segments),
+)
+PAIR_RATES = Needs("a fit with no pair_rate", lambda s, _: s.pair_rate is None)
 FREE_SLAB = Needs("a model with no slab of its own", lambda s, system: system.slab == s.own("slab"))
 
 PI1 = 0.5
+SWAPPED = ("rate_prior", "pair_rate_prior", "floor", "pair_floor")  # a study takes several of each
 MODEL, SELECTION, FITTING = "the model", "selections", "fitting"
 
 
@@ -119,6 +128,16 @@ class Settings:
         SELECTS,
         PAIRS,
         PERSONAL,
+    )
+    rate_prior: Beta = setting(
+        GATE_PRIOR, SELECTION, "the Beta prior of each feature's rate", SELECTS, FLOORS, OWN_RATES
+    )
+    pair_rate_prior: Beta = setting(
+        USED_PRIOR, SELECTION, "the same, of each pair's", SELECTS, FLOORS, PAIRS, PAIR_RATES
+    )
+    floor: Positive = setting(FLOOR, SELECTION, "the least scale of a taste", SELECTS, FLOORS)
+    pair_floor: Positive = setting(
+        PAIR_FLOOR, SELECTION, "the same, for a pair", SELECTS, FLOORS, PAIRS
     )
     learn_rates: Literal["overall", "feature"] | None = setting(
         None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
@@ -178,6 +197,8 @@ class Settings:
         value, names = getattr(self, name), {"likelihood": LIKELIHOODS, "slab": SLABS}[name]
         if name == "likelihood" and value in RATED:
             return part(names, value)(self.user_noise, self.heavy_tails and not self.preset)
+        if name == "slab" and value == "personal":
+            return part(names, value)(self.floor, self.pair_floor)
         return part(names, value)() if isinstance(value, str) else value
 
     def structured(self, system: "System") -> bool:

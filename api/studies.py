@@ -17,12 +17,18 @@ from bpfis.fitting import planning, reading
 from bpfis.fitting.tables import job_for
 from bpfis.isolation import isolated
 from bpfis.model.heredity import HEREDITIES
-from bpfis.model.slabs import Slab
 from bpfis.model.terms.networks import Interaction
 from bpfis.recommender import Recommender, checked_settings, holding
 from bpfis.settings import Settings
 from bpfis.studying import material, outputs
-from bpfis.studying.comparison import Comparison, Heredities, Slabs, compare_fits, priors_of
+from bpfis.studying.comparison import (
+    Comparison,
+    Heredities,
+    Slabs,
+    compare_fits,
+    priors_of,
+    several,
+)
 from bpfis.studying.study import Findings, Wishes, conduct, noting_warnings
 
 
@@ -77,9 +83,9 @@ def run(
 ) -> Study:
     """Hold rows out, fit, judge the fit, check its personal claims, and draw them.
 
-    Several of `heredity` or `slab` are compared, and the first is the one described. `control`
-    fits once more with features dealt to the wrong items. Other keywords are those by which
-    `Recommender.fit` reads tables, and settings of `Recommender`.
+    Several of `heredity`, `slab`, a rate's prior or a floor are compared, and the first is the one
+    described. `control` fits once more with features dealt to the wrong items. Other keywords
+    are those by which `Recommender.fit` reads tables, and settings of `Recommender`.
     """
     columns, priors = _planned(keywords, heredity, slab, match_density, interaction)
     wishes = Wishes(control, show_users, show_features, draws, progress, interaction)
@@ -111,14 +117,15 @@ def compare(
 ) -> Comparison:
     """Fit each prior to `train`, and compare their log predictive densities on `test`.
 
-    The priors are each of `heredity` under each of `slab`. By default those are strong, weak and
-    none; or weak alone where there are several slabs. With `match_density`, the rates of the
+    The priors are every combination of `heredity`, `slab`, the rates' priors and the floors. By
+    default the heredities are strong, weak and none; or weak alone where there are several of
+    anything else. With `match_density`, the rates of the
     others are set so that each prior expects as many pairs to be on as the first does. Other
     keywords are those by which `Recommender.fit` reads tables, and settings of `Recommender`.
     """
     if heredity is None:
-        one_slab = isinstance(slab, str | Slab) or len(slab) == 1
-        heredity = list(HEREDITIES) if one_slab else Settings.heredity
+        others = several(keywords | {"slab": slab}).values()
+        heredity = Settings.heredity if max(map(len, others)) > 1 else list(HEREDITIES)
     columns, priors = _planned(keywords, heredity, slab, match_density, interaction)
     if len(priors) < 2:
         raise ValueError("compare needs two or more different priors")
@@ -143,7 +150,9 @@ def _planned(
     columns = {
         part.name: keywords.pop(part.name) for part in fields(Columns) if part.name in keywords
     }
-    priors = priors_of(checked_settings(keywords, interaction), heredity, slab, match_density)
+    keywords |= {"heredity": heredity, "slab": slab}
+    lists = several(keywords)
+    priors = priors_of(checked_settings(keywords, interaction), lists, match_density)
     for prior in priors.values():
         planning.check(prior, interaction)
     return columns, priors

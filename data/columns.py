@@ -15,11 +15,12 @@ def _id_names(*nouns: str) -> tuple[str, ...]:
     return (f"{nouns[0]}id", nouns[0], *(f"{noun}id" for noun in nouns[1:]), *nouns[1:])
 
 
+SUBJECTS = _id_names("subject", "participant", "subj")
 # Folded names, the likeliest first.
 NAMES: dict[str, tuple[str, ...]] = {
     "user": (
         *_id_names("user", "customer", "member", "visitor", "client", "reviewer", "account"),
-        *("uid", "username", "users"),
+        *("uid", "username", "users", *SUBJECTS),
     ),
     "item": (
         *_id_names("item", "movie", "film", "product", "article", "book", "bookmark", "track"),

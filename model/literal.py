@@ -17,7 +17,7 @@ from torch import Tensor
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.literal_guide import LiteralGuide
-from bpfis.model.priors import ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR, GATE_PRIOR, USED_PRIOR
+from bpfis.model.priors import ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR
 from bpfis.model.selection import Selection
 from bpfis.model.story import Story
 
@@ -100,7 +100,7 @@ def _personal(
     # The heredity allows them some pairs, and then triples. They use some of those.
     for name, parents, sets in _sets(story, x.shape[1]):
         with sets:
-            rate = _rate(f"{name}_rate", story.pair_rate, USED_PRIOR)
+            rate = _rate(f"{name}_rate", story.pair_rate, story.pair_rate_prior)
         with users, sets:
             coin = pyro.sample(f"{name}_coin", Selection(story.pi2))
             allowed = story.heredity.select([selected[..., parent] for parent in parents], coin)
@@ -266,7 +266,7 @@ def _ids(
 def _inclusion_rate(story: Story, users: pyro.plate, features: pyro.plate) -> Tensor | float:
     if not story.groups:
         with features:
-            return _rate("rate", story.pi1, GATE_PRIOR)
+            return _rate("rate", story.pi1, story.rate_prior)
     assert story.pi1 is not None
     on, off = story.rate_strength * story.pi1, story.rate_strength * (1 - story.pi1)
     with pyro.plate("groups", story.groups, dim=-2), features:

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bpfis.model.defaults import GATE_PRIOR, USED_PRIOR
 from bpfis.model.sparse.batch import ORDER
 from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import Sparse, find, like, take
@@ -42,11 +43,8 @@ SHAPE, RATE, MEAN_STRENGTH = 1.0, 0.02, 1.0
 # one. Gibbs gives the first of these rates instead to the sites that the slab calls shrunk, and the
 # second to those of them that add to a row by themselves, since many useless ones add up.
 SHRUNK_RATE, QUIET_RATE = 1e-3, 1e-5
-# Under the personal slab: the Beta priors of each feature's rate, and of how often each pair or
-# triple is used where it is allowed. Each has a pole at 0, so that a useless one goes quiet.
-GATE_PRIOR, USED_PRIOR = (0.1, 2.0), (0.1, 10.0)
-# Among offers: those of the share of users who attend to an attribute, and who use a pair of them.
-# The second has no density, and so leaves room for a pair that everyone uses.
+# Among offers: the Beta priors of the share of users who attend to an attribute, and who use a pair
+# of them. The second has no density, and so leaves room for a pair that everyone uses.
 ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR = (1.0, 1.0), (0.05, 1.0)
 TYPICAL_ATTENDANCE = 0.8  # where the first starts
 # Where many pairs matter, that prior gives way: its counts are multiplied and divided by e^density.
@@ -73,7 +71,8 @@ class ScalePrior(NamedTuple):
         if not system.selects:
             return cls(0.0, site.scales[0], SCALE_STRENGTH[1])
         floor = site.floor * system.likelihood.floor_unit
-        return cls(floor, max(floor, site.scales[0]), SCALE_STRENGTH[ORDER[site.space]])
+        strength = SCALE_STRENGTH[ORDER[site.space] if system.slab.sparse else 1]
+        return cls(floor, max(floor, site.scales[0]), strength)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +80,7 @@ class Priors:
     design: Design
     pi1: Tensor  # (1,) or (features,)
     pi2: float
-    learn_rates: str | None = None  # "overall", "feature", or "gates" for GATE_PRIOR alone
+    learn_rates: str | None = None  # "overall", "feature", or "gates" for `rate_prior` alone
     groups: int = 1
     pair_rate: float | None = None  # how often an allowed set is used; None learns it for each
     # By order: the sorted keys of the sets with a rate of their own. All others share a last one.
@@ -89,6 +88,8 @@ class Priors:
     # The personal slab's scales stay as they are. A file of format version 2 has them below the
     # floors, and one for each feature.
     holds_scales: bool = False
+    rate_prior: tuple[float, float] = GATE_PRIOR
+    pair_rate_prior: tuple[float, float] = USED_PRIOR
 
     def start(self, system: System) -> Values:
         """The hyperparameters at which a fit begins, for a response of unit scale."""
@@ -112,7 +113,7 @@ class Priors:
             slots = self.slots(name) if name in system.selections else 1
             hyper[f"{name}/rate"] = zero.new_full((slots,), self.pi2)
         for name in (USED[order] for order in system.used_orders):
-            rate = self.pair_rate or USED_PRIOR[0] / sum(USED_PRIOR)
+            rate = self.pair_rate or self.pair_rate_prior[0] / sum(self.pair_rate_prior)
             hyper[f"{name}/rate"] = zero.new_full((self.slots(name),), rate)
             hyper[f"{name}/density"] = zero.clone()
         grouped, share = self.groups > 1, zero.new_full((1, self.groups), 1 / self.groups)
@@ -239,7 +240,7 @@ class Priors:
         For sets it is at a density of 0, where SVI leaves it.
         """
         if name in USED_ORDER or (name == "gate" and self.learn_rates == "gates"):
-            first, second = GATE_PRIOR if name == "gate" else USED_PRIOR
+            first, second = self.rate_prior if name == "gate" else self.pair_rate_prior
             if self.design.attributes:
                 first, second = ATTENDANCE_PRIOR if name == "gate" else ATTENDED_PAIR_PRIOR
             elif name == "gate" and self.design.reluctance is not None:
@@ -248,17 +249,17 @@ class Priors:
         mean = like(self.pi1, on) if name == "gate" else self.pi2
         return on + RATE_STRENGTH * mean, count - on + RATE_STRENGTH * (1 - mean)
 
+    def used_prior(self, density: Tensor) -> tuple[Tensor, Tensor]:
+        """The counts of the Beta prior of each set's rate."""
+        on, off = self.pair_rate_prior
+        return on * density.exp(), off * (-density).exp()
+
     def field_sums(self, site: Site, keys: Tensor, table: Tensor, fields: int) -> Tensor:
         """(fields, ...): the sum of a table's rows in each field."""
         field = self.fields(site, keys)
         if field is None or fields == 1:
             return table.sum(0, keepdim=True)
         return Sparse.pick(field, fields).T @ table
-
-
-def used_prior(density: Tensor) -> tuple[Tensor, Tensor]:
-    """The counts of the Beta prior of each set's rate."""
-    return USED_PRIOR[0] * density.exp(), USED_PRIOR[1] * (-density).exp()
 
 
 def slope_posterior(site: Site, evidence: Tensor, hyper: Values) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from bpfis.model.defaults import FLOOR, PAIR_FLOOR
 from bpfis.model.terms import features
 from bpfis.model.terms.term import Term
 from bpfis.model.value import Value
@@ -24,6 +25,8 @@ class Slab(Value):
     shrunk: ClassVar[tuple[str, ...]] = ("feature_noise",)
     # The sites whose prior stays as it starts.
     fixed: ClassVar[tuple[str, ...]] = ()
+    # Whether most pairs are expected to count for nothing, so that rows say little of their scale.
+    sparse: ClassVar[bool] = True
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         """The prior of features' weights, with this mean and standard deviation.
@@ -69,12 +72,25 @@ class Personal(Slab):
     )
     shrunk = (*Slab.shrunk, "feature", "population", "pair_population", "triple_population")
 
+    def __init__(self, floor: float = FLOOR, pair_floor: float = PAIR_FLOOR) -> None:
+        self.floor, self.pair_floor = floor, pair_floor
+
     def terms(self, k: int, order: int) -> list[Term]:
         terms = []
         for size in range(1, order + 1):
-            start, floor = (0.2, 0.2) if size == 1 else (0.05, 0.5)
+            start, floor = (0.2, self.floor) if size == 1 else (0.05, self.pair_floor)
             terms += [features.population(size), features.personal_weights(size, start, floor)]
         return [*terms, features.personal_means(k)] if k else terms
+
+
+class Designed(Personal):
+    """For a few features, or an experiment's conditions, each of which is expected to count.
+
+    Shrinking their shared effects would leave every user to be on instead, all in one direction.
+    """
+
+    shrunk = (*Slab.shrunk, "feature")
+    sparse = False
 
 
 class Laplace(Slab):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bpfis.model.defaults import GATE_PRIOR, USED_PRIOR
 from bpfis.model.heredity import WEAK, Heredity
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.priors import RATE_STRENGTH, TYPICAL_RATE
@@ -47,6 +48,9 @@ class Story:
     mean_scale: float = 3.0
     loading_scale: float = 0.33
     pair_mean_scale: float = 0.3
+    # Under the personal slab: the Beta priors of the rates that are not given.
+    rate_prior: tuple[float, float] = GATE_PRIOR
+    pair_rate_prior: tuple[float, float] = USED_PRIOR
 
     def __post_init__(self) -> None:
         if self.slab not in ("embedding", "personal", "attendance"):

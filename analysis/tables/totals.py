@@ -18,12 +18,13 @@ from torch import Tensor
 from bpfis.inference.columns import INTERVAL_Z, Columns
 from bpfis.inference.posterior import Posterior, Variational
 from bpfis.model.sparse.batch import CELLS, SETS, Batch, make_batch
-from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import Sparse, spaced
+from bpfis.model.sparse.design import Observations, kinds_of
+from bpfis.model.sparse.matrix import Sparse, spaced, sums_by
 from bpfis.model.terms import ids
 from bpfis.model.terms.scoring import Values
 
 GUIDE_DRAWS = 32
+CONDITIONS = 16  # items, at most
 ROWS_WITH_CONTEXT, PANEL, AT_ONCE = 50_000, 1000, 4096
 NUMBERS = 2_000_000  # of sets' columns, at once
 
@@ -64,8 +65,7 @@ class Totals:
         # Items differ for other reasons too, and a feature gets its own items' luck.
         by_item = _by_item(rows) @ weighted
         residual = self._beyond_features(self.scores[:, self.means].mean(1, keepdims=True))
-        conditions = system.tastes and not system.k  # which are the design, and not a sample
-        self.spread = 0.0 if conditions else weight @ residual[:, 0] ** 2
+        self.spread = 0.0 if _has_conditions(posterior) else weight @ residual[:, 0] ** 2
         self.luck = self.spread * (self.solve @ (by_item.T @ by_item) * self.solve).sum(1)
 
     @property
@@ -212,6 +212,12 @@ class Totals:
         return {name: term.new_tensor(x.ravel()) for name, x in found.items()}
 
 
+def _has_conditions(posterior: Posterior) -> bool:
+    """Whether its rows are of a design's conditions, and not of a sample of items."""
+    system = posterior.system
+    return bool(system.tastes) and not system.k and posterior.design.items <= CONDITIONS
+
+
 def _reference(posterior: Posterior) -> tuple[Observations, np.ndarray]:
     """Rows that stand for all, of a user whom the model does not know; and their shares."""
     rows, counts = posterior.rows, posterior.item_counts
@@ -221,6 +227,9 @@ def _reference(posterior: Posterior) -> tuple[Observations, np.ndarray]:
     else:
         items = counts.nonzero()[:, 0]
         rows, counts = Observations.of(posterior.design, items, items), counts[items]
+    if _has_conditions(posterior):  # each counts alike, as in a balanced design
+        kind = kinds_of(posterior.design.gated(rows))[1]
+        counts = counts / sums_by(kind, counts.double(), len(kind))[kind]
     weight = counts.cpu().numpy()
     return replace(rows, user=torch.full_like(rows.user, -1)), weight / weight.sum()
 

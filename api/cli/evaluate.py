@@ -37,6 +37,10 @@ def evaluate(options: Namespace) -> None:
             return _evaluate_choices(
                 options, data.interactions, columns | {"choice_set": data.choice_set}
             )
+        if data.response:
+            raise DataError(
+                f"{data.name} is an experiment, and has no lists to judge; use bpfis run"
+            )
         rated = "rating" in data.interactions and not options.implicit
     else:
         table = table_file(options, options.ratings)

@@ -7,6 +7,7 @@ import shlex
 from typing import Any, NoReturn
 
 from bpfis.cli.setting_flags import NAMES, add_settings
+from bpfis.settings import SWAPPED
 
 DATASETS = (
     "movielens",
@@ -18,6 +19,7 @@ DATASETS = (
     "movielens-25m",
     "anime",
     "camera",
+    "two-step",
     "yogurt",
     "cracker",
     "train",
@@ -198,7 +200,8 @@ def parser() -> Parser:
     several = {"nargs": "+", "help": "the prior on pairs (default: weak); several are compared"}
     slabs = {"nargs": "+", "help": "what lies under the gates (default: personal); likewise"}
     _add_reading(run)
-    _add_settings(run, heredity=several, slab=slabs)
+    lists: dict[str, Any] = {name: {"nargs": "+"} for name in SWAPPED}
+    _add_settings(run, heredity=several, slab=slabs, **lists)
 
     fit = command("fit", "fit your own tables, and save the model")
     fit.add_argument("ratings", metavar="RATINGS", help=TABLE)

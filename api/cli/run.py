@@ -19,15 +19,15 @@ from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
 from bpfis.settings import Settings
 from bpfis.studying import material, outputs
-from bpfis.studying.comparison import priors_of
+from bpfis.studying.comparison import priors_of, several
 from bpfis.studying.study import Wishes, conduct, noting_warnings
 
 
 @isolated()
 def run(options: Namespace) -> None:
     given = chosen_settings(options)
-    heredity, slab = (given.pop(name, getattr(Settings, name)) for name in ("heredity", "slab"))
-    priors = priors_of(Settings(**given), heredity, slab, options.match_density)
+    lists = several(given)
+    priors = priors_of(Settings(**given), lists, options.match_density)
     for prior in priors.values():
         planning.check(prior, None)
     shown = [name for name in options.users or () if not _names_a_table(name)]

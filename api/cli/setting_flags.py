@@ -32,6 +32,8 @@ def _parsing(name: str) -> dict[str, Any]:
     kind = getattr(first, "__origin__", str)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is tuple:
+        return {"type": two_numbers, "metavar": "A,B"}
     words = [word for hint in others if get_origin(hint) is Literal for word in get_args(hint)]
 
     def parse(text: str) -> Any:
@@ -39,6 +41,11 @@ def _parsing(name: str) -> dict[str, Any]:
 
     parse.__name__ = kind.__name__  # argparse's error names the type by it
     return {"type": parse}
+
+
+def two_numbers(text: str) -> tuple[float, float]:
+    first, second = map(float, text.split(","))
+    return first, second
 
 
 def chosen_settings(options: argparse.Namespace) -> dict[str, Any]:

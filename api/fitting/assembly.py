@@ -22,12 +22,15 @@ from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import TYPICAL_ATTENDANCE, TYPICAL_RATE, Priors
 from bpfis.model.rng import generator_for, seeded
+from bpfis.model.slabs import Designed
 from bpfis.model.sparse.batch import SETS, Keys
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.system import System
 from bpfis.model.terms import ids
 from bpfis.model.terms.networks import Interaction
 from bpfis.settings import PI1, Settings
+
+FEW_FEATURES = 3
 
 
 def system_for(settings: Settings, interaction: Interaction | None, items: bool = True) -> System:
@@ -61,7 +64,7 @@ def system_for(settings: Settings, interaction: Interaction | None, items: bool 
     plain = settings.model == "bp-fm" and settings.slab == "personal" and interaction is None
     if not settings.k and (not plain or settings.preset or likelihood.chooses):
         raise ValueError("`k=0` is for ratings or clicks, under the default model and slab")
-    terms = recipe.terms(k) if items else []
+    terms = recipe.terms(k) if items or not likelihood.in_sets else []
     if likelihood.in_sets:  # nothing of an attribute counts for those who ignore it
         terms = [term for term in terms if term.name != "population"]
     terms += slab.terms(k, settings.order if recipe.pairs else 1)
@@ -171,15 +174,25 @@ def empty_guide(
     tensorizer: Tensorizer,
     design: Design,
     interaction: Interaction | None,
+    designed: bool | None = None,
     **stored: Any,
 ) -> Guide:
-    """A guide over a new model, with no rows yet. `stored` are a saved one's fields of `Priors`."""
+    """A guide over a new model, with no rows yet.
+
+    A saved one says whether its slab is `Designed`, and `stored` are its fields of `Priors`.
+    """
     assert settings.k is not None
     groups = len(segment_features(settings, encoding)) if settings.segments else settings.groups
     groups = 1 if settings.share_selections or not design.features else int(groups or 1)
     system = system_for(settings, interaction, encoding.has_items)
     terms = (*system.terms, *[ids.sitting_bias()] * bool(design.sittings))
     system = replace(system, terms=terms, likelihood=tensorizer.fitted(system.likelihood))
+    if designed is None:
+        designed = encoding.feedback.trials or (
+            encoding.feedback.responds and design.features <= FEW_FEATURES
+        )
+    if designed and settings.slab == "personal" and system.tastes:
+        system = replace(system, slab=Designed(settings.floor, settings.pair_floor))
     learn_rates: str | None = settings.learn_rates
     rates = _pi1(settings, encoding, tensorizer)
     if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):
@@ -188,6 +201,9 @@ def empty_guide(
             learn_rates = learn_rates or "gates"
     pi1 = torch.tensor(rates, device=design.device)
     priors = Priors(design, pi1, settings.pi2, learn_rates, groups, settings.pair_rate, **stored)
+    priors = replace(
+        priors, rate_prior=settings.rate_prior, pair_rate_prior=settings.pair_rate_prior
+    )
     model = Model(system, priors)
     guide = Guide(model, priors.start(model.system), {}, {})
     if settings.preset:

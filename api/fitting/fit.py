@@ -64,10 +64,9 @@ class Fit:
 
     def require_items(self, call: str) -> None:
         if not self.encoding.has_items:
-            raise DataError(
-                f"{call} needs items, and this model's alternatives have only attributes; use "
-                "predict or shares on a table of offers"
-            )
+            rest = "alternatives have only attributes; use predict or shares on a table of offers"
+            rest = "trials have none; use predict" if self.encoding.feedback.trials else rest
+            raise DataError(f"{call} needs items, and this model's {rest}")
 
     @property
     def catalogue(self) -> Catalogue:

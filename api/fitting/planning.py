@@ -67,8 +67,10 @@ def are_conditions(settings: Settings, encoding: Encoding, rows: Rows) -> bool:
     """
     plain = settings.model == "bp-fm" and settings.slab == "personal" and not settings.preset
     items, item = np.unique(rows.item, return_inverse=True)
-    if not (plain and encoding.feedback.responds and 1 < len(items) <= (settings.k or 0)):
+    if not (plain and encoding.feedback.responds and len(items) <= (settings.k or 0)):
         return False
+    if len(items) == 1:
+        return encoding.feedback.trials
     means = csr_array((1 / np.bincount(item)[item], (item, np.arange(len(item)))))
     context, squares = ((means @ x).toarray() for x in (rows.context, rows.context.power(2)))
     fixed = np.isclose(context**2, squares, atol=1e-5).all(0)  # it follows from the item

@@ -72,9 +72,6 @@ def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None
     plain = asked.k is None and interaction is None
     if plain and all(team.gather(planning.are_conditions(settings, data.encoding, data.rows))):
         settings = replace(settings, k=0)
-        job.say(
-            "The items are conditions that their features describe, so they have no embeddings."
-        )
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=5)
     if data.rows.weight is not None and not settings.history:

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from bpfis.data.encoding.feedback import RATINGS
 from bpfis.data.errors import DataError
 from bpfis.fitting import assembly, planning
 from bpfis.fitting.fit import Fit
@@ -72,7 +73,7 @@ def prepare(
         counts = rows.item.bincount(minlength=len(encoding.items))
         tensorizer = replace(tensorizer, elsewhere=holders.sum(counts) - counts)
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
-    if settings.who_rated and encoding.feedback.graded and not settings.preset:
+    if settings.who_rated and encoding.feedback is RATINGS and not settings.preset:
         tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design, holders))
     system = assembly.system_for(settings, job.interaction, encoding.has_items)
     settings, sets, notes = planning.sized(

@@ -106,7 +106,8 @@ def predict(
     if fit.likelihood.in_sets:
         return _in_sets(fit, pairs, level).set_axis(index)
     rows = fit.observations(fit.encoding.pairs(pairs))
-    ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in ("user", "item")}
+    roles = ("user", "item")[: 1 + fit.encoding.has_items]
+    ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in roles}
     known = {f"known_{role}": has_rows(fit, role, getattr(rows, role)) for role in ids}
     found = predictive(fit, rows, level, probabilities)
     summary = {name: found.pop(name) for name in ("mean", "sd", "lower", "upper")}

@@ -39,7 +39,7 @@ def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
         raise DataError(
             "explain needs an item"
             if item is None
-            else "this model's alternatives have no ids; give one's attributes as `context=`"
+            else "this model has no ids of items; give a row's other columns as `context=`"
         )
     item = NO_ITEM if item is None else item
     user_code, item_code = fit.encoding.user_codes(user), fit.encoding.item_codes(item)
@@ -49,5 +49,13 @@ def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
         raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
     rows = in_context(fit, user_code, item_code, context)
     frame = reasons(fit, rows).drop(columns="row")
+    if (
+        fit.encoding.feedback.trials and not fit.encoding.has_items
+    ):  # its stand-in is the same for all
+        absent = frame["kind"].isin(["item", "user × item"])
+        frame.loc[frame["kind"] == "baseline", "contribution"] += frame["contribution"][
+            absent
+        ].sum()
+        frame = frame[~absent].reset_index(drop=True)
     frame.attrs["known_user"] = bool(has_rows(fit, "user", rows.user)[0])
     return frame

@@ -93,6 +93,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
         "holds_scales": priors.holds_scales,
+        "designed": not posterior.system.slab.sparse,
         "whole": fit.whole,
         "history": asdict(history.tuned) if history else None,
         "curves": fit.curves.attrs,
@@ -178,6 +179,7 @@ def _rebuilt(
     design = assembly.with_groups(settings, encoding, design, rows, owner)
     sets = {int(order): keys for order, keys in tensors("rated_sets").items()}
     stored = {"sets": sets, "holds_scales": meta["holds_scales"]}
+    stored["designed"] = meta.get("designed", False)
     guide = assembly.empty_guide(settings, encoding, tensorizer, design, interaction, **stored)
     guide.keys, states = tensors("keys"), [tensors(f"member{n}") for n in range(meta["members"])]
     posterior: Posterior

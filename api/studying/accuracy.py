@@ -21,7 +21,7 @@ from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import row_scores
 from bpfis.serving import offers, predictions
 from bpfis.serving.chances import least_liked
-from bpfis.settings import Settings
+from bpfis.settings import SWAPPED, Settings
 from bpfis.studying.material import Material
 
 Results = dict[str, dict[str, float]]  # by system, and then by metric
@@ -41,7 +41,11 @@ def results(fit: Fit, material: Material) -> Results:
     """Of the fit, of a baseline, and of the same model with everything selected."""
     split, feedback = material.split, fit.encoding.feedback
     found = {"test": accuracy(fit, material), "baseline": _baseline(fit, material)}
-    if feedback.graded and (liked := split.test["rating"] >= least_liked(fit)).any():
+    if (
+        feedback.graded
+        and feedback.lists
+        and (liked := split.test["rating"] >= least_liked(fit)).any()
+    ):
         for name, scorer in {"test": _scorer(fit), "baseline": popularity(split.train)}.items():
             ranked = _ranked(fit, scorer, replace(split, test=split.test[liked]))
             found[name]["liked_ndcg@10"] = ranked["full_ndcg@10"]
@@ -142,7 +146,7 @@ def _everything_selected(fit: Fit) -> Settings | None:
     if name is None or asked.preset or not fit.posterior.design.features:
         return None
     of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
-    of_selection |= {"heredity", "pi1", "pi2", "pair_rate", "pairs"} | (
+    of_selection |= {"heredity", "pi1", "pi2", "pair_rate", "pairs", *SWAPPED} | (
         {"slab"} if asked.slab == "personal" else set()
     )
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from bpfis.model.slabs import Slab
 from bpfis.serving import groups, predictions
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion
-from bpfis.settings import PI1, Settings
+from bpfis.settings import PI1, SWAPPED, Settings
 from bpfis.studying.accuracy import accuracy
 from bpfis.studying.material import Material
 
@@ -50,7 +51,7 @@ class Comparison:
         )
         columns = {
             "Prior": table["prior"],
-            "What it assumes": [fit.settings.rule.in_words() for fit in self.models.values()],
+            "What it assumes": [_assumed(fit.settings, name) for name, fit in self.models.items()],
             "Held-out log density": list(behind),
             "A user's features and pairs that are on": [
                 f"{row.features_on:.1f} and {row.pairs_on:.2f}" for row in table.itertuples()
@@ -73,25 +74,58 @@ class Comparison:
         return "\n".join([*lines, f"Priors: {self.verdict}"])
 
 
+def _assumed(prior: Settings, name: str) -> str:
+    """The heredity, and any other prior that its `name` sets."""
+    rates = (a / (a + b) for a, b in (prior.rate_prior, prior.pair_rate_prior))
+    said = (
+        f"A typical feature matters to {next(rates):.0%} of users.",
+        f"A typical pair matters to {next(rates):.0%} of those to whom it can.",
+        f"A taste is about {prior.floor:g} standard deviations, or more.",
+        f"One for a pair is about {prior.pair_floor:g}, or more.",
+    )
+    parts = {part.partition("=")[0] for part in name.split(", ")}
+    return " ".join([prior.rule.in_words(), *compress(said, (x in parts for x in SWAPPED))])
+
+
+def several(keywords: dict[str, Any]) -> dict[str, list[Any]]:
+    """Takes out of `keywords` the settings of which a study can have several, each as a list."""
+    found = {}
+    for name in (name for name in ("slab", "heredity", *SWAPPED) if name in keywords):
+        given = keywords.pop(name)
+        depth = 1 if name.endswith("_prior") else 0  # of one value
+        many = np.ndim(np.array(given, object)) > depth or (np.ndim(given) and not len(given))
+        found[name] = list(given) if many else [given]
+    return found
+
+
 def priors_of(
-    asked: Settings, heredity: Heredities, slab: Slabs, match_density: bool
+    asked: Settings, lists: dict[str, list[Any]], match_density: bool
 ) -> dict[str, Settings]:
-    """Each heredity under each slab, named by what differs. One that is given twice counts once."""
-    slabs = [slab] if isinstance(slab, str | Slab) else slab
-    rules = [heredity] if isinstance(heredity, str | Heredity) else heredity
-    every = [replace(asked, heredity=rule, slab=one) for one in slabs for rule in rules]
-    priors = list({(str(one.slab), one.rule): one for one in every}.values())
-    if not priors:
-        raise ValueError("`heredity=` and `slab=` each need one prior or more")
+    """Every combination of `lists`, named by what differs. One that is given twice counts once."""
+    if not all(lists.values()):
+        raise ValueError(
+            f"{' and '.join(f'`{name}=`' for name in lists)} each need one prior or more"
+        )
+    every = (
+        replace(asked, **dict(zip(lists, one, strict=True))) for one in product(*lists.values())
+    )
+    priors = list({(one.rule, *_parts(one).values()): one for one in every}.values())
     if match_density and len(priors) == 1:
-        several = "`heredity=['strong', 'weak']`"
-        raise ValueError(f"`match_density=True` needs several priors, as in {several}")
-    parts = [str(one.slab) for one in priors], [one.rule.name for one in priors]
-    varied = [names for names in parts if len(set(names)) > 1] or parts[1:]
-    names = [", ".join(one) for one in zip(*varied, strict=True)]
+        example = "`heredity=['strong', 'weak']`"
+        raise ValueError(f"`match_density=True` needs several priors, as in {example}")
+    parts = pd.DataFrame(map(_parts, priors))
+    varied = parts.columns[parts.nunique() > 1].tolist() or ["heredity"]
+    names = parts[varied].agg(", ".join, axis=1).tolist()
     if len(set(names)) < len(names):
         raise ValueError(f"two different priors have one name, among {'; '.join(names)}")
     return dict(zip(names, _matched(priors) if match_density else priors, strict=True))
+
+
+def _parts(prior: Settings) -> dict[str, str]:
+    """The words for each thing in which priors can differ."""
+    numbers = {name: ",".join(f"{x:g}" for x in np.ravel(getattr(prior, name))) for name in SWAPPED}
+    named = {name: f"{name}={text}" for name, text in numbers.items()}
+    return {"slab": str(prior.slab), "heredity": prior.rule.name} | named
 
 
 def compare_fits(

@@ -50,8 +50,8 @@ class Material:
 
 
 def of_dataset(data: Dataset, settings: Settings, **columns: Any) -> Material:
-    if data.choice_set:
-        columns |= {"choice_set": data.choice_set}
+    if data.choice_set or data.response:
+        columns |= {"choice_set": data.choice_set, "response": data.response}
         given = of_tables(data.interactions, None, None, settings, **columns)
         return replace(given, name=data.name, edition=data.edition)
     data = data.implicit() if settings.likelihood == "softmax" else data
@@ -101,7 +101,9 @@ def _divided(
         frame = _frame(first.rows)
         if first.rows.choice is not None:  # a choice set is held out whole, as an item is
             frame = frame.assign(item=first.rows.choice)
-        elif feedback.responds and len(frame) >= TRIALS * len(pd.unique(first.rows.pairs())):
+        elif feedback.trials or (
+            feedback.responds and len(frame) >= TRIALS * len(pd.unique(first.rows.pairs()))
+        ):
             frame = frame.assign(item=frame.index)  # or a user would lose a whole condition
         split = protocol(frame, seed)
     except DataError as error:

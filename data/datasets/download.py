@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from bpfis.data.errors import DataError
 
 TIMEOUT = 15.0  # seconds of silence, so that a slow but steady download can finish
+_NOTICES = ("readme", "readme.txt", "license.txt")
 MAX_BYTES = 2 << 30  # three times the largest file of any known set
 
 
@@ -66,18 +67,20 @@ def _fetch(url: str, archive: Path, checksum: str | None) -> None:
 
 
 def _unpack(archive: Path, files: Sequence[str], folder: Path) -> None:
-    """Extract `files` and the readme by base name, so that no member chooses where it is put."""
+    """Extract `files` and the readme by our names, so that no member chooses where it is put."""
     folder.mkdir()
     try:
         with zipfile.ZipFile(archive) as opened:
             members = {PurePosixPath(m.filename).name: m for m in opened.infolist()}
+            members |= {m.filename.partition("/")[2]: m for m in opened.infolist()}
             if missing := [name for name in files if name not in members]:
-                raise DataError(f"the archive has no {', '.join(missing)}")
+                raise DataError(f"the archive has no {', '.join(missing[:5])}")
             # The readme holds the licence, which travels with the data.
-            readmes = [name for name in members if name.lower() in ("readme", "readme.txt")]
+            readmes = [name for name in members if name.lower() in _NOTICES]
             for name in [*files, *readmes]:
                 if members[name].file_size > MAX_BYTES:
                     raise DataError(f"{name} is larger than any known data set")
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with opened.open(members[name]) as source, (folder / name).open("wb") as written:
                     shutil.copyfileobj(source, written)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from bpfis.data.cells.dates import moments
 from bpfis.data.cells.values import Notation, key_of
 from bpfis.data.columns import NAMES, Reading, folded, match_column, no_column
+from bpfis.data.encoding.experiments import with_item
 from bpfis.data.encoding.features import (
     check_kinds,
     describe,
@@ -83,7 +84,7 @@ class Encoding:
 
     @property
     def has_items(self) -> bool:
-        """The alternatives of a choice study have only attributes."""
+        """The alternatives of a choice study may have only attributes, and trials conditions."""
         return self.roles["item"] != NO_ITEM
 
     @property
@@ -118,9 +119,9 @@ class Encoding:
             raise DataError("`choice_set=` and `likelihood='logit'` each need the other")
         if asked.choice_set is None:
             read = judge_interactions(frame, asked, kind)
-        elif (read := judge_offers(frame, asked)).roles[
-            "item"
-        ] == NO_ITEM and item_features is not None:
+        else:
+            read = judge_offers(frame, asked)
+        if read.roles["item"] == NO_ITEM and item_features is not None:
             raise no_column(frame, "item column", "; `item_features=` need one, named with `item=`")
         frame, tables = read.frame, {}
         for side, given in zip(_SIDES, (item_features, user_features), strict=True):
@@ -134,7 +135,7 @@ class Encoding:
         for side in _SIDES:
             if merged[side]:
                 tables[side].append(merged_table(frame, side, read.roles[side], merged[side]))
-            found[side] = judge_tables(tables[side], read.ids(side), asked)
+            found[side] = judge_tables(tables[side], read.ids(side), asked, read.feedback.trials)
             ids[side] = Ids.of([]).extended([read.ids(side), *(t.ids for t in tables[side])])
         if read.rules.declinable:
             ids["item"] = ids["item"].extended(
@@ -219,6 +220,7 @@ class Encoding:
         roles = self._ids_of(frame)
         if self.feedback.in_sets:
             return self._known(read_offers(frame, roles, replace(self.rules, skip_missing=False)))
+        frame = with_item(frame, roles["item"])
         users, items = (read_ids(frame, column) for column in roles.values())
         return self._known(Interactions(frame, roles, users, items, None, IMPLICIT, self.rules))
 
@@ -389,7 +391,7 @@ class Encoding:
         if not isinstance(values, Mapping | pd.Series):
             raise DataError("context: give a value for each column, as in {'weekend': True}")
         known = [field.column for field in self.fields if field.side == "context"]
-        for column in values:
+        for column in dict(values):
             if folded(column) not in map(folded, known):
                 has = f"its context columns are {', '.join(known)}" if known else "it has none"
                 raise DataError(f"context: the model has no context column {column!r}; {has}")

@@ -12,8 +12,9 @@ from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import FLAGS
 from bpfis.data.cells.values import NO_VALUE
 from bpfis.data.columns import Reading, folded, match_column, no_column
+from bpfis.data.encoding.experiments import counts_trials
 from bpfis.data.encoding.feedback import NO_ITEM
-from bpfis.data.encoding.fields import FAR, Entries, Field, entries, judge
+from bpfis.data.encoding.fields import FAR, Entries, Field, as_contrast, entries, judge
 from bpfis.data.encoding.ids import IdColumn, Ids
 from bpfis.data.encoding.interactions import Columns, Interactions
 from bpfis.data.encoding.rows import Rows
@@ -29,7 +30,8 @@ _PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "
 class Found:
     """What one table gave: each field with its entries, and a line on each column."""
 
-    def __init__(self) -> None:
+    def __init__(self, trials: bool) -> None:
+        self.trials = trials
         self.entries: dict[Field, Entries] = {}
         self.readings: list[Reading] = []
 
@@ -52,6 +54,9 @@ class Found:
             return self.skip(frame, column, note)
         if field.numeric and asked.choice_set is not None:  # a price must count in full
             found = entries(field := replace(field, limit=FAR), frame, column)
+        if self.trials and side != "user" and (contrast := as_contrast(field, frame, column)):
+            field, found = contrast, entries(contrast, frame, column)
+            note = "two levels, of which neither is the baseline"
         self.entries[replace(field, **place)] = found
         kind = "numeric" if field.numeric else field.kind.replace("indicator", "categorical")
         self.readings.append(Reading(source_of(frame), str(column), kind, field.width, note))
@@ -76,10 +81,10 @@ def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
             "users return to items, and each row counts" + f"; copies: {dropped:,}" * bool(dropped)
         )
     readings = [Reading(source, str(read.roles[r]), f"{r} id", 0, notes[r]) for r in notes]
+    readings = readings[: 1 + (read.roles["item"] != NO_ITEM)]
     if read.offers is not None:
         count, none = len(np.unique(read.offers.choice)), read.offers.declinable.sum()
         note = f"{count:,} sets" + f", {none:,} with an option of none" * bool(none)
-        readings = readings[: 1 + (read.roles["item"] != NO_ITEM)]
         readings.append(Reading(source, str(read.roles["set"]), "choice set", 0, note))
     if "response" in read.roles:
         kind, note = "ignored", "implicit feedback has no response: each row is a choice"
@@ -98,7 +103,7 @@ def judge_context(
     read: Interactions, asked: Columns, tables: list[FeatureTable]
 ) -> tuple[Found, dict[str, list[Any]]]:
     """The context; and by side, the columns merged in from a table of items or of users."""
-    frame, found = read.frame, Found()
+    frame, found = read.frame, Found(read.feedback.trials)
     others = [column for column in frame.columns if column not in read.roles.values()]
     others = [column for column in others if str(column) != read.rules.weight]
     # As context, a time would keep a user's old rating beside their new one.
@@ -114,18 +119,27 @@ def judge_context(
 
     sides = {"item": read.items, "user": read.users}
     merged: dict[str, list[Any]] = {side: [] for side in sides}
+    if len(read.items.keys) == 1:
+        del sides["item"]
     for column in others:
         in_doubt = asked.context is None and column != read.time
         side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
         if str(column) in read.rules.positions:
             found.skip(frame, column, "it numbers the alternatives; give its kind to use it")
+        elif (
+            found.trials
+            and in_doubt
+            and folded(column) not in asked.kinds
+            and counts_trials(frame, column, read.roles["user"])
+        ):
+            found.skip(frame, column, "it numbers the trials; give its kind to use it")
         elif any(t.side == side and match_column(t.frame, [column]) is not None for t in tables):
             found.skip(frame, column, f"the {side} table has it too")
         elif side is not None:
             merged[side].append(column)
         elif column in wanted:
             found.read(frame, column, "context", asked)
-            in_doubt &= found.readings[-1].features > 0
+            in_doubt &= found.readings[-1].features > 0 and "item" in sides
             if in_doubt and describes(read.items, frame[column], 0.05):
                 raise DataError(
                     f"{source_of(frame)}: {column} has one value for nearly every item, but not "
@@ -151,12 +165,14 @@ def judge_context(
     return found, merged
 
 
-def judge_tables(tables: list[FeatureTable], rated: IdColumn, asked: Columns) -> list[Found]:
+def judge_tables(
+    tables: list[FeatureTable], rated: IdColumn, asked: Columns, trials: bool
+) -> list[Found]:
     """One side's tables. `rated` holds that side's ids in the ratings."""
     found, taken = [], set()
     for number, table in enumerate(tables):
         found.append(
-            _judge_table(table, number, check_join(table, rated, asked.skip_missing), asked)
+            _judge_table(table, number, check_join(table, rated, asked.skip_missing), asked, trials)
         )
         for new in found[-1].entries:
             if folded(new.column) in taken:
@@ -168,8 +184,10 @@ def judge_tables(tables: list[FeatureTable], rated: IdColumn, asked: Columns) ->
     return found
 
 
-def _judge_table(table: FeatureTable, number: int, note: str, asked: Columns) -> Found:
-    frame, side, found = table.frame, table.side, Found()
+def _judge_table(
+    table: FeatureTable, number: int, note: str, asked: Columns, trials: bool
+) -> Found:
+    frame, side, found = table.frame, table.side, Found(trials)
     found.skip(frame, table.id_column, note, f"{side} id")
     aside = dict.fromkeys(table.about_the_row(), ("about the row", "ignored"))
     aside[table.title_column()] = ("", "title")
@@ -203,7 +221,9 @@ def describe(fields: Sequence[Field]) -> pd.DataFrame:
     features = [(field, value) for field in fields for value in field.values or (None,)]
     taken = Counter(field.column if value is None else value for field, value in features)
     names = [
-        field.column
+        f"{field.column} ({field.levels[1]} vs {field.levels[0]})"
+        if field.levels
+        else field.column
         if value is None
         else f"{field.column}[{value}]"
         if field.numeric

@@ -13,7 +13,7 @@ from bpfis.data.errors import refuse, warn
 if TYPE_CHECKING:
     from bpfis.data.encoding.interactions import Interactions
 
-# The column and the id that stand in where alternatives have no ids; and the id of "none".
+# The column and the id that stand in where rows have no items; and the id of "none".
 NO_ITEM, NONE_ITEM = "(offer)", "(none of these)"
 LEAST_REPEATS = 0.05  # the share of rows from which a log is taken to repeat
 
@@ -24,6 +24,7 @@ class Feedback:
     responds: ClassVar[bool] = True  # or else each row is a choice from the catalogue
     in_sets: ClassVar[bool] = False  # its rows are the alternatives of choice sets
     repeats: ClassVar[bool] = False  # users come back to the same items
+    trials: ClassVar[bool] = False  # its rows are those of an experiment
     graded: ClassVar[bool] = False  # its responses are opinions, on a scale
     timed: ClassVar[bool] = True  # it has a use for the rows' times
     lists: ClassVar[bool] = True  # and for a history
@@ -109,6 +110,22 @@ class Clicks(Feedback):
     def check(self, read: "Interactions") -> None:
         other = (read.response != 0) & (read.response != 1)
         refuse(read.frame, read.roles["response"], other, "is {}, but a click is 0 or 1")
+
+    def kept(self, rows: Rows) -> np.ndarray:
+        return np.ones(len(rows), bool)
+
+
+class BinaryTrials(Clicks):
+    name, label = "binary trials", "trials"
+    trials, overlap = True, 1.0
+
+
+class Trials(Feedback):
+    """Trials whose response is a level or a measurement. Each one counts."""
+
+    name = label = "trials"
+    trials, graded, timed, lists, overlap, metric = True, True, False, False, 1.0, "rmse"
+    defaults: ClassVar = Ratings.defaults
 
     def kept(self, rows: Rows) -> np.ndarray:
         return np.ones(len(rows), bool)
@@ -235,4 +252,7 @@ class Offers(NamedTuple):
 
 RATINGS, CLICKS, CHOICE_SETS = Ratings(), Clicks(), ChoiceSets()
 IMPLICIT, REPEATED = Implicit(), Repeated()
-FEEDBACK = {kind.name: kind for kind in (RATINGS, CLICKS, CHOICE_SETS, IMPLICIT, REPEATED)}
+AS_TRIALS: dict[Feedback, Feedback] = {RATINGS: Trials(), CLICKS: BinaryTrials()}
+FEEDBACK = {
+    x.name: x for x in (RATINGS, CLICKS, CHOICE_SETS, IMPLICIT, REPEATED, *AS_TRIALS.values())
+}

@@ -62,6 +62,7 @@ class Field:
     centre: Any = 0.0  # for a vector, a tuple
     scale: Any = 1.0
     limit: float = CLIP  # of a scaled number
+    levels: tuple[str, ...] = ()  # the two words that stand for −½ and ½, as in `as_contrast`
     notation: Notation = dataclasses.field(default=UNSETTLED, compare=False)
 
     @property
@@ -246,11 +247,32 @@ def _centre_and_scale(values: np.ndarray) -> tuple[float, float] | None:
     return float(centre), float((high - low) / 1.349 or np.abs(values - centre).mean() * 1.253 or 1)
 
 
+def as_contrast(field: Field, frame: pd.DataFrame, column: Any) -> Field | None:
+    """A condition with two levels as −½ and ½, so that it cannot matter which of them comes first.
+
+    Its effect is then the difference between the levels, midway between other conditions' levels.
+    """
+    if field.kind == "categorical" and len(field.values) == 2:
+        return dataclasses.replace(field, kind="numeric", values=(), levels=field.values)
+    if field.kind not in ("indicator", "numeric"):
+        return None
+    values = try_numbers(frame, column, field.notation).values
+    if len(levels := np.unique(values[~np.isnan(values)])) != 2:
+        return None
+    centre, scale = float(levels.mean()), float(levels[1] - levels[0])
+    return dataclasses.replace(field, kind="numeric", centre=centre, scale=scale)
+
+
 def entries(field: Field, frame: pd.DataFrame, column: Any) -> Entries:
     """A later table's column, read as the fitted one was."""
     cells = frame[column]
     if field.kind == "vector":
         return _number_entries(field, cells, _vectors(cells, field.width))
+    if field.levels:
+        row, code, _, unknown = entries(
+            dataclasses.replace(field, values=field.levels, levels=()), frame, column
+        )
+        return Entries(row, 0 * code, code.astype(np.float32) - 0.5, unknown)
     if field.values:
         rows, found = distinct(cells)
         split = [members(cell, field.separator, field.notation) for cell in found.tolist()]

@@ -11,9 +11,10 @@ import pandas as pd
 
 from bpfis.data.cells.numbers import looks_numeric, try_numbers
 from bpfis.data.cells.values import NO_VALUE, UNSETTLED, Notation, distinct, key_of, sample
-from bpfis.data.columns import find_column, folded, match_column, no_column, words_of
+from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
 from bpfis.data.encoding import responses
-from bpfis.data.encoding.feedback import IMPLICIT, RATINGS, Feedback, Offers
+from bpfis.data.encoding.experiments import are_trials, check_itemless, with_item
+from bpfis.data.encoding.feedback import AS_TRIALS, IMPLICIT, NO_ITEM, RATINGS, Feedback, Offers
 from bpfis.data.encoding.ids import IdColumn, placeholders, read_ids
 from bpfis.data.encoding.strengths import Weight, parsed, strengths
 from bpfis.data.encoding.times import UsageLog, time_among
@@ -118,6 +119,11 @@ def judge_interactions(
     """Read a table to fit. With no `feedback`, it goes by the response."""
     frame = one_row_each(below_headers(frame), asked.user, asked.item)
     roles = _find_roles(frame, asked)
+    if roles["item"] == NO_ITEM:
+        chosen = asked.weight is not None or (feedback and not feedback.responds)
+        given = {role: name for role, name in roles.items() if role != "response" or not chosen}
+        check_itemless(frame, given, {*asked.kinds, *map(folded, asked.context or ())})
+        frame = with_item(frame, NO_ITEM)
     weight, events = parsed(asked.weight)
     if weight is not None:
         weight, feedback = _weight_column(frame, weight, roles, feedback), IMPLICIT
@@ -135,12 +141,18 @@ def judge_interactions(
         response = read.frame, column, np.asarray(read.response)
         if feedback is None:
             feedback = responses.feedback_of(*response)
-            responses.check_tail(*response)
+            if not are_trials(read.frame, roles, False):
+                responses.check_tail(*response)
         if feedback.graded and asked.unrated != []:
             responses.check_scale(*response, rules.unrated)
         if feedback.responds:
             feedback.check(read)
-            return with_time(replace(read, feedback=feedback), asked)
+            read = with_time(replace(read, feedback=feedback), asked)
+            # Clicks are often tried again, and ratings with times may be changes of mind.
+            retried = feedback.graded and read.time is None
+            if feedback in AS_TRIALS and are_trials(read.frame, roles, retried):
+                return replace(read, feedback=AS_TRIALS[feedback])
+            return read
 
     counts = [c for c in frame if _QUANTITY_WORDS & {*words_of(c)} and c not in roles.values()]
     likes = words is not None and min(words.values()) < 0
@@ -160,6 +172,7 @@ def read_interactions(
 ) -> Interactions:
     """Read a table whose roles and rules are settled."""
     column, response, given = roles.get("response"), None, len(frame)
+    frame = with_item(frame, roles["item"])
     if rules.words and column is not None:
         frame = frame.copy(deep=False)
         frame[column] = responses.in_numbers(frame[column], rules.words)
@@ -218,7 +231,9 @@ def _not_empty(read: Interactions) -> Interactions:
 
 
 def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
-    roles = {role: find_column(frame, role, getattr(asked, role)) for role in ("user", "item")}
+    roles = {"user": find_column(frame, "user", asked.user), "item": NO_ITEM}
+    if asked.item is not None or match_column(frame, NAMES["item"]) is not None:
+        roles["item"] = find_column(frame, "item", asked.item)
     found = find_column(frame, "response", asked.response)
     if found is None and (other := match_column(frame, _LESS_SURE)) is not None:
         found = other if len(_levels(frame, other)) or responses.scale_of(frame[other]) else None

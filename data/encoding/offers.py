@@ -10,6 +10,7 @@ import pandas as pd
 from bpfis.data.cells.numbers import FLAGS, try_numbers
 from bpfis.data.cells.values import NO_VALUE, distinct, key_of
 from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column
+from bpfis.data.encoding.experiments import MOST_LEVELS
 from bpfis.data.encoding.feedback import CHOICE_SETS, IMPLICIT, NO_ITEM, Offers
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import (
@@ -25,7 +26,6 @@ from bpfis.data.errors import DataError, place, refuse, source_of, warn
 from bpfis.data.tables.frames import below_headers
 from bpfis.data.tables.partitions import hashes
 
-MOST_LEVELS = 20
 _USUAL = {
     "user": (*NAMES["user"], "respondentid", "respondent", "respid", "resp", "household", "id"),
     "item": NAMES["item"],
@@ -116,8 +116,6 @@ def read_offers(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> 
     )
     flags = [c for c in frame if folded(c) in _NONE and c not in roles.values()]
     frame = frame[counts].drop(columns=flags)
-    if roles["item"] == NO_ITEM:
-        frame = frame.assign(**{NO_ITEM: NO_ITEM})
     feedback = CHOICE_SETS if "response" in roles else IMPLICIT
     read = read_interactions(frame, roles, feedback, replace(rules, skip_missing=False))
     left_out = given - int(kept[choice].sum())

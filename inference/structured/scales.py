@@ -51,10 +51,10 @@ def of_weights(model: Model, site: Site, sums: Tensor, hyper: Values) -> Values:
         )
         squares, seen = (sums_by(column, sums[:, n, 0], count) for n in (2, 3))
         new = take(((squares + strength * centre**2) / (seen + strength)).sqrt(), column)
-        if site.space != "cells" and system.selects:
+        if site.space != "cells" and system.selects and system.slab.sparse:
             # Sets that are faintly on would stand in for features, and raise it without end.
             new[:] = centre
-        most = LARGEST_TASTE * system.likelihood.floor_unit
+        most = max(LARGEST_TASTE * system.likelihood.floor_unit, floor)
         return {f"{name}/scale": scale.lerp(new[:, None], SPEED).clamp(floor, most)}
     new = towards(scale, sums, site.scalar, SHRUNK_RATE if name in system.slab.shrunk else RATE)
     if name == "user":  # only its product with the scale of items' embeddings can be learned

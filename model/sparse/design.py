@@ -25,7 +25,7 @@ def set_members(keys: Tensor, features: int, order: int) -> Tensor:
     return torch.stack([keys // features**place % features for place in reversed(range(order))])
 
 
-def _kinds(matrix: Sparse) -> tuple[int, Tensor]:
+def kinds_of(matrix: Sparse) -> tuple[int, Tensor]:
     """How many distinct rows it has, and which each is. Two are confused once in about 10¹²."""
     terms = matrix.weights.double() * (1 + matrix.columns.double()).sqrt().mul(997).sin()
     sums = sums_by(matrix.rows, terms, len(matrix)).round(decimals=12)
@@ -125,7 +125,7 @@ class Design:
             return rows
         (times, time), (kinds, kind) = (
             rows.time.unique(return_inverse=True),
-            _kinds(self.item_gated),
+            kinds_of(self.item_gated),
         )
         occasion = (rows.queries * len(times) + time).unique(return_inverse=True)[1]
         keys, order = (occasion * kinds + kind[rows.item]).sort(stable=True)
@@ -209,7 +209,7 @@ class Observations:
         user = self.user.unique(return_inverse=True)[1]
         if not self.side.entries:
             return user
-        contexts, context = _kinds(self.side)
+        contexts, context = kinds_of(self.side)
         return (user * contexts + context).unique(return_inverse=True)[1]
 
     def whole_sets(self, stops: Tensor) -> Tensor:

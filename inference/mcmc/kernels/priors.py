@@ -16,7 +16,6 @@ from bpfis.model.priors import (
     precision_prior,
     slope_precision,
     slopes_on_axes,
-    used_prior,
 )
 from bpfis.model.rng import bernoulli, beta, gamma, normal, uniform
 from bpfis.model.sparse.batch import CELLS
@@ -135,7 +134,7 @@ class SetDensity(Kernel):
         on, off, count = inner.log().sum(0), (-inner).log1p().sum(0), len(rates)
 
         def height(density: Tensor) -> Tensor:
-            a, b = used_prior(density.double())
+            a, b = self.target.priors.used_prior(density.double())
             normaliser = a.lgamma() + b.lgamma() - (a + b).lgamma()
             found = a * on + b * off - count * normaliser - density / DENSITY_MEAN
             return found.masked_fill((density < 0) | (density > MOST_DENSITY), -torch.inf)
@@ -145,7 +144,7 @@ class SetDensity(Kernel):
             new = now + 2 * (count + 1) ** -0.5 * normal(now, step.rng)
             accepted.append(uniform(now, step.rng).log() < (there := height(new)) - here)
             now, here = torch.where(accepted[-1], new, now), torch.where(accepted[-1], there, here)
-        a, b = used_prior(now)
+        a, b = self.target.priors.used_prior(now)
         drawn = {f"{self.name}/density": now, f"{self.name}/rate": torch.cat([rates, a / (a + b)])}
         return state.moved(drawn), torch.cat(accepted).float().mean(0)
 

@@ -44,7 +44,6 @@ from bpfis.inference.mcmc.loops.arrays import (
 from bpfis.inference.mcmc.loops.lanes import AHEAD, prefetch
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
-from bpfis.model.priors import used_prior
 from bpfis.model.rng import gamma, normal, uniform
 from bpfis.model.sparse.batch import SETS
 from bpfis.model.terms.features import PREFIX
@@ -140,7 +139,7 @@ class NormalTastes(CellKernel):
             now = values[f"{self.rate}/rate"].flatten(1)[slot].double()
             rate[own, :, 0] = now.clamp(1e-35, 1 - 1e-7).logit().float()
             if self.order > 1:
-                counts = used_prior(values[f"{self.rate}/density"])
+                counts = target.priors.used_prior(values[f"{self.rate}/density"])
             else:
                 counts = target.priors.rate_posterior(self.rate, *torch.zeros(2, 1, 1))
             for n, part in enumerate(counts, 1):
