@@ -224,6 +224,7 @@ class Settings:
         """A likelihood or a slab of the user's own is given as it prints."""
         plain = {part.name: getattr(self, part.name) for part in fields(self)}
         plain |= {n: str(plain[n]) for n in ("likelihood", "slab", "device")}
+        plain |= {name: list(x) for name, x in plain.items() if isinstance(x, tuple)}
         if isinstance(self.heredity, Heredity):
             plain["heredity"] = vars(self.heredity).copy()
         return plain

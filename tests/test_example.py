@@ -34,7 +34,7 @@ def test_the_week_runs_on_real_data(real_data):
 @pytest.mark.slow
 def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatch):
     picture = tmp_path / "genres.png"
-    monkeypatch.setattr("sys.argv", ["genres.py", "--sweeps", "40", "--out", str(picture)])
+    monkeypatch.setattr("sys.argv", ["genres.py", "--sweeps", "100", "--out", str(picture)])
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "genres.py"))
     checks = names["study"].metrics["checks"]
     real, shuffled = (sum(checks[name].values()) for name in ("discoveries", "control"))

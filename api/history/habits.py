@@ -110,7 +110,7 @@ class Occasions:
 
     def novelty(self, back: int) -> Tensor:
         """(users, predictors) of how many new items follow all but their last `back` occasions."""
-        count = (self.counts - back).clamp_min(1)
+        count = (self.counts - back).clamp_min(0)
         age = (count[self.owner] - 1 - self.firsts).float()
         columns = []
         for life in reversed(HALF_LIVES):
@@ -119,6 +119,7 @@ class Occasions:
             columns.append((new + 0.5) / (occasions + 0.5))
         # What has been had only once says how much is yet to come (Good and Turing).
         times = self.pair[self.number < count[self.whose]].bincount(minlength=len(self.item))
+        count = count.clamp_min(1)
         for each in (times == 1, times > 0, times):
             columns.append((sums_by(self.owner, each.float(), self.users) + 0.5) / count)
         return pad(torch.stack([*columns, count.float()], 1).log(), (0, 1), value=1.0)

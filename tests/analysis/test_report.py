@@ -392,3 +392,40 @@ def test_a_refused_report_leaves_the_old_file(tmp_path):
     with pytest.raises(DataError, match="unknown feature 'War'"):
         write_report(small(pairs=small().pairs.assign(feature_b="War")), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_names_are_whole_adding_keeps_the_place_and_a_phone_compares_with_everyone(show):
+    names = ["Documentary", "a tag that is much longer than its column is wide"]
+    inclusion = pd.DataFrame(product(range(6), names), columns=["user", "feature"])
+    inclusion = inclusion.assign(
+        probability=1.0, effect=0.5, rows=50, matters=1.0, population=0.2, total=0.7
+    )
+    page = show(small())
+    page.set_viewport_size({"width": 390, "height": 844})
+    page = show(small(inclusion=inclusion, pairs=small().pairs[:0], opening=([0], names)))
+    cut = "all => all.filter(x => x.scrollWidth > x.clientWidth + 2).length"
+    assert not page.locator(".heat th span").evaluate_all(cut)
+    page.focus("#add input")
+    before = page.locator("#add input").bounding_box()
+    for user in "123":
+        enter(page, "add", user)
+    assert page.locator("#panels .panel").count() == 4
+    assert page.locator("#add input").bounding_box() == before
+    assert {"Everyone", "Total"} <= set(
+        page.locator("#features thead th:visible").all_inner_texts()
+    )
+
+
+def test_a_group_is_described_by_what_sets_it_apart_and_how_sure_that_is(show):
+    rates = pd.DataFrame(
+        {"group": ["1", "2"], "feature": "Drama", "rate": [0.9, 0.2], "users": [1.45, 0.55]}
+    )
+    users = small().inclusion["user"].unique().repeat(2)
+    membership = pd.DataFrame(
+        {"user": users, "group": ["1", "2"] * 2, "probability": [0.9, 0.1, 0.55, 0.45]}
+    )
+    page = show(small(group_rates=rates, membership=membership))
+    first, second = page.locator("#apart dd").all_text_contents()
+    assert "likeliest group of 2 users here, and at least 80% likely for 1" in first
+    assert "a taste for or against Drama (90% of them, against 20% of the rest)" in first
+    assert "likeliest group of 0 users" in second and "take it as a lead" in second

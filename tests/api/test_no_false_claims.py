@@ -12,13 +12,13 @@ pytestmark = pytest.mark.slow
 TRIALS = {"user": "subject", "item": "trial", "response": "stay"}
 
 
-def experiment(people=30, spread=1.2, seed=0):
+def experiment(people=30, spread=2.0, seed=0):
     """Two factors. Everyone has a large interaction, and every other person one of their own."""
     random = np.random.default_rng(seed)
     subject, trial = (x.ravel() for x in np.indices((people, 240)))
     a, b = random.integers(2, size=(2, len(subject)))
     own = spread * np.resize([1.5, 0, -1.5, 0], people)[subject]
-    score = -0.5 + a * (own / 2 - 1) + a * b * (2.5 + own)
+    score = (a - 0.5) * (own / 2 - 1 + (b - 0.5) * (2.5 + own))
     stay = 1 * (score + random.logistic(size=len(score)) > 0)
     return pd.DataFrame({"subject": subject, "trial": trial, "a": a, "b": b, "stay": stay})
 
@@ -51,7 +51,7 @@ def test_pairs_are_judged_and_bounded_beside_the_population_s(refine):
     rows = experiment()
     study = bpfis.run(rows, **TRIALS, context=["a", "b"], refine=refine, progress=False)
     pairs = study.discoveries.query("order == 2")
-    assert (pairs["effect"] < 0).sum() >= 2 and pairs["agrees"].mean() > 0.85
+    assert (pairs["effect"] < 0).sum() >= 4 and pairs["agrees"].mean() > 0.85
     (row,) = study.population.query("order == 2").itertuples()
     # Trials alone give an error of 0.11, and a 90% interval of 0.36.
     assert row.population_lower < 2.5 < row.population_upper
@@ -60,8 +60,8 @@ def test_pairs_are_judged_and_bounded_beside_the_population_s(refine):
 
 @pytest.mark.parametrize("named", [None, ["a", "b"]])
 def test_items_that_are_conditions_leave_personal_effects_to_the_selections(named):
-    rows = experiment().eval("trial = 2 * a + b")
-    study = bpfis.run(rows, **TRIALS, context=named, progress=False)
+    rows = experiment().eval("trial = 2 * a + b").rename(columns={"subject": "user"})
+    study = bpfis.run(rows, item="trial", response="stay", context=named, progress=False)
     differ = set(study.discoveries["user"])
     assert len(differ) >= 10 and sum(user % 2 for user in differ) <= 1
     assert study.conclusion[0].startswith("This run supports personal claims")

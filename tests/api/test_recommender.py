@@ -67,7 +67,7 @@ def test_tables_have_their_documented_columns():
 
 
 def test_the_populations_effect_is_what_a_stranger_gets_from_a_feature():
-    model = shared_fit(slab="personal", refine="gibbs", sweeps=70)
+    model = shared_fit(slab="personal", refine="gibbs", sweeps=200)
     table = model.inclusion(3).set_index("feature")
     terms = model.explain("stranger", 0).set_index("term").loc[table.index]
     np.testing.assert_allclose(table["population"], terms["population"], atol=0.1)

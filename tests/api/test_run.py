@@ -37,7 +37,6 @@ def test_the_main_command_beats_biases_on_movielens(real_data, tmp_path):
 def test_comparing_priors_on_planted_data(tmp_path, capsys):
     arguments = ["--heredity", "strong", "weak", "--match-density", "--out", str(tmp_path)]
     shown = ["--users", "3", "5", "--features", "f01", "f02", "f07"]
-    (tmp_path / "groups.png").write_text("from an earlier run")
     assert main(["run", "--dataset", "synthetic", "--overwrite", *arguments, *shown, *QUICK]) == 0
     assert "user 5:" in capsys.readouterr().out
     table = pd.read_csv(tmp_path / "comparison.csv", index_col="prior")

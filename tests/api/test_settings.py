@@ -25,7 +25,7 @@ def test_a_switch_means_what_it_says(given, meant):
     ("settings", "message"),
     [
         ({"population": "perhaps"}, "population is 'perhaps'; it must be true or false"),
-        ({"k": 2.5}, "k is 2.5; it must be a whole number, 1 or more"),
+        ({"k": 2.5}, "k is 2.5; it must be a whole number, 0 or more"),
         ({"groups": "many"}, "a whole number, 1 or more, or one of auto"),
         ({"kl_weight": float("nan")}, "a number, 0 or more"),
         ({"pi1": {"war": 2}}, "a mapping from features"),

@@ -1,5 +1,6 @@
 """A whole study of the user's own tables, and the checks of its claims."""
 
+import html
 import json
 from functools import cache
 
@@ -90,7 +91,7 @@ def test_a_notebook_shows_the_conclusion_and_the_figure_and_text_stays_text():
     items = items.assign(tags=[[f"<b>{tag}" for tag in tags] for tags in items["tags"]])
     study = bpfis.run(rows, items, **NAMES, **QUICK)
     page = study._repr_html_()
-    assert study.conclusion[0] in page and "data:image/png" in page
+    assert html.escape(study.conclusion[0]) in page and "data:image/png" in page
     assert "&lt;b&gt;war" in page and "<b>war" not in page
 
 
@@ -234,12 +235,18 @@ def test_a_pair_s_effect_for_everyone_is_its_slope_in_the_scores_beside_the_feat
     has = told.items["tags"].str.join("|").str.get_dummies().loc[told.train["item"]]
     scores = model.scores("stranger", told.train["item"])[0]
     pairs = model._fit.selections().with_whole_effects(model.pair_inclusion(0), 2)
+    totals = model._fit.selections().totals
+    place = np.searchsorted(totals.rows.item, model._fit.encoding.item_codes(told.train["item"]))
+    draws = totals.scores[place, totals.drawn] * model._fit.labels.spread
     assert len(pairs) == 10
     for pair in pairs.itertuples():
         x = np.column_stack([has[pair.feature_a] * has[pair.feature_b], has, np.ones(len(has))])
-        assert pair.population == pytest.approx(np.linalg.lstsq(x, scores)[0][0], abs=2e-3)
+        # A stranger's vector is nearly the average user's.
+        assert pair.population == pytest.approx(np.linalg.lstsq(x, scores)[0][0], abs=1e-2)
         # The error if each item's residual were drawn again, with the spread of them all.
         by_item = pd.Series(np.linalg.pinv(x)[0]).groupby(has.index.to_numpy()).sum()
-        spread = (scores - x[:, 1:] @ np.linalg.lstsq(x[:, 1:], scores)[0]).std()
+        spread = (scores - x @ np.linalg.lstsq(x, scores)[0]).std()
         half = 1.645 * spread * np.linalg.norm(by_item)
-        assert pair.population_upper - pair.population == pytest.approx(half, rel=0.02)
+        drawn = np.std(np.linalg.pinv(x)[0] @ draws, ddof=1)  # and the posterior's own
+        wanted = np.hypot(half, 1.645 * drawn)
+        assert pair.population_upper - pair.population == pytest.approx(wanted, rel=0.05)

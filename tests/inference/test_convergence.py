@@ -46,5 +46,6 @@ def test_a_table_s_errors_are_about_how_far_another_seed_moves_it(then):
 
     tables = pd.concat([table(seed) for seed in range(3)]).query("rows > 0")
     spread = tables.groupby(["user", "feature"])["probability"].var().mean() ** 0.5
-    assert 0.5 < (tables["mcse"] ** 2).mean() ** 0.5 / spread < 1.7
+    # After `fold_in`, errors leave out that of the shared weights. Three seeds give 0.4 to 0.8.
+    assert (0.35 if then == "fold_in" else 0.5) < (tables["mcse"] ** 2).mean() ** 0.5 / spread < 1.7
     assert not tables.query("mcse > 0.051")["converged"].any()

@@ -135,7 +135,7 @@ def test_data_too_large_for_the_memory_is_left_to_svi_and_the_fit_says_so(monkey
     monkeypatch.setattr(planning, "ROW_BYTES", 10**12)
     model = bpfis.Recommender(k=2, epochs=2).fit(world().train, world().items)
     assert (model.settings["refine"], model.settings["slab"]) == (None, "personal")
-    assert "GB of this machine's" in caplog.text
+    assert "can be had here" in caplog.text
 
 
 def test_a_given_pi1_is_honoured_and_otherwise_rates_are_learned():

@@ -7,6 +7,7 @@ chain would not.
 """
 
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -51,8 +52,6 @@ def light_tails(monkeypatch):
     monkeypatch.setattr(priors, "RATE", RATE)
     monkeypatch.setattr(priors, "SHRUNK_RATE", SHRUNK_RATE)
     monkeypatch.setattr(priors, "QUIET_RATE", QUIET_RATE)
-    monkeypatch.setattr(priors, "GATE_PRIOR", GATE_PRIOR)
-    monkeypatch.setattr(priors, "USED_PRIOR", USED_PRIOR)
     monkeypatch.setattr(prior_kernels, "DENSITY_MEAN", DENSITY_MEAN)
     monkeypatch.setattr(noise, "LEAST_LOG_NOISE", -12.0)  # the prior's draws have no such bound
     # So that some of each user's few cells take part in their joint step, and some are held.
@@ -62,6 +61,8 @@ def light_tails(monkeypatch):
 
 class Joint:
     """The repeats run side by side, as chains that each have ratings of their own."""
+
+    RATES: ClassVar = {"rate_prior": GATE_PRIOR, "pair_rate_prior": USED_PRIOR}  # the sampler's
 
     def __init__(
         self,
@@ -97,7 +98,9 @@ class Joint:
         self.stars, self.batch = stars, make_batch(design, rows, self.system.orders)
         self.heavy, learned = heavy, self.system.used_orders if pair_rate is None else ()
         sets = {order: self.batch.keys[SETS[order]] for order in learned}
-        self.priors = Priors(design, torch.tensor([PI1]), PI2, learn, groups, pair_rate, sets)
+        self.priors = Priors(
+            design, torch.tensor([PI1]), PI2, learn, groups, pair_rate, sets, **self.RATES
+        )
 
     def draw(self, random):
         """Everything from the prior, and ratings from that."""
@@ -309,13 +312,16 @@ def test_the_test_catches_a_wrong_conditional(monkeypatch, mistake):
 @pytest.mark.parametrize(
     ("name", "wrong"),
     [
-        ("bpfis.model.priors.USED_PRIOR", (0.5, 1.9)),
-        ("bpfis.model.priors.GATE_PRIOR", (1.0, 1.8)),
+        ("pair_rate_prior", (0.5, 1.9)),
+        ("rate_prior", (1.0, 1.8)),
         ("bpfis.inference.mcmc.kernels.noise.DEGREES", DEGREES - 1),
     ],
 )
 def test_the_test_catches_a_wrong_prior_of_the_personal_slab(monkeypatch, name, wrong):
-    monkeypatch.setattr(name, wrong)
+    if name in Joint.RATES:
+        monkeypatch.setitem(Joint.RATES, name, wrong)
+    else:
+        monkeypatch.setattr(name, wrong)
     assert max(map(abs, Joint(**CASES["personal, heavy tails"]).drifts().values())) > LIMIT
 
 
