@@ -22,6 +22,14 @@ def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
 
 
 @pytest.mark.slow
+def test_the_planners_are_drawn(real_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["planners.py", "--out", str(tmp_path / "p.png")])
+    names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "planners.py"))
+    assert all(chosen.sum() >= 5 for chosen, _ in names["kinds"].values())
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
 def test_the_week_runs_on_real_data(real_data):
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "week.py"))
     assert len(names["hits"]) >= 5 and sum(names["hits"]) > 0

@@ -127,9 +127,8 @@ def _merged(fit: Fit, new: Observations) -> tuple[Observations, Encoding]:
         both = replace(both, time=both.time.new_tensor(rows.time))
     if both.weight is not None:
         both = replace(both, weight=both.weight.new_tensor(feedback.totalled(rows).weight))
-    return others.then(
-        both.take(fit.codes(np.flatnonzero(feedback.kept(rows))))
-    ).by_user(), encoding
+    kept = both.take(fit.codes(np.flatnonzero(feedback.kept(rows))))
+    return others.then(kept).by_user(), encoding
 
 
 def _completed(new: Observations, old: Observations) -> Observations:

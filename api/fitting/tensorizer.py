@@ -311,9 +311,8 @@ class Tensorizer:
                 context = context + csr_array((matrix.weights.cpu().numpy(), places), context.shape)
         features = encoding.features
         for twin, first, sign in self.merged[features["side"].iloc[self.merged[:, 0]] == "context"]:
-            value = sign * context[:, [first]].toarray() + (
-                sign < 0 and not features["numeric"][twin]
-            )
+            other_category = sign < 0 and not features["numeric"][twin]
+            value = other_category + sign * context[:, [first]].toarray()
             context = context + csr_array(value) @ eye_array(1, context.shape[1], k=twin)
         parts = (rows.response, rows.time, rows.weight)
         response, time, weight = (x if x is None else x.double().cpu().numpy() for x in parts)

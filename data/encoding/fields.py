@@ -31,6 +31,7 @@ CLIP = 3.0  # scaled numbers stay within this, so that no outlier rules a produc
 FAR = 1e4  # an attribute's are not clipped, and are refused from here on
 SIZEABLE = 100  # with fewer values, "nearly all distinct" says little
 NEARLY_ALL = 0.9
+RAREST_LEVEL = 0.05  # of a condition in words, as a share of the rows
 MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 
 _IDENTIFIER = "nearly all distinct, like an identifier or free text"
@@ -253,7 +254,10 @@ def as_contrast(field: Field, frame: pd.DataFrame, column: Any) -> Field | None:
     Its effect is then the difference between the levels, midway between other conditions' levels.
     """
     if field.kind == "categorical" and len(field.values) == 2:
-        return dataclasses.replace(field, kind="numeric", values=(), levels=field.values)
+        # A rare word may be one person's remark, which `forget` can erase only from a category.
+        rarer = np.bincount(entries(field, frame, column).code, minlength=2).min()
+        contrast = dataclasses.replace(field, kind="numeric", values=(), levels=field.values)
+        return contrast if rarer >= RAREST_LEVEL * len(frame) else None
     if field.kind not in ("indicator", "numeric"):
         return None
     values = try_numbers(frame, column, field.notation).values

@@ -45,11 +45,11 @@ class UsageLog:
         return self.returns >= LEAST_REPEATS * len(self.frame)
 
     def _with(self, column: Any) -> pd.DataFrame | None:
-        """The codes beside a column's `value`, if that is a whole number in every row."""
+        """The codes beside a column's `value`, if that is a whole number in nearly every row."""
         if apparent_kind(self.frame[column]) != "numeric":
             return None
         values = try_numbers(self.frame, column).values
-        return None if (values % 1 != 0).any() else self.codes.assign(value=values)
+        return None if (values % 1 != 0).mean() > SLIPS else self.codes.assign(value=values)
 
     def order_among(self, columns: Sequence[Any]) -> Any | None:
         """The column that numbers each user's baskets. An item recurs between those, not in one."""
@@ -79,7 +79,7 @@ class UsageLog:
         if (rows := self._with(column)) is None:
             return False
         value, most = rows["value"], SLIPS * len(rows)
-        if value.isin((0, 1)).all():
+        if value.dropna().isin((0, 1)).all():
             zeros = (1 - value).groupby([rows["user"], rows["item"]]).sum()
             once = (zeros - 1).clip(lower=0).sum() <= SLIPS * self.returns
             return self.repeats and once and (zeros == 1).mean() > 0.5

@@ -26,6 +26,12 @@ def test_a_counter_of_baskets_is_the_time_and_bookkeeping_is_no_response(mixed):
     assert encoding.feedback.repeats and rows.time.tolist() == table["visit"].tolist()
 
 
+def test_one_blank_does_not_hide_the_counter():
+    table = orders()[["user", "item", "visit"]].astype({"visit": float})
+    table.loc[5, "visit"] = np.nan
+    assert Encoding.fit(table)[0].time == "visit"
+
+
 def test_baskets_in_no_known_order_are_refused_until_that_is_settled():
     table = orders().drop(columns="visit")
     with pytest.raises(DataError, match="if receipt rises with time, pass `time='receipt'`"):
