@@ -133,4 +133,4 @@ def test_a_run_compares_lists_of_priors(tmp_path, capsys):
     assert names[:2] == ["rate_prior=0.1,2, floor=0.2", "rate_prior=0.1,2, floor=0.4"]
     assert len(names) == 4 and "Sensitivity" in capsys.readouterr().out
     assert pd.read_csv(tmp_path / "out/discoveries.csv")["under_every_prior"].sum() >= 8
-    assert bpfis.load(tmp_path / "out/model.bpfis").settings["rate_prior"] == (0.1, 2)
+    assert bpfis.load(tmp_path / "out/model.bpfis").settings["rate_prior"] == [0.1, 2]
