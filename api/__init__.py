@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bpfis.model.terms.networks import Interaction
     from bpfis.planted import plant
     from bpfis.recommender import Recommender, load, shards
+    from bpfis.serving.drawn import from_draws
     from bpfis.studies import compare, run
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Slab",
     "compare",
     "evaluate",
+    "from_draws",
     "load",
     "plant",
     "run",
@@ -45,6 +47,7 @@ _HOMES = {
     "Recommender": "recommender",
     "compare": "studies",
     "evaluate": "analysis.evaluation",
+    "from_draws": "serving.drawn",
     "load": "recommender",
     "plant": "planted",
     "run": "studies",

@@ -74,7 +74,7 @@ POPULATION = Needs(
     lambda s, system: (system.selects or system.tastes) and not s.preset,
 )
 PERSONAL = Needs("the personal slab", lambda _, system: system.tastes)
-FLOORS = Needs("the personal slab", lambda s, _: s.slab == "personal")
+FLOORS = Needs("the personal slab", lambda s, _: s.personal)
 OWN_RATES = Needs(
     "a fit with no pi1, learn_rates or groups",
     lambda s, _: not (s.pi1 or s.learn_rates or s.groups or s.segments),
@@ -190,6 +190,11 @@ class Settings:
     def rule(self) -> Heredity:
         return self.heredity if isinstance(self.heredity, Heredity) else HEREDITIES[self.heredity]
 
+    @property
+    def personal(self) -> bool:
+        """Whether the slab is the personal one, maybe with a prior of the user's own."""
+        return self.slab == "personal" if isinstance(self.slab, str) else self.slab.personal
+
     def own(self, name: Literal["likelihood", "slab"]) -> Any:
         """The part that a setting names or holds."""
         from bpfis.model.names import part
@@ -197,8 +202,9 @@ class Settings:
         value, names = getattr(self, name), {"likelihood": LIKELIHOODS, "slab": SLABS}[name]
         if name == "likelihood" and value in RATED:
             return part(names, value)(self.user_noise, self.heavy_tails and not self.preset)
-        if name == "slab" and value == "personal":
-            return part(names, value)(self.floor, self.pair_floor)
+        if name == "slab" and self.personal:
+            own = None if isinstance(value, str) else value
+            return part(names, "personal")(self.floor, self.pair_floor, own)
         return part(names, value)() if isinstance(value, str) else value
 
     def structured(self, system: "System") -> bool:

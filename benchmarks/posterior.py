@@ -157,6 +157,7 @@ def heredity(seed: int) -> Figures:
     table = found.table.set_index("prior")
     figures = table["difference"].to_dict() | table["standard_error"].add_suffix(" SE").to_dict()
     figures |= {"leads": figures[truth] == 0, "named": found.best == truth}
+    print(f"seed {seed}, planted {truth}: {found.verdict}", flush=True)
     figures["another named"] = found.best not in (truth, None)
     return {f"planted {truth}": figures | dict(zip(BY_PARENTS, shares.tolist(), strict=True))}
 

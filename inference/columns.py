@@ -48,11 +48,16 @@ def cell_columns(
     coin: Tensor | None,
     found: Moments[Tensor],
 ) -> Columns:
+    """`own_columns`, beside the effects that the system gives to everyone."""
+    population = effects(system.terms, scope, order, gated=False)[0].mean(1)
+    coin = torch.full_like(on, torch.nan) if coin is None else coin.clamp(max=1)
+    return own_columns(on, found, population) | ({"coin": coin} if order > 1 else {})
+
+
+def own_columns(on: Tensor, found: Moments[Tensor], population: Tensor) -> Columns:
     """A table, from each cell's probability and the means of its `moments`."""
     effect, up, on = found.first / found.on, found.up / found.on, on.clamp(max=1)
     half = INTERVAL_Z * (found.second / found.on - effect**2).clamp_min(0).sqrt()
-    population = effects(system.terms, scope, order, gated=False)[0].mean(1)
-    coin = torch.full_like(on, torch.nan) if coin is None else coin.clamp(max=1)
     return {
         "probability": on,
         "effect": effect,
@@ -62,7 +67,7 @@ def cell_columns(
         "sign": torch.where(effect > 0, up, 1 - up).clamp(0, 1),
         "population": population,
         "total": population + on * effect,
-    } | ({"coin": coin} if order > 1 else {})
+    }
 
 
 def add_counts(tables: dict[int, Columns], batch: Batch) -> None:

@@ -1,23 +1,21 @@
-"""The model that is fitted: the story of `literal.py`, over only the cells that a batch touches."""
+"""The model that is fitted, over only the cells that a batch touches."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from torch import Tensor
 
+from bpfis.model.cells import Cells, Constants, Plates, Shares
+from bpfis.model.default import story
 from bpfis.model.priors import Priors, logit
 from bpfis.model.selection import Selection
-from bpfis.model.sparse.batch import Batch, Choices, Keys
+from bpfis.model.slabs import Personal
+from bpfis.model.sparse.batch import Batch, Choices
 from bpfis.model.sparse.design import Design
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
-
-Shares = Mapping[str, Tensor | float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +27,24 @@ class Model:
         self, batch: Batch | Choices, hyper: Values, shares: Shares, observed: bool = True
     ) -> Tensor:
         """Draw everything that a batch touches, observe its responses, and return its scores."""
+        if not self.is_default or not isinstance(batch, Batch) or shares:
+            return self.by_terms(batch, hyper, shares, observed)
+        data = Cells(self.system, self.priors, batch, hyper, observed)
+        with Constants(data.rates):
+            return story(data)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether `default.story` tells it."""
+        system, likelihood = self.system, self.system.likelihood
+        personal = isinstance(system.slab, Personal) and system.selects and self.users_apart
+        plain = [*system.orders] == [2] and not system.pooled and self.priors.groups == 1
+        return personal and plain and not likelihood.chooses
+
+    def by_terms(
+        self, batch: Batch | Choices, hyper: Values, shares: Shares, observed: bool = True
+    ) -> Tensor:
+        """The story of every other system: its terms say which sites it has, and how they score."""
         system, priors, keys = self.system, self.priors, batch.keys
         plate, drawn = Plates(keys, shares), {}
 
@@ -41,10 +57,11 @@ class Model:
         if "gate" in drawn:  # among offers, one gate covers a column
             drawn["gate"] = self.design.tied(drawn["gate"], -1)
 
-        # Weights are Normal. Features' have the slab's prior, which by default is Normal too.
+        # Weights are Normal. Those under gates have the slab's prior, by default a Normal too.
         for name, site in system.weights.items():
             with plate(site.space):
                 family = system.slab.distribution if name in ("feature", "side") else dist.Normal
+                family = system.slab.of_tastes if site.floor else family
                 prior = family(*priors.of_weights(site, keys[site.space], hyper))
                 drawn[name] = pyro.sample(name, prior.to_event(1 - prior.event_dim))
         with plate("shared"):
@@ -86,7 +103,8 @@ class Model:
     def samples_users(self) -> bool:
         """Whether Gibbs can draw each user's own variables, given all that users share."""
         likelihood = self.system.likelihood
-        return self.users_apart and (likelihood.conjugate or likelihood.in_sets)
+        normal = self.system.slab.own is None
+        return self.users_apart and normal and (likelihood.conjugate or likelihood.in_sets)
 
     @property
     def users_apart(self) -> bool:
@@ -94,31 +112,6 @@ class Model:
         system = self.system
         has_ids = "items" in system.spaces or system.likelihood.in_sets
         return system.network is None and self.design.owner is None and has_ids
-
-
-class Plates:
-    """A plate for each space of a batch, and one of size 1 for what all rows share.
-
-    `shares` gives the part of each key's prior that the batch carries; it is 1 where a space is
-    not named. A key's shares add up to 1 over an epoch, so that its KL counts once.
-    """
-
-    def __init__(self, keys: Keys, shares: Shares) -> None:
-        self.sizes = {"shared": 1} | {space: len(codes) for space, codes in keys.items()}
-        self.shares, self.device = shares, str(keys["users"].device)
-        self.plates: dict[str, pyro.plate] = {}
-
-    @contextmanager
-    def __call__(self, space: str) -> Iterator[None]:
-        if not self.sizes[space]:  # Pyro has no empty plate
-            with poutine.block():
-                yield
-            return
-        if space not in self.plates:
-            self.plates[space] = pyro.plate(space, self.sizes[space], dim=-1, device=self.device)
-        # As a tensor, because Pyro refuses a plain 0, the share of a prior counted elsewhere.
-        with self.plates[space], poutine.scale(scale=torch.as_tensor(self.shares.get(space, 1.0))):
-            yield
 
 
 class Particles:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from bpfis.model.likelihoods.likelihood import Likelihood
-from bpfis.model.likelihoods.tails import DEGREES
+from bpfis.model.likelihoods.ordinal import Levels
+from bpfis.model.likelihoods.tails import DEGREES, NORMAL, STUDENT
 from bpfis.model.literal_guide import LiteralGuide
 from bpfis.model.priors import ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR
 from bpfis.model.selection import Selection
@@ -321,13 +322,20 @@ def _observe(
         response = story.likelihood.distribution(score, **points)
     elif story.likelihood == "bernoulli":
         response = dist.Bernoulli(logits=score)
-    elif story.likelihood == "normal" and story.heavy_tails:
-        with features:
-            widening = pyro.sample("feature_noise", dist.Normal(0.0, story.feature_noise_scale))
-        noise = story.noise * _own_noise(story, user) * _by_row(_sum(widening * x)).exp()
-        response = dist.StudentT(DEGREES, score, noise)
-    elif story.likelihood == "normal":
-        response = dist.Normal(score, story.noise * _own_noise(story, user))
+    elif story.likelihood in ("normal", "ordinal"):
+        noise = story.noise * _own_noise(story, user)
+        if story.heavy_tails:
+            with features:
+                widening = pyro.sample("feature_noise", dist.Normal(0.0, story.feature_noise_scale))
+            noise = noise * _by_row(_sum(widening * x)).exp()
+        tails = STUDENT if story.heavy_tails else NORMAL
+        response = (
+            dist.StudentT(DEGREES, score, noise) if story.heavy_tails else dist.Normal(score, noise)
+        )
+        if story.likelihood == "ordinal":  # that rating, cut into levels
+            cuts = torch.tensor(story.cuts)
+            levels = torch.arange(1.0, len(cuts) + 2)
+            response = Levels(levels, cuts, score, torch.as_tensor(noise), tails)
     else:
         raise ValueError(f"the literal model has no likelihood {story.likelihood!r}")
     with pyro.plate("rows", score.shape[-1], dim=-1):

@@ -206,6 +206,11 @@ class Priors:
             return self.learn_rates is not None or self.groups > 1
         return self.learn_rates in ("overall", "feature")
 
+    def beta_rates(self, system: System) -> list[str]:
+        """The sites of features and of pairs whose rates are learned, and shared by all users."""
+        names = ("gate", "used2") if self.groups == 1 else ("used2",)
+        return [name for name in names if name in system.selections and self.learns(name)]
+
     def held(self, name: str, rates: Tensor) -> Tensor:
         """Learned rates, but for a context's gates, which have no evidence but their few pairs'."""
         if name == "gate" and len(rates) > 1:

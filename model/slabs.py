@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bpfis.model.defaults import FLOOR, PAIR_FLOOR
+from bpfis.model.mixtures import NORMAL, as_normals
 from bpfis.model.terms import features
 from bpfis.model.terms.term import Term
 from bpfis.model.value import Value
@@ -16,9 +17,12 @@ from bpfis.model.value import Value
 class Slab(Value):
     """Features have Normal weights and embeddings, and a pair's weight is their inner product.
 
-    For a prior of your own, subclass this and override `distribution`.
+    For a prior of your own, subclass this and override `distribution`. Under the default model it
+    is then the prior of users' own weights, unless `personal` is False.
     """
 
+    personal: ClassVar[bool] = True
+    own: "Slab | None" = None  # under the personal slab: the prior of tastes, if it is not Normal
     # The sites whose prior mean is 0, and is not learned.
     centred: ClassVar[tuple[str, ...]] = ("sitting", "feature_noise")
     # The sites whose scale may fall to next to nothing.
@@ -29,11 +33,15 @@ class Slab(Value):
     sparse: ClassVar[bool] = True
 
     def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
-        """The prior of features' weights, with this mean and standard deviation.
+        """The prior of the weights under the gates. A fit learns a scale for each source column.
 
-        loc, scale: (features, width). A fit learns them for each source column.
+        loc, scale: (weights, width). Where users share those weights, it matches their mean and
+        their standard deviation.
         """
         return dist.Normal(loc, scale)
+
+    def of_tastes(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return self.own.distribution(loc, scale) if self.own else dist.Normal(loc, scale)
 
     def terms(self, k: int, order: int) -> list[Term]:
         """The terms that selections switch on and off."""
@@ -47,7 +55,26 @@ class Slab(Value):
     @property
     def conjugate(self) -> bool:
         """Whether the prior is the Normal, which Gibbs needs."""
-        return type(self).distribution is Slab.distribution
+        return type(self).distribution is Slab.distribution and self.own is None
+
+
+class Shared(Slab):
+    """The embedding slab, with a prior of your own on features' weights. It prints as that."""
+
+    personal = False
+
+    def __init__(self, prior: Slab) -> None:
+        self.prior = prior
+
+    def __repr__(self) -> str:
+        return repr(self.prior)
+
+    def distribution(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return self.prior.distribution(loc, scale)
+
+    @property
+    def conjugate(self) -> bool:
+        return self.prior.conjugate
 
 
 class Independent(Slab):
@@ -72,8 +99,12 @@ class Personal(Slab):
     )
     shrunk = (*Slab.shrunk, "feature", "population", "pair_population", "triple_population")
 
-    def __init__(self, floor: float = FLOOR, pair_floor: float = PAIR_FLOOR) -> None:
+    def __init__(
+        self, floor: float = FLOOR, pair_floor: float = PAIR_FLOOR, own: Slab | None = None
+    ) -> None:
         self.floor, self.pair_floor = floor, pair_floor
+        if own is not None and as_normals(own.distribution) != NORMAL:
+            self.own = own
 
     def terms(self, k: int, order: int) -> list[Term]:
         terms = []

@@ -39,7 +39,7 @@ class Story:
     offset: float = 0.0
     population_scale: float = 0.0  # of each feature's ungated effect; 0 leaves it out
     side_scale: float = 0.2  # of the biases and embeddings of features that have no gate
-    likelihood: str | Likelihood = "normal"  # or "bernoulli", "softmax", "logit"
+    likelihood: str | Likelihood = "normal"  # or "ordinal", "bernoulli", "softmax", "logit"
     slab: str = "embedding"  # or "personal", or for choices among offers "attendance"
     choices: int = 10  # that each user makes under the softmax, where they are not observed
     sitting_scale: float = 0.2  # of the bias of each sitting
@@ -51,6 +51,7 @@ class Story:
     # Under the personal slab: the Beta priors of the rates that are not given.
     rate_prior: tuple[float, float] = GATE_PRIOR
     pair_rate_prior: tuple[float, float] = USED_PRIOR
+    cuts: tuple[float, ...] = (-1.5, -0.5, 0.5, 1.5)  # between ordinal ratings, which count from 1
 
     def __post_init__(self) -> None:
         if self.slab not in ("embedding", "personal", "attendance"):
@@ -68,4 +69,4 @@ class Story:
 
     def embedding_scale(self, order: int = 2) -> float:
         """The scale at which a product of `order` embeddings sums to a weight of `pair_scale`."""
-        return float((self.pair_scale**2 / self.k) ** (0.5 / order))
+        return float((self.pair_scale**2 / max(self.k, 1)) ** (0.5 / order))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -31,6 +31,7 @@ OWN = {
     "selected": ("user", "feature"),
     "effect": ("user", "feature"),
     "pair_selected": ("user", "pair"),
+    "pair_effect": ("user", "pair"),
     "user_bias": ("user",),
     "user_log_likelihood": ("user",),
     "noise": ("user",),
@@ -47,7 +48,9 @@ SHARED = {
     "pair_scale": (),
 }
 DIMS: dict[str, tuple[str, ...]] = OWN | SHARED
-IN_UNITS = ("effect", "user_bias", "noise", "population", "pair_population", "scale", "pair_scale")
+IN_UNITS = ["effect", "pair_effect", "user_bias", "noise"]
+IN_UNITS += ["population", "pair_population", "scale", "pair_scale"]
+IN_PRIOR = (*OWN, "rate", "pair_rate")
 CONDITIONED = (
     "Each chain goes through its own draws of the shared weights, with several sweeps of the "
     "users' variables on each, so shared variables repeat. After SVI alone those draws are the "
@@ -84,7 +87,7 @@ def inference_data(
     draws: int,
     logs: Sequence[Log] = (),
 ) -> Any:
-    """`users` are sorted codes. The prior is of their own variables, given the shared weights.
+    """`users` are sorted codes. The prior is of rates and own variables, given the weights.
 
     With `logs`, the chains are those of the fit.
     """
@@ -116,9 +119,12 @@ def inference_data(
     attrs |= {"choices": AMONG_OFFERS} if tracer.likelihood.in_sets else {}
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
-    if complaint := disagreement(groups["posterior"]) if gibbs or steps else UNCONDITIONED:
+    # Shared variables repeat in new chains, and there the fit's own verdict stands for them.
+    judged = [OWN, SHARED] if logs else [OWN]
+    complaints = [disagreement(groups["posterior"], names) for names in judged]
+    for complaint in filter(None, complaints if gibbs or steps else [UNCONDITIONED]):
         warnings.warn(complaint, stacklevel=3)
-    return _container(groups, attrs)
+    return container(groups, attrs)
 
 
 def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
@@ -127,16 +133,14 @@ def write_netcdf(data: Any, path: str | os.PathLike[str]) -> None:
         data.to_netcdf(str(scratch), engine="h5netcdf")
 
 
-def disagreement(posterior: xr.Dataset) -> str | None:
-    """A complaint in plain words, if many of users' own variables have not converged.
-
-    Shared variables repeat here, and were judged on every sweep of the fit.
-    """
+def disagreement(posterior: xr.Dataset, names: Iterable[str] = OWN) -> str | None:
+    """A complaint in plain words, if many values of some variables have not converged."""
     if posterior.sizes["chain"] < 2:
         return None
     failed, total = [], 0
-    for name in (name for name in OWN if name in posterior):
-        traces = posterior[name].stack(cell=posterior[name].dims[2:])
+    for name in (name for name in names if name in posterior):
+        traces = posterior[name].expand_dims("one", -1)  # since a scale has no dimension of its own
+        traces = traces.stack(cell=traces.dims[2:])
         traces = traces.isel(cell=np.flatnonzero(traces.std(("chain", "draw")) > 0))
         traces = traces.isel(cell=slice(None, None, -(-traces.sizes["cell"] // JUDGED) or 1))
         if not traces.size:
@@ -151,12 +155,13 @@ def disagreement(posterior: xr.Dataset) -> str | None:
     if len(failed) <= TOLERATED * total:
         return None
     _, name, worst = max(failed, key=lambda one: one[0])
-    where = ", ".join(f"{dim} {worst[dim].item()}" for dim in posterior[name].dims[2:])
+    where = ", ".join(f"{dim} {worst[dim].item()}" for dim in posterior[name].dims[2:]) or "all"
+    kind = "users' own" if name in OWN else "shared"
     return (
-        f"The exported chains disagree on {len(failed)} of {total} quantities, so do not rely on "
-        f"those. The worst is {name} for {where}: one chain's mean is {float(worst.min()):.2f} and "
-        f"another's {float(worst.max()):.2f}. For longer chains, ask for "
-        f"`draws={4 * posterior.sizes['draw']}`, or fit with a larger `sweeps=`."
+        f"The exported chains disagree on {len(failed)} of {total} {kind} quantities, so do not "
+        f"rely on those. The worst is {name} for {where}: one chain's mean is "
+        f"{float(worst.min()):.2f} and another's {float(worst.max()):.2f}. For longer chains, "
+        f"ask for `draws={4 * posterior.sizes['draw']}`, or fit with a larger `sweeps=`."
     )
 
 
@@ -165,7 +170,7 @@ def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) 
     rows = int(posterior.rows.index_of(users)[0].sum())
     if not rows:
         raise DataError("these users have no rows, so there is no posterior to sample")
-    each = 2 * rows + len(users) * (2 * posterior.design.features + MAX_PAIRS)
+    each = 2 * rows + len(users) * 2 * (posterior.design.features + MAX_PAIRS)
     scored = rows
     if alternatives := posterior.system.likelihood.alternatives(posterior.rows):
         scored += alternatives * len(
@@ -226,7 +231,7 @@ def _groups(
     ids = {"row_user": _ids(labels.users, rows.user), "row_item": _ids(labels.items, rows.item)}
     groups = {
         "posterior": dataset(own(sampled)),
-        "prior": dataset({name: x for name, x in own(prior).items() if name not in SHARED}),
+        "prior": dataset({name: x for name, x in own(prior).items() if name in IN_PRIOR}),
         "constant_data": labelled(xr.Dataset({name: ("row", ids[name]) for name in ids})),
     }
     if rates := under("acceptance", sampled):
@@ -263,7 +268,7 @@ def arviz() -> Any:
     return arviz
 
 
-def _container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
+def container(groups: dict[str, xr.Dataset], attrs: dict[str, str]) -> Any:
     if arviz().__version__.startswith("0."):
         return arviz().InferenceData(attrs=attrs, **groups)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from bpfis.inference.devices import moved
 from bpfis.inference.mcmc.chain import Chain
-from bpfis.inference.mcmc.log import Log
+from bpfis.inference.mcmc.log import Log, Logged
 from bpfis.inference.mcmc.users import arrive, draws_for_chains, evidence_rows, users_chain
 from bpfis.inference.nesting import nested
 from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.structured.program import drawn_users
 from bpfis.inference.summary import owned_keys
 from bpfis.model.likelihoods.softmax import chosen_rows
-from bpfis.model.rng import bernoulli, categorical, generator_for, normal
+from bpfis.model.mixtures import as_normals
+from bpfis.model.rng import bernoulli, beta, categorical, generator_for, normal
 from bpfis.model.sparse.batch import make_batch
 from bpfis.model.sparse.design import set_members
 from bpfis.model.sparse.matrix import find
@@ -99,7 +100,7 @@ class Tracer:
             )
             wanted = {space: codes for space, codes in self.keys.items() if space in keys}
             values = drawn.draws(wanted, drawn.numbers)
-            seen = self._observe(values, logged.score, logged.pairs)
+            seen = self._observe(values, logged.score, logged)
             each.append(seen | nested(acceptance=logged.acceptance))
         return {name: torch.stack([x[name].T for x in each]).cpu().numpy() for name in each[0]}
 
@@ -127,7 +128,8 @@ class Tracer:
         return self._one_chain(parts, draws)
 
     def _own_prior(self, shared: Values) -> Values:
-        """`shared`, with the users' own variables drawn from their priors."""
+        """`shared`, with the rates and the users' own variables drawn from their priors."""
+        shared = shared | self._prior_rates(shared)
         priors, values, chains = self.priors, dict(shared), shared["offset"].shape[1]
         for name, site in self.system.sites.items():
             if not site.personal:
@@ -136,6 +138,11 @@ class Tracer:
             keys, copy = self.keys[site.space].unique(return_inverse=True)
             if site.width:
                 loc, scale = priors.of_weights(site, keys, shared)
+                if site.floor and (own := self.system.slab.own):
+                    factors, shares = map(loc.new_tensor, as_normals(own.distribution))
+                    scale = (
+                        scale * factors[categorical(shares.log().expand(*loc.shape, -1), self.rng)]
+                    )
                 values[name] = (loc + scale * normal(loc, self.rng))[copy]
             elif name == "gate" and priors.groups > 1:
                 group = categorical(priors.group_prior(self.users, shared).log(), self.rng)
@@ -148,14 +155,25 @@ class Tracer:
                 values[name] = priors.design.tied(values[name]) if name == "gate" else values[name]
         return values
 
+    def _prior_rates(self, shared: Values) -> Values:
+        """Those that the fit learns, of features and of pairs."""
+        priors, rates = self.priors, {}
+        for name in priors.beta_rates(self.system):
+            none = torch.zeros_like(shared[f"{name}/rate"])
+            drawn = beta(*priors.rate_posterior(name, none, none), self.rng)
+            rates[f"{name}/rate"] = priors.held(name, drawn)
+        if "gate/rate" in rates and (attributes := priors.design.attributes):
+            rates["gate/rate"] = attributes.rates(rates["gate/rate"])
+        return rates
+
     def _one_chain(self, parts: Iterable[Values], draws: int) -> Trace:
         seen = [self._observe(one, self.system.score(self.batch, one)) for one in parts]
         return {
             n: torch.cat([x[n] for x in seen], 1).T[None, :draws].cpu().numpy() for n in seen[0]
         }
 
-    def _observe(self, values: Values, score: Tensor, pairs: Tensor | None = None) -> Values:
-        """`pairs` are as in `Logged`, for values that lack the pairs' cells."""
+    def _observe(self, values: Values, score: Tensor, logged: Logged | None = None) -> Values:
+        """`logged` stands in for the pairs' cells, which its values lack."""
         seen, likelihood = self._shared(values), self.likelihood
         if self.posterior.design.features:
             scope = self.system.scope(self.batch, values, self.memo)
@@ -163,7 +181,7 @@ class Tracer:
             if self.system.selects:
                 seen["selected"] = values["gate"].int()
         if len(self.pair_keys):
-            seen["pair_selected"] = self._pair_selections(values, pairs).int()
+            seen |= self._own_pairs(values, logged)
         if self.outcome is None:  # a user's bias cancels in a softmax
             seen["user_bias"] = values["user"][..., 0].clone()
         if self.observed is not None:
@@ -195,7 +213,7 @@ class Tracer:
             seen["noise_factor"] = values["feature_noise"][..., 0].exp()
         if "personal_weight" in values and features:
             seen["scale"] = values["personal_weight/scale"][..., 0]
-        if "personal_pair_weight" in values and features:  # that of pairs with a context is fixed
+        if "personal_pair_weight" in system.weights and features:  # with a context it is fixed
             seen["pair_scale"] = values["personal_pair_weight/scale"][:1, ..., 0]
         if "log_noise" in values and self.likelihood.standardised:
             own = values.get("user_noise", torch.zeros_like(values["user"]))[..., 0]
@@ -206,26 +224,30 @@ class Tracer:
             seen["noise"] = (values["log_noise"] + own).exp()
         return seen
 
-    def _pair_selections(self, values: Values, on: Tensor | None) -> Tensor:
-        """(users × pairs, chains). A pair that a user never met follows its priors."""
+    def _own_pairs(self, values: Values, logged: Logged | None) -> Values:
+        """(users × pairs, chains). A pair that a user never met follows its priors, and adds 0."""
         assert self.system.heredity is not None
         gates = values["gate"].view(len(self.users), self.batch.features, -1)
         parents = [gates[:, member].flatten(0, 1) for member in self.pairs]
         keys = (self.users[:, None] * self.batch.features**2 + self.pair_keys).flatten()
-        place, found = find(self.batch.keys["pair_cells"], keys)
+        place, met = find(self.batch.keys["pair_cells"], keys)
 
         def switch(name: str) -> Tensor:
             prior = bernoulli(self.priors.rate(name, keys, values).expand_as(parents[0]), self.rng)
-            listed = name in self.system.selections and on is None
-            return torch.where(found[:, None], values[name][place], prior) if listed else prior
+            listed = name in self.system.selections and not logged
+            return torch.where(met[:, None], values[name][place], prior) if listed else prior
 
-        allowed = self.system.heredity.select(parents, switch("coin2"))
-        drawn = allowed * switch("used2") if self.system.used_orders else allowed
-        if on is None:
-            return drawn
-        place, wanted = find(keys.sort().values, on[0])
-        drawn[found] = 0
-        return drawn.index_put_((keys.argsort()[place[wanted]], on[1, wanted]), drawn.new_ones(()))
+        on = self.system.heredity.select(parents, switch("coin2"))
+        on = on * switch("used2") if self.system.used_orders else on
+        if logged:
+            place, wanted = find(keys.sort().values, logged.pairs[0])
+            cells = keys.argsort()[place[wanted]], logged.pairs[1, wanted]
+            on[met], effect = 0, torch.zeros_like(on)
+            on[cells], effect[cells] = 1, logged.pair_effects[wanted]
+        else:
+            scope = self.system.scope(self.batch, values, self.memo)
+            effect = on * met[:, None] * mean_effects(self.system.terms, scope, 2)[place]
+        return {"pair_selected": on.int(), "pair_effect": effect}
 
 
 def _stacked(seen: list[Values]) -> Trace:

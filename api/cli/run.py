@@ -81,7 +81,7 @@ def _material(options: Namespace, asked: Settings) -> tuple[material.Material, P
         ), None
     if options.implicit:
         raise ValueError("the synthetic data set has ratings; leave out --implicit")
-    personal = planning.resolved(replace(asked, history=None), RATINGS).slab == "personal"
+    personal = planning.resolved(replace(asked, history=None), RATINGS).personal
     seed, slab = asked.seed, "personal" if personal else "embedding"
     # The paper's rates: under the default priors too few pairs are on to show a heredity.
     rates: dict[str, Any] = {"pi1": 0.5, "pair_rate": 1.0} if personal else {}

@@ -61,7 +61,7 @@ def system_for(settings: Settings, interaction: Interaction | None, items: bool 
         raise ValueError("interaction needs a model with embeddings, and no network of its own")
 
     k, slab = settings.k * recipe.embeddings, recipe.slab or settings.own("slab")
-    plain = settings.model == "bp-fm" and settings.slab == "personal" and interaction is None
+    plain = settings.model == "bp-fm" and settings.personal and interaction is None
     if not settings.k and (not plain or settings.preset or likelihood.chooses):
         raise ValueError("`k=0` is for ratings or clicks, under the default model and slab")
     terms = recipe.terms(k) if items or not likelihood.in_sets else []
@@ -191,8 +191,10 @@ def empty_guide(
         designed = encoding.feedback.trials or (
             encoding.feedback.responds and design.features <= FEW_FEATURES
         )
-    if designed and settings.slab == "personal" and system.tastes:
-        system = replace(system, slab=Designed(settings.floor, settings.pair_floor))
+    if designed and settings.personal and system.tastes:
+        system = replace(
+            system, slab=Designed(settings.floor, settings.pair_floor, system.slab.own)
+        )
     learn_rates: str | None = settings.learn_rates
     rates = _pi1(settings, encoding, tensorizer)
     if settings.pi1 is None and system.tastes and not stored.get("holds_scales"):

@@ -16,6 +16,7 @@ from bpfis.inference.mcmc.full import DRAWS
 from bpfis.inference.structured.users import SIZE
 from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan
+from bpfis.model.slabs import Shared, Slab
 from bpfis.model.sparse.batch import SETS
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import spaced, sums_by
@@ -52,7 +53,9 @@ def resolved(
     if stars and not asked.preset:
         defaults["likelihood"] = "ordinal"
     settings = _filled(asked, defaults)
-    if settings.slab not in ("personal", "attendance"):  # which learn it unless it is given
+    if not plain and isinstance(settings.slab, Slab) and settings.personal:
+        settings = replace(settings, slab=Shared(settings.slab))
+    if not settings.personal and settings.slab != "attendance":  # they learn it unless it is given
         settings = _filled(settings, {"pi1": PI1})
     system = system_for(settings, interaction)
     if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
@@ -65,7 +68,7 @@ def are_conditions(settings: Settings, encoding: Encoding, rows: Rows) -> bool:
 
     `p_u · q_i` could then say anything of a user at no cost, and would leave selections nothing.
     """
-    plain = settings.model == "bp-fm" and settings.slab == "personal" and not settings.preset
+    plain = settings.model == "bp-fm" and settings.personal and not settings.preset
     items, item = np.unique(rows.item, return_inverse=True)
     if not (plain and encoding.feedback.responds and len(items) <= (settings.k or 0)):
         return False

@@ -100,7 +100,7 @@ class Tensorizer:
             gated = _in_model_order(encoding, np.arange(len(encoding.features)))
             return cls(gated, *units, (len(encoding.items), len(encoding.users)))
         side, numeric = (encoding.features[name].to_numpy() for name in ("side", "numeric"))
-        crosses = not encoding.feedback.responds and settings.slab == "personal"
+        crosses = not encoding.feedback.responds and settings.personal
         eligible = (side == "item") | (
             (side == "context") & (encoding.feedback.responds or crosses)
         )

@@ -14,7 +14,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
 from bpfis.inference.mcmc.users import with_alternatives
 from bpfis.inference.svi.trainer import FINAL_TEMPERATURE
-from bpfis.model.generative import Plates
+from bpfis.model.cells import Cells, Plates
 from bpfis.model.likelihoods.ordinal import Levels
 from bpfis.model.priors import logit
 from bpfis.model.selection import RelaxedSelection
@@ -43,7 +43,7 @@ class Programs:
             raise DataError("to_pyro needs rows, of users and items that the model knows")
         if posterior.system.likelihood.alternatives(rows):
             rows = with_alternatives(posterior, rows.by_user())
-        self._posterior, self._labels = posterior, fit.labels
+        self._posterior, self.labels = posterior, fit.labels
         self._batch = make_batch(posterior.design, rows, posterior.system.listed_orders)
         self._hypers = {name: x.transpose(0, 1) for name, x in posterior.stacked_hyper.items()}
         self._marginals = posterior.marginals(self._batch.keys)
@@ -51,14 +51,25 @@ class Programs:
         self.rows = pd.DataFrame({"user": encoding.users[user], "item": encoding.items[item]})
         self.index = {name: self._index(s.space) for name, s in posterior.system.sites.items()}
 
+    @property
+    def cells(self) -> Cells:
+        """What `bpfis.model.default.story`, or your own copy of it, takes."""
+        model = self._posterior.model
+        if not model.is_default:
+            raise ValueError("cells are for the default model of ratings or clicks")
+        return Cells(model.system, model.priors, self._batch, self._hyper)
+
+    @property
+    def _hyper(self) -> dict[str, Tensor]:
+        return {name: value.mean(0) for name, value in self._hypers.items()}
+
     def model(self, observed: bool = False) -> Tensor:
         """The fitted priors and the likelihood. It draws responses unless they are `observed`."""
         if observed and self._batch.response is None:
             raise DataError("these rows have no responses to observe")
-        hyper = {name: value.mean(0) for name, value in self._hypers.items()}
-        centre, spread = self._labels.centre, self._labels.spread
-        with _InUnits(self._posterior.system.likelihood.observed, self._labels):
-            score = self._posterior.model(self._batch, hyper, {}, observed)
+        centre, spread = self.labels.centre, self.labels.spread
+        with _InUnits(self._posterior.system.likelihood.observed, self.labels):
+            score = self._posterior.model(self._batch, self._hyper, {}, observed)
         with pyro.plate("scores", len(self.rows), dim=-1, device=str(score.device)):
             return pyro.deterministic("score", centre + spread * score, event_dim=0)
 
@@ -83,7 +94,7 @@ class Programs:
                     pyro.sample(name, RelaxedSelection(logit(mean), FINAL_TEMPERATURE))
 
     def _index(self, space: str) -> pd.Index:
-        labels, keys, size = self._labels, self._batch.keys[space].cpu(), self._batch.features
+        labels, keys, size = self.labels, self._batch.keys[space].cpu(), self._batch.features
         if sittings := self._posterior.design.sittings if space == "sittings" else None:
             user, start, seconds = (part.numpy() for part in sittings.described(keys))
             parts = [labels.users[user], start, seconds]

@@ -23,6 +23,7 @@ from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.isolation import out_of_memory
+from bpfis.model.slabs import Shared
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.settings import Settings
@@ -94,6 +95,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "members": len(states),
         "holds_scales": priors.holds_scales,
         "designed": not posterior.system.slab.sparse,
+        "personal": fit.settings.personal,
         "whole": fit.whole,
         "history": asdict(history.tuned) if history else None,
         "curves": fit.curves.attrs,
@@ -157,6 +159,8 @@ def _rebuilt(
         return Sparse(parts["starts"], parts["columns"], values, width)
 
     asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
+    if "slab" in own and not meta.get("personal"):  # as in every file before format version 4
+        settings = replace(settings, slab=Shared(own["slab"]))
     encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))
     ids = meta["gated_ids"] and tuple(meta["gated_ids"])
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}

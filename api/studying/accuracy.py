@@ -147,7 +147,7 @@ def _everything_selected(fit: Fit) -> Settings | None:
         return None
     of_selection = {"groups", "segments", "share_selections", "learn_rates", "population"}
     of_selection |= {"heredity", "pi1", "pi2", "pair_rate", "pairs", *SWAPPED} | (
-        {"slab"} if asked.slab == "personal" else set()
+        {"slab"} if asked.personal else set()
     )
     kept = {key: value for key, value in asked.changed().items() if key not in of_selection}
     kept |= {"k": asked.k or None}

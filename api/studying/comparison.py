@@ -24,6 +24,7 @@ from bpfis.serving import groups, predictions
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion
 from bpfis.settings import PI1, SWAPPED, Settings
+from bpfis.studying import heredity
 from bpfis.studying.accuracy import accuracy
 from bpfis.studying.material import Material
 
@@ -141,7 +142,10 @@ def compare_fits(
 
 
 def judge(models: dict[str, Fit], test: Rows) -> Comparison:
-    """Each model's mean log density, and its paired difference from the best, clustered by user."""
+    """Each model's mean log density, and its paired difference from the best, clustered by user.
+
+    Among heredities that those leave level, the one that the training rows point to is the best.
+    """
     densities = pd.DataFrame(
         {n: predictions.log_densities(fit, fit.observations(test)) for n, fit in models.items()}
     )
@@ -160,11 +164,20 @@ def judge(models: dict[str, Fit], test: Rows) -> Comparison:
     )
     clear = -table["difference"] > (CLEAR * table["standard_error"]).clip(lower=NEGLIGIBLE)
     close = table.loc[~clear & (table["prior"] != leader), "prior"]
+    rule, found = None, ""
+    rules = [fit.settings.rule for fit in models.values()]
+    if len(set(rules)) == len(rules) > 1:  # only the heredity differs
+        rule, found = heredity.learned(models[leader], rules)
+    borne_out = [n for n in table.loc[~clear, "prior"] if models[n].settings.rule == rule]
     if close.empty:
         verdict = f"{leader} predicts held-out rows best, by over {CLEAR:g} standard errors"
-        return Comparison(table, leader, verdict, models)
+        return Comparison(table, leader, verdict + found, models)
+    if borne_out:
+        level = " and ".join([leader, *close])
+        verdict = f"{borne_out[0]} fits best, though held-out rows cannot tell {level} apart"
+        return Comparison(table, borne_out[0], verdict + found, models)
     verdict = f"no clear difference: {leader} leads, but {' and '.join(close)} could be as good"
-    return Comparison(table, None, verdict, models)
+    return Comparison(table, None, verdict + found, models)
 
 
 def _matched(priors: list[Settings]) -> list[Settings]:

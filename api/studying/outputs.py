@@ -5,6 +5,7 @@ import hashlib
 import html
 import io
 import json
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from bpfis.studying.study import Findings, noting_warnings
 
 FORMATS = ("png", "pdf", "svg")
 WRITTEN = ".bpfis-run.json"  # the files that the last run wrote, with their digests
+UNSAFE = r"[^\w=.-]+"  # in a file's name
 IN_NOTEBOOK = 10  # discoveries
 
 
@@ -126,7 +128,11 @@ def _write(
         users = fit.known(found.users) if found.users else fit.posterior.rows.user.unique()[:3]
         chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
         export = inference_data(fit.posterior, fit.labels, users, chains, found.draws, fit.logs)
-    write_netcdf(export, file("posterior.nc"))
+        write_netcdf(export, file("posterior.nc"))
+        # Only the first prior's chains were logged. These are all made alike, for `az.compare`.
+        for name, one in found.comparison.models.items() if found.comparison else ():
+            export = inference_data(one.posterior, one.labels, users, chains, found.draws)
+            write_netcdf(export, file(f"posterior-{re.sub(UNSAFE, '_', name)}.nc"))
     notes = [(level, spelt(text)) for level, text in health(fit, warned, found.checks.supported)]
     write_report(replace(report, health=notes, conclusion=conclusion), file("report.html"))
 

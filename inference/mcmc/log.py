@@ -26,6 +26,7 @@ class Logged:
     values: Values  # own weights are as they would be were they on
     score: Tensor  # of the users' rows
     pairs: Tensor  # (2, ·): the key of each pair cell that is on, and the sweep
+    pair_effects: Tensor  # of those
     acceptance: Values
 
 
@@ -56,9 +57,12 @@ class Log:
             if n not in sites or sites[n].space not in LEFT_OUT
         }
         values = {n: x.half() if n in sites else x for n, x in values.items()}
-        on = chain.target.scope(state).selection(2) if self.target.system.orders else torch.zeros(0)
+        on, effects = torch.zeros(0, dtype=torch.long), torch.zeros(0)
+        if self.target.system.orders:
+            on = chain.target.scope(state).selection(2).nonzero()[:, 0]
+            effects = state.values["personal_pair_weight"][on].flatten()
         parts = nested(values=values, acceptance={n: x[None] for n, x in chain.acceptance.items()})
-        parts |= {"score": state.score.half(), "pairs": on.nonzero()[:, 0].int()}
+        parts |= {"score": state.score.half(), "pairs": on.int(), "effects": effects.half()}
         self.names, self.starts[chain.done] = self.names or list(parts), self.file.tell()
         for name in self.names:
             np.save(self.file, parts[name].numpy())
@@ -77,8 +81,8 @@ class Log:
             every.append(parts | {name: parts[name][rows] for name, rows in wanted.items()})
         on = [batch.keys.get(CELLS[2], users[:0])[parts.pop("pairs")] for parts in every]
         pairs = torch.cat([torch.stack([x, torch.full_like(x, n)]) for n, x in enumerate(on)], 1)
+        effects = torch.cat([parts.pop("effects") for parts in every]).float()
         found = {name: torch.cat([parts[name] for parts in every], 1).float() for name in every[0]}
         keys |= {space: keys[space][rows] for space, rows in mine.items()}
-        return Logged(
-            keys, under("values", found), found["score"], pairs, under("acceptance", found)
-        )
+        values, acceptance = under("values", found), under("acceptance", found)
+        return Logged(keys, values, found["score"], pairs, effects, acceptance)

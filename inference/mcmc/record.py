@@ -7,6 +7,7 @@ import torch
 
 from bpfis.inference.columns import (
     JUDGED_ROWS,
+    MOST_ERROR,
     NEGLIGIBLE,
     TOLERATED,
     add_counts,
@@ -45,6 +46,7 @@ class Record:
         gated = CELLS.values() if system.selects else ()  # the tally has those
         names = (name for name, site in system.weights.items() if site.space not in gated)
         self.weights, self.scores = {name: Average() for name in ("offset", *names)}, Average()
+        self.rates = {f"{name}/rate": Average() for name in target.priors.beta_rates(system)}
         self.draws: list[Values] = []
 
     def __call__(self, chain: Chain) -> None:
@@ -55,7 +57,7 @@ class Record:
                 self.target.likelihood.watched(self.target.batch, chain.state.score), WATCHED_ROWS
             )
         )
-        for name, average in self.weights.items():
+        for name, average in (self.weights | self.rates).items():
             average.add(chain.state.values[name])
 
     def keep(self, chain: Chain, draws: int) -> None:
@@ -75,11 +77,15 @@ class Record:
 
     @property
     def _marked(self) -> list[Average]:
-        return [self.scores, *self.weights.values(), *(self.tally.judged if self.tally else ())]
+        return [*self._shared, *(self.tally.judged if self.tally else ())]
 
     @property
     def _averages(self) -> list[Average]:
-        return [self.scores, *self.weights.values(), *(self.tally.averages if self.tally else ())]
+        return [*self._shared, *(self.tally.averages if self.tally else ())]
+
+    @property
+    def _shared(self) -> list[Average]:
+        return [self.scores, *self.weights.values(), *self.rates.values()]
 
     def state(self) -> Values:
         draws = {f"draw{n}": draw for n, draw in enumerate(self.draws)}
@@ -110,6 +116,8 @@ def verdict_of(records: list[Record]) -> Verdict:
         passes["selections"] = converged(cells, target.system)[rows >= JUDGED_ROWS]
         errors = error(*(x.on for x in cells))[rows >= WELL_OBSERVED]
         precise = not errors.square().mean().sqrt() > PRECISE
+    if rates := [error(*(x.rates[name] for x in records)) for name in records[0].rates]:
+        passes["rates"] = torch.cat([x.flatten() for x in rates]) <= MOST_ERROR
     passed = {kind: [int(x.sum()), len(x)] for kind, x in passes.items()}
     predicts, *others = (count >= (1 - TOLERATED) * of for count, of in passed.values())
     done = predicts and all(others)

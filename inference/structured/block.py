@@ -68,9 +68,12 @@ class UserBlock:
     def state(self) -> Values:
         evidence = {str(order): x for order, x in self.step.evidence.items()}
         state = nested(rows=self.rows.state(), evidence=evidence, sums=self.running.sums)
+        state |= {"mixed": self.step.mixed.logits} if self.step.mixed else {}
         return state | {"count": torch.tensor(self.running.count)}
 
     def restore(self, state: Values) -> None:
         self.rows.restore(under("rows", state))
         self.step.evidence = {n: state[f"evidence/{n}"] for n in self.step.evidence}
+        if self.step.mixed:
+            self.step.mixed.logits = state["mixed"]
         self.running.sums, self.running.count = under("sums", state), int(state["count"])

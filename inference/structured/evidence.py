@@ -32,7 +32,9 @@ class Weighed(NamedTuple):
     variance: Tensor
 
 
-def judged(fit: CellFit, borrowed: Borrowed, on: Tensor, scale: Tensor) -> Weighed:
+def judged(
+    fit: CellFit, borrowed: Borrowed, on: Tensor, scale: Tensor, most: float = MOST_EVIDENCE
+) -> Weighed:
     """Moving a selection by d multiplies the likelihood by exp(d t u − d² t² whole / 2).
 
     The effect t and the slope u are jointly Normal, so the mean of that has a closed form.
@@ -50,7 +52,7 @@ def judged(fit: CellFit, borrowed: Borrowed, on: Tensor, scale: Tensor) -> Weigh
     rest = 1 - (1 - on) * covariance
     (up, widening), (down, _) = moved(1 - on, rest), moved(-on, fit.kept + on * borrowed.covariance)
     return Weighed(
-        (up - down).clamp_(-MOST_EVIDENCE, MOST_EVIDENCE),
+        (up - down).clamp_(-most, most),
         (mean * rest + (1 - on) * variance * slope) / widening,
         variance / widening,
     )

@@ -136,6 +136,7 @@ def of_priors(step: UserStep, outcome: Outcome) -> Values:
     effect = found.on**2 * found.on.sqrt() * outcome.drawn.scale**2 * slope
     if step.system.likelihood.chooses:  # a Newton step for a count can overshoot by far
         effect = effect.clamp(-3 * outcome.drawn.scale, 3 * outcome.drawn.scale)
+    effect = effect / step.mixed.factor if step.mixed else effect
     own = torch.cat([effect, found.on * (1 - kept)], 1).split(step.sizes)
     for order, part in zip(step.orders, own, strict=True):
         if name := step.own.get(CELLS[order]):

@@ -1,4 +1,4 @@
-"""The structured guide as a Pyro program, for the model in `model/generative.py`."""
+"""The structured guide as a Pyro program, for the model in `model/default.py` and its kin."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from bpfis.inference.posterior import Draws, Posterior
 from bpfis.inference.structured.alone import Alone
 from bpfis.inference.structured.users import UserStep
 from bpfis.inference.svi.elbo import UNCHECKED, Weights
-from bpfis.model.generative import Plates
+from bpfis.model.cells import Plates
 from bpfis.model.process import own_pyro
 from bpfis.model.rng import normal
 from bpfis.model.selection import RelaxedSelection

@@ -16,6 +16,7 @@ from bpfis.inference.structured import evidence
 from bpfis.inference.structured.choices import ChosenItems
 from bpfis.inference.structured.conditional import Conditional
 from bpfis.inference.structured.evidence import MOST_EVIDENCE, Borrowed, Weighed, summed_out
+from bpfis.inference.structured.mixed import Mixed
 from bpfis.inference.structured.responses import Responses
 from bpfis.inference.structured.switched import SwitchedShared
 from bpfis.inference.svi.elbo import Weights
@@ -64,6 +65,9 @@ class UserStep:
         self.switched = None
         if system.selects and not system.tastes and isinstance(rows, Responses):
             self.switched = SwitchedShared(rows)
+        self.mixed = None
+        if system.slab.own is not None:
+            self.mixed = Mixed(system.slab.own, start["offset"].expand(sum(self.sizes), -1))
         self.judges_coins = priors.learns("coin2")
         self.membership: Tensor | None = None  # (users, chains, groups)
         self.evidence: dict[int, Tensor] = {}  # by order: the guide's log-odds, less the prior's
@@ -131,7 +135,11 @@ class UserStep:
             if name := self.own.get(CELLS[order], ""):
                 values[name], scale = self.prior(name, values)
             scales.append(scale[..., 0] if name else 0 * one)
-        return Drawn(scope, torch.cat(ons), torch.cat(scales), torch.stack(divergences).sum())
+        on, scale = torch.cat(ons), torch.cat(scales)
+        if self.mixed:
+            scale = scale * self.mixed.draw(rng)
+            divergences.append((on * self.mixed.divergence()).sum())
+        return Drawn(scope, on, scale, torch.stack(divergences).sum())
 
     def judge(self, drawn: Drawn, found: Conditional, size: float) -> Outcome:
         values = drawn.scope.values
@@ -142,7 +150,8 @@ class UserStep:
         if self.switched:
             judged = self.switched.judged(scope, found.cells, borrowed, found.on)
         else:
-            judged = evidence.judged(found.cells, borrowed, found.on, drawn.scale)
+            judge = self.mixed.judged if self.mixed else evidence.judged
+            judged = judge(found.cells, borrowed, found.on, drawn.scale)
         if isinstance(self.rows, ChosenItems):
             judged = self.rows.corrected(judged, found.cells)
         if not self.system.selects:
