@@ -12,6 +12,7 @@ from worlds import QUICK, shared_fit, world
 
 import bpfis
 from bpfis.analysis.tables.inference_data import disagreement, write_netcdf
+from bpfis.model.defaults import GATE_PRIOR
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)
@@ -49,7 +50,10 @@ def test_groups_have_the_users_own_names_and_rows(feedback):
     np.testing.assert_allclose(data.observed_data[name], rows[name], atol=1e-5)
     assert data.log_likelihood[name].shape == (2, 60, len(rows))
     assert data.prior_predictive[name].shape == (1, 60, len(rows))
-    rate = float(posterior["rate"].mean())
+    rate = float(data.prior["rate"].mean())
+    assert rate == pytest.approx(GATE_PRIOR[0] / sum(GATE_PRIOR), abs=0.04)
+    assert data.prior["pair_rate"].dims == ("chain", "draw", "pair")
+    assert ((posterior["pair_effect"] != 0) <= posterior["pair_selected"]).all()
     assert float(data.prior["selected"].mean()) == pytest.approx(rate, abs=0.1)
     assert {"population", "scale"} <= set(posterior) and ("noise" in posterior) == (
         name == "rating"
@@ -156,6 +160,8 @@ def test_disagreement_is_told_in_plain_words():
     selected[1, :, 1] = 1
     complaint = disagreement(xr.Dataset({"selected": (dims, selected)}, coords))
     assert "1 of 1" in complaint and "selected for user bo" in complaint
+    scale = xr.Dataset({"pair_scale": (dims[:2], selected[..., 1] + np.arange(50) / 100)})
+    assert "1 of 1 shared" in disagreement(scale, ["pair_scale"])
 
 
 def test_a_file_keeps_mixed_ids_as_text(tmp_path):

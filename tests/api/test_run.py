@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray
 
+from bpfis.analysis.tables.inference_data import arviz
 from bpfis.cli import main
 from bpfis.cli.study import SYSTEMS
 
@@ -48,6 +49,10 @@ def test_comparing_priors_on_planted_data(tmp_path, capsys):
     assert figures == {"case_study", "inclusion", "priors", "reliability", "training"}
     with xarray.open_dataset(tmp_path / "posterior.nc", group="posterior") as posterior:
         assert [str(user) for user in posterior["user"].values] == ["3", "5"]
+        assert posterior["pair_scale"].ndim == 2
+        assert ((posterior["pair_effect"] != 0) == posterior["pair_selected"]).all()
+    exports = {n: arviz().from_netcdf(tmp_path / f"posterior-{n}.nc") for n in table.index}
+    assert set(arviz().compare(exports).index) == {"strong", "weak"}
 
 
 @pytest.mark.parametrize(
