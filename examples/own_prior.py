@@ -64,9 +64,9 @@ class Poisson(bpfis.Likelihood):
         return dist.Poisson(score.clamp(max=20).exp())
 
 
-# 6. Let a few features' weights be far larger than the rest, with a slab of your own.
+# 6. Let a few tastes be far larger than the rest, with a slab of your own.
 class StudentT(bpfis.Slab):
-    """Heavy tails, at the mean and standard deviation that the fit learns."""
+    """Heavy tails, at the scale that the fit learns."""
 
     def __init__(self, df: float = 4.0) -> None:
         self.df = df
@@ -75,7 +75,8 @@ class StudentT(bpfis.Slab):
         return dist.StudentT(self.df, loc, scale * ((self.df - 2) / self.df) ** 0.5)
 
 
-plays = bpfis.plant(**sizes, per_item=2, likelihood=Poisson(), weight_scale=0.6, pair_scale=0.2)
+story = {"slab": "personal", "pi1": 0.3, "weight_scale": 0.6, "pair_scale": 0.5}
+plays = bpfis.plant(**sizes, per_item=2, likelihood=Poisson(), **story)
 counts = bpfis.Recommender(likelihood=Poisson(), slab=StudentT(), **settings)
 counts.fit(plays.ratings, plays.items)
 print(counts.predict(plays.ratings.head(3)).round(2).to_string(index=False))

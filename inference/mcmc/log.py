@@ -60,7 +60,7 @@ class Log:
         on, effects = torch.zeros(0, dtype=torch.long), torch.zeros(0)
         if self.target.system.orders:
             on = chain.target.scope(state).selection(2).nonzero()[:, 0]
-            effects = state.values["personal_pair_weight"][on].flatten()
+            effects = chain.state.values["personal_pair_weight"][on].flatten()
         parts = nested(values=values, acceptance={n: x[None] for n, x in chain.acceptance.items()})
         parts |= {"score": state.score.half(), "pairs": on.int(), "effects": effects.half()}
         self.names, self.starts[chain.done] = self.names or list(parts), self.file.tell()

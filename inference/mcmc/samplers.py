@@ -7,7 +7,7 @@ from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
 from bpfis.inference.mcmc.kernels.offers.respondents import Respondents
 from bpfis.inference.mcmc.kernels.offers.tables import PairMeans, TableStep
 from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
-from bpfis.inference.mcmc.kernels.population import Population
+from bpfis.inference.mcmc.kernels.population import FEW, CommonTaste, Population
 from bpfis.inference.mcmc.kernels.priors import (
     CoinRates,
     GateRates,
@@ -27,7 +27,7 @@ from bpfis.inference.mcmc.target import Target
 from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
-from bpfis.model.sparse.batch import CELLS
+from bpfis.model.sparse.batch import CELLS, ORDER
 from bpfis.model.terms.scoring import SELECTIONS, USED
 
 
@@ -64,11 +64,16 @@ def of_everything(target: Target) -> list[Kernel]:
     populations = [site for name, site in system.weights.items() if name.endswith("population")]
     if populations and "item" in system.weights:
         kernels.append(Population(target, populations, period=4))
+    tastes = {ORDER[site.space]: site for site in system.tastes} if _collapses(target) else {}
+    for site in () if system.slab.sparse else populations:
+        if ORDER[site.space] in tastes and 0 < len(target.batch.keys[site.space]) <= FEW:
+            kernels.append(CommonTaste(target, site, tastes[ORDER[site.space]], period=2))
     if "log_noise" in system.points:
         names = ["log_noise", *(site.name for site in system.likelihood.parts)]
         kernels.append(Noise(target, names, period=2))
     for site in () if priors.holds_scales else system.tastes:
-        kernels.append(TasteScales(target, site, period=4 if site.space == "cells" else 12))
+        rare = site.space != "cells" and system.slab.sparse
+        kernels.append(TasteScales(target, site, period=12 if rare else 4))
     kernels += [
         ProfileSlopes(target, system.weights[name], period=2) for name in priors.design.profiles
     ]
@@ -130,7 +135,7 @@ def _cells(target: Target, learns: bool) -> list[Kernel]:
     own = {site.space: site for site in system.weights.values()}
     for order in (1, *system.orders):
         if site := own.get(CELLS[order]):
-            period = 1 if order == 1 else 4
+            period = 1 if order == 1 else 4 if system.slab.sparse else 2
             kernels.append(NormalTastes(target, site, learns and bool(site.floor), period=period))
         elif SELECTIONS[order] in system.selections:
             kernels.append(Switches(target, order))

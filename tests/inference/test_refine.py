@@ -28,7 +28,7 @@ from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.likelihoods.tails import DEGREES
 from bpfis.model.priors import MEAN_STRENGTH, RATE_STRENGTH, Priors, ScalePrior
-from bpfis.model.slabs import Personal
+from bpfis.model.slabs import Designed, Personal
 from bpfis.model.sparse.batch import ORDER, SETS, make_batch
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.sittings import Sittings
@@ -264,6 +264,8 @@ CASES = {
         "groups": 2,
     },
     "personal, clicks": {"learn": "gates", "slab": Personal(), "clicks": True},
+    "an experiment": {"learn": "gates", "slab": Designed(), "noise": True},
+    "an experiment, clicks": {"learn": "gates", "slab": Designed(), "clicks": True},
     "personal, stars": {"learn": "gates", "slab": Personal(), "stars": True},
     "sittings, and who rated what": {"learn": "gates", "slab": Personal(), "extras": True},
     "personal, heavy tails": {"learn": "gates", "slab": Personal(), "heavy": True, "noise": True},

@@ -1,4 +1,4 @@
-"""The kernel that trades population effects against items' biases."""
+"""Kernels that trade population effects against items' biases, and against users' own weights."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -14,6 +14,7 @@ from bpfis.model.sparse.matrix import Sparse
 from bpfis.model.terms.term import Site
 
 MOST = 256  # sets of each order, the commonest first
+FEW = 32  # sets of one order, for `CommonTaste`
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +45,7 @@ class Population(Kernel):
         precision = gram * bias_scale[0, :, None, None] ** -2
         precision.diagonal(dim1=1, dim2=2).add_(scale.T**-2)
         gradient = design.T @ ((bias - bias_loc) / bias_scale**2) + (loc - old) / scale**2
-        lower = torch.linalg.cholesky_ex(precision).L
-        white = torch.linalg.solve_triangular(lower, gradient.T[..., None], upper=False)
-        white = white + normal(white, step.rng)
-        change = torch.linalg.solve_triangular(lower.mT, white, upper=True)[..., 0].T.float()
+        change = _drawn(precision, gradient, step)
 
         item, changes = values["item"].clone(), change.split([1, *map(len, places)])
         item[..., 0] -= design @ change
@@ -77,3 +75,51 @@ class Population(Kernel):
         matrix = reduce(Sparse.above, columns).T
         unit = torch.eye(matrix.width, dtype=torch.float64)
         return places, matrix, torch.cat([matrix.T @ (matrix @ x) for x in unit.split(32, 1)], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class CommonTaste(Kernel):
+    """An exact draw of a few population effects, given the totals of the users who are on.
+
+    Where most users are on, rows pin their totals, and an effect can only move if their own
+    weights move against it. Only the scores of those who are off then change.
+    """
+
+    site: Site
+    own: Site
+
+    @property
+    def updates(self) -> list[str]:
+        return [self.site.name, self.own.name]
+
+    def __call__(self, state: State, step: Step) -> Move:
+        target, order = self.target, ORDER[self.site.space]
+        cells, on = target.batch.cells[order], target.scope(state).selection(order)
+        shared, own = (state.values[site.name] for site in (self.site, self.own))
+        member = torch.nn.functional.one_hot(cells.set_of.long(), len(shared)).float()
+        design = cells.entries @ ((1 - on)[..., None] * member[:, None])  # (rows, chains, sets)
+        response, weight = target.working(state, step)
+        (loc, scale), (own_loc, own_scale) = (target.prior(state, x) for x in (self.site, self.own))
+
+        weighted = design * weight[..., None]
+        precision = torch.einsum("rcs,rct->cst", weighted, design).double()
+        diagonal = scale[..., 0] ** -2 + member.T @ (on / own_scale[..., 0] ** 2)
+        precision.diagonal(dim1=1, dim2=2).add_(diagonal.T)
+        gradient = torch.einsum("rcs,rc->sc", weighted, response - state.score)
+        gradient += ((loc - shared) / scale**2)[..., 0]
+        gradient += member.T @ (on * ((own - own_loc) / own_scale**2)[..., 0])
+        change = _drawn(precision, gradient.double(), step)
+
+        drawn = {
+            self.site.name: shared + change[..., None],
+            self.own.name: own - (on * (member @ change))[..., None],
+        }
+        return state.moved(drawn, state.score + (design * change.T).sum(-1)), None
+
+
+def _drawn(precision: Tensor, gradient: Tensor, step: Step) -> Tensor:
+    """A Normal change, (size, chains). precision: (chains, size, size)"""
+    lower = torch.linalg.cholesky_ex(precision).L
+    white = torch.linalg.solve_triangular(lower, gradient.T[..., None], upper=False)
+    white = white + normal(white, step.rng)
+    return torch.linalg.solve_triangular(lower.mT, white, upper=True)[..., 0].T.float()
