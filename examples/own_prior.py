@@ -80,7 +80,7 @@ plays = bpfis.plant(**sizes, per_item=2, likelihood=Poisson(), **story)
 counts = bpfis.Recommender(likelihood=Poisson(), slab=StudentT(), **settings)
 counts.fit(plays.ratings, plays.items)
 print(counts.predict(plays.ratings.head(3)).round(2).to_string(index=False))
-claims = counts.discoveries(range(20)).merge(plays.truth())
+claims = counts.discoveries(range(50)).merge(plays.truth())
 print(f"{claims['selected'].sum()} of {len(claims)} discoveries in the counts were planted")
 
 # 7. Hand the fit to Pyro: draw user 0's counts from the posterior predictive.

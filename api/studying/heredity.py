@@ -18,7 +18,7 @@ def learned(fit: Fit, compared: list[Heredity]) -> tuple[Heredity | None, str]:
     if not by_parents.covers(fit.posterior):
         return None, ""
     if (inclusion(fit, sample_of_users(fit), 2)["probability"] > 0.5).sum() < FEWEST_PAIRS:
-        return None, ". Too few pairs are on to learn a heredity from them"
+        return None, ". Too few users' pairs are on to learn a heredity from them"
     rules = [*dict.fromkeys([*compared, *HEREDITIES.values()])]
     # Each pair has a rate of its own too, so only the ratios of the three can be learned.
     ideal = _relative(torch.tensor([rule.levels(fit.settings.pi2) for rule in rules]))

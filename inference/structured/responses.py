@@ -94,7 +94,9 @@ class Responses:
     def _linearised(self, values: Values, mean: Tensor, variance: Tensor) -> Linearised:
         likelihood, response = self.model.system.likelihood, self.batch.response
         assert response is not None
-        reach = FIRST_REACH * likelihood.floor_unit * 2.0 ** min(self.steps, 30)
+        # A slab with long tails would not stop a weight from following a surrogate far too far.
+        doublings = 0 if self.model.system.slab.own else min(self.steps, 30)
+        reach = FIRST_REACH * likelihood.floor_unit * 2.0**doublings
         parameters = likelihood.parameters(self.batch, values)
         return linearised(likelihood, response, mean, variance, parameters, reach)
 

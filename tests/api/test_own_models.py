@@ -15,6 +15,8 @@ from scipy.stats import laplace, norm
 from worlds import QUICK, Heavy, shared_fit, world
 
 import bpfis
+from bpfis.data import datasets
+from bpfis.data.splits import random_split
 from bpfis.inference import summary
 from bpfis.model import default
 from bpfis.model.literal import LiteralGuide, Story, literal_model
@@ -105,6 +107,26 @@ def test_a_slab_of_your_own_finds_personal_tastes_and_is_saved(tmp_path):
     loaded = bpfis.load(tmp_path / "model", slab=Laplace())
     pd.testing.assert_frame_equal(loaded.predict(told.test), model.predict(told.test))
     assert isinstance(loaded._fit.posterior.system.slab.own, Laplace)
+
+
+@pytest.mark.slow
+def test_a_horseshoe_predicts_real_ratings_as_the_normal_does(real_data):
+    """Its tails would let a weight follow one odd rating for tens of stars."""
+
+    class Horseshoe(bpfis.Slab):
+        def distribution(self, loc, scale):
+            local = dist.HalfCauchy(1.0).icdf(torch.arange(0.005, 1, 0.01))
+            each = dist.Normal(loc[..., None], scale[..., None] * local)
+            return dist.MixtureSameFamily(dist.Categorical(torch.ones_like(each.loc)), each)
+
+    data = datasets.load("movielens", real_data)
+    split, errors = random_split(data.interactions.query("user <= 120"), 0), []
+    for slab in ("personal", Horseshoe()):
+        model = bpfis.Recommender(slab=slab, refine=None, history=False, progress=False)
+        predicted = model.fit(split.train, data.items).predict(split.test)["mean"]
+        errors.append((predicted - split.test["rating"]).std())
+    assert errors[1] == pytest.approx(errors[0], rel=0.01)
+    assert model.pair_inclusion()["effect"].abs().max() < 10
 
 
 def test_one_that_is_not_personal_keeps_the_embedding_model():

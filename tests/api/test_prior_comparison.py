@@ -19,8 +19,7 @@ def test_it_picks_the_heredity_that_made_the_data(truth):
     planted = bpfis.plant(**SMALL, heredity=truth, **PAPER, pair_scale=1.5)
     found = compared(planted)
     assert found.table.set_index("prior")["log_density"].idxmax() == truth
-    # With its rates learned, strong heredity can nearly mimic weak, but not the other way round.
-    assert found.best == truth or (truth == "weak" and "weak leads" in found.verdict)
+    assert found.best == truth and found.verdict.endswith(f"closest to {truth}")
     shares = found.table.set_index("prior")[["on_with_none", "on_with_one", "on_with_both"]]
     assert shares.loc["strong"].tolist()[:2] == [0, 0] and shares.loc[truth, "on_with_both"] > 0.5
     assert shares.loc["weak", "on_with_none"] == 0 < shares.loc["weak", "on_with_one"]
@@ -34,6 +33,12 @@ def test_it_says_so_when_nothing_tells_the_priors_apart():
     found = compared(planted, epochs=20)
     assert found.best is None
     assert found.verdict.startswith("no clear difference: ")
+
+
+@pytest.mark.slow
+def test_no_heredity_is_learned_where_no_pair_is_on():
+    found = compared(bpfis.plant(**SMALL, **PAPER | {"pair_rate": 1e-9}))
+    assert found.best is None and "Too few" in found.verdict
 
 
 def test_it_needs_two_priors():

@@ -32,7 +32,9 @@ def planted(likelihood, rule, **changes):
     if likelihood == "ordinal":
         ours = Ordinal(True, True, LEVELS, (0.25, 0.35, 0.4))
     with poutine.seed(rng_seed=0):
-        return replace(problem, response=problem.literal().nodes["rating"]["value"], likelihood=ours)
+        return replace(
+            problem, response=problem.literal().nodes["rating"]["value"], likelihood=ours
+        )
 
 
 def elbos(problem, seed):
@@ -53,7 +55,9 @@ def elbos(problem, seed):
     given = poutine.condition(story, values)
     # The literal model takes the offset and the noise as known.
     ours = poutine.block(given, hide=list(model.system.points))
-    return -Trace_ELBO().loss(ours, lambda _: 0, Cells(model.system, model.priors, batch, hyper)), literal
+    return -Trace_ELBO().loss(
+        ours, lambda _: 0, Cells(model.system, model.priors, batch, hyper)
+    ), literal
 
 
 @pytest.mark.parametrize("rule", ["weak", "none"])
