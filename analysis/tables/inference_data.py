@@ -156,12 +156,14 @@ def disagreement(posterior: xr.Dataset, names: Iterable[str] = OWN) -> str | Non
         return None
     _, name, worst = max(failed, key=lambda one: one[0])
     where = ", ".join(f"{dim} {worst[dim].item()}" for dim in posterior[name].dims[2:]) or "all"
-    kind = "users' own" if name in OWN else "shared"
+    kind, advice = "users' own", f"ask for `draws={4 * posterior.sizes['draw']}`, or "
+    if name in SHARED:  # only a fit's own chains move those
+        kind, advice = "shared", ""
     return (
         f"The exported chains disagree on {len(failed)} of {total} {kind} quantities, so do not "
         f"rely on those. The worst is {name} for {where}: one chain's mean is "
         f"{float(worst.min()):.2f} and another's {float(worst.max()):.2f}. For longer chains, "
-        f"ask for `draws={4 * posterior.sizes['draw']}`, or fit with a larger `sweeps=`."
+        f"{advice}fit with a larger `sweeps=`."
     )
 
 

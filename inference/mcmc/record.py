@@ -116,8 +116,9 @@ def verdict_of(records: list[Record]) -> Verdict:
         passes["selections"] = converged(cells, target.system)[rows >= JUDGED_ROWS]
         errors = error(*(x.on for x in cells))[rows >= WELL_OBSERVED]
         precise = not errors.square().mean().sqrt() > PRECISE
-    if rates := [error(*(x.rates[name] for x in records)) for name in records[0].rates]:
-        passes["rates"] = torch.cat([x.flatten() for x in rates]) <= MOST_ERROR
+    for name in records[0].rates:
+        kind = "features' rates" if name == "gate/rate" else "pairs' rates"
+        passes[kind] = error(*(x.rates[name] for x in records)).flatten() <= MOST_ERROR
     passed = {kind: [int(x.sum()), len(x)] for kind, x in passes.items()}
     predicts, *others = (count >= (1 - TOLERATED) * of for count, of in passed.values())
     done = predicts and all(others)
