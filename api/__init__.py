@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from bpfis.model.terms.networks import Interaction
     from bpfis.planted import plant
     from bpfis.recommender import Recommender, load, shards
+    from bpfis.running import compare, run
     from bpfis.serving.drawn import from_draws
-    from bpfis.studies import compare, run
 
 __all__ = [
     "DataError",
@@ -45,12 +45,12 @@ _HOMES = {
     "Likelihood": "model.likelihoods.likelihood",
     "Slab": "model.slabs",
     "Recommender": "recommender",
-    "compare": "studies",
+    "compare": "running",
     "evaluate": "analysis.evaluation",
     "from_draws": "serving.drawn",
     "load": "recommender",
     "plant": "planted",
-    "run": "studies",
+    "run": "running",
     "shards": "recommender",
 }
 

@@ -17,6 +17,7 @@ from bpfis.data.encoding import Tables
 from bpfis.data.encoding.strengths import Weight
 from bpfis.data.tables.frames import Table
 from bpfis.fitting import folding, forgetting, planning, updating
+from bpfis.fitting.checkpoint import discard
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
@@ -37,7 +38,6 @@ from bpfis.serving.programs import Programs
 from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
 from bpfis.storage import models
-from bpfis.storage.checkpoint import discard
 from bpfis.storage.shards import files, homes
 
 # One for each model, held while it changes. They are kept outside it, so that it can be copied.

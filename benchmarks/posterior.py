@@ -33,7 +33,7 @@ from bpfis.serving.groups import membership
 from bpfis.serving.predictions import log_density
 from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
-from bpfis.studying.comparison import BY_PARENTS, judge
+from bpfis.studies.comparison import BY_PARENTS, judge
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from oracles.exact import exact_posterior

@@ -93,7 +93,7 @@ def svi(options: argparse.Namespace) -> None:
 def sweep_time(folder: Path, device: str, threads: int) -> tuple[float, float]:
     """A sweep of one chain after warm-up, over some rounds of its kernels; and peak memory."""
     from bpfis.fitting import planning, reading, training
-    from bpfis.inference.mcmc.full import FullChains
+    from bpfis.inference.chains import FullChains
     from bpfis.settings import Settings
 
     torch.set_num_threads(threads)

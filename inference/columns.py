@@ -18,6 +18,7 @@ NEGLIGIBLE = 0.1
 # effect, in the units of `Likelihood.floor_unit`. Of those with JUDGED_ROWS, such a share may fail.
 # The others mostly repeat their feature's rate.
 MOST_ERROR, TOLERATED, JUDGED_ROWS = 0.05, 0.05, 10
+WELL_OBSERVED = 20  # rows of a cell
 INTERVAL_Z = 1.645  # of a 90% interval
 TINY = 1e-20
 Columns = dict[str, Tensor]

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.columns import rows_of
-from bpfis.inference.mcmc.users import sample_of_users, users_chain
+from bpfis.inference.mcmc.users import users_chain
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.structured import rates
 from bpfis.inference.structured.alone import Alone
 from bpfis.inference.structured.program import drawn_users
 from bpfis.inference.summary import CHUNK
+from bpfis.inference.user_rows import sample_of_users
 from bpfis.model.priors import logit
 from bpfis.model.sparse.batch import make_batch
 

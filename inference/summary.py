@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from bpfis.inference.averages import Average, error, mean
 from bpfis.inference.columns import (
     JUDGED_ROWS,
     NEGLIGIBLE,
@@ -19,13 +20,13 @@ from bpfis.inference.columns import (
     rows_of,
 )
 from bpfis.inference.devices import moved
-from bpfis.inference.mcmc.averages import Average, error, mean
 from bpfis.inference.mcmc.tally import Tally, tables_of
-from bpfis.inference.mcmc.users import arrive, evidence_rows, user_chunks, users_chain
+from bpfis.inference.mcmc.users import arrive, users_chain
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.structured.alone import Alone, groups_of
 from bpfis.inference.threads import side_by_side
+from bpfis.inference.user_rows import evidence_rows, user_chunks
 from bpfis.model.sparse.batch import CELLS, Keys, make_batch
 from bpfis.model.sparse.design import Design
 from bpfis.model.sparse.matrix import spans, take

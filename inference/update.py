@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.mcmc.full import continued
+from bpfis.inference.chains import continued
 from bpfis.inference.mcmc.record import Verdict
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of

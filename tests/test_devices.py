@@ -21,8 +21,8 @@ from bpfis.fitting.devices import choose_device
 from bpfis.fitting.reading import read
 from bpfis.fitting.training import Job, prepare
 from bpfis.inference import fold_in, summary, update
+from bpfis.inference.chains import FullChains
 from bpfis.inference.devices import HOST, moved
-from bpfis.inference.mcmc.full import FullChains
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.team import Team

@@ -13,13 +13,13 @@ import xarray as xr
 from torch import Tensor
 
 from bpfis.analysis.tables.labels import Labels
-from bpfis.analysis.tables.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 from bpfis.inference.columns import TOLERATED
 from bpfis.inference.mcmc.log import Log
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
+from bpfis.inference.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
 
 MAX_NUMBERS = 100_000_000  # four bytes each
 MAX_CHAINS, MIN_DRAWS = 32, 4

@@ -21,6 +21,7 @@ from bpfis.data.columns import find_column, match_column, renamed
 from bpfis.data.errors import DataError
 from bpfis.data.tables import write_csv
 from bpfis.fitting import forgetting, planning
+from bpfis.fitting.checkpoint import discard
 from bpfis.fitting.devices import worker_device
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.redacting import holders
@@ -29,7 +30,6 @@ from bpfis.inference.svi.team import exchanging
 from bpfis.recommender import Recommender, load, shards
 from bpfis.settings import Settings
 from bpfis.storage import models
-from bpfis.storage.checkpoint import discard
 from bpfis.storage.shards import PATTERN, file_of, files, homes
 
 USERS_AT_A_TIME = 10_000

@@ -18,9 +18,9 @@ from bpfis.fitting import planning
 from bpfis.isolation import isolated
 from bpfis.planted import Planted, plant
 from bpfis.settings import Settings
-from bpfis.studying import material, outputs
-from bpfis.studying.comparison import priors_of, several
-from bpfis.studying.study import Wishes, conduct, noting_warnings
+from bpfis.studies import material, outputs
+from bpfis.studies.comparison import priors_of, several
+from bpfis.studies.study import Wishes, conduct, noting_warnings
 
 
 @isolated()

@@ -30,8 +30,8 @@ from bpfis.fitting.tables import fit_tables
 from bpfis.model.names import SYSTEMS as MODELS
 from bpfis.serving.predictions import scores
 from bpfis.settings import Settings
-from bpfis.studying import showcase
-from bpfis.studying.outputs import save_figure
+from bpfis.studies import showcase
+from bpfis.studies.outputs import save_figure
 
 _log = logging.getLogger("bpfis")
 

@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 import torch
 
+from bpfis.inference.averages import Average, error, mean
 from bpfis.inference.columns import (
     JUDGED_ROWS,
     MOST_ERROR,
     NEGLIGIBLE,
     TOLERATED,
+    WELL_OBSERVED,
     add_counts,
     compact,
     halved,
     rows_of,
 )
 from bpfis.inference.errors import Diverged
-from bpfis.inference.mcmc.averages import Average, error, mean
 from bpfis.inference.mcmc.chain import Chain
 from bpfis.inference.mcmc.grouping import GROUPED, renumbering
 from bpfis.inference.mcmc.tally import Tally, converged, tables_of
@@ -33,8 +34,8 @@ from bpfis.model.terms.scoring import SELECTIONS, Values
 # Embeddings slowly turn, so a mean over a whole chain would blur them.
 STRETCHES, MEANS = 4, 2
 WATCHED_ROWS = 2000
-# Chains are precise at this root mean square error, in the probabilities that have so many rows.
-PRECISE, WELL_OBSERVED = 0.022, 20
+# Chains are precise at this root mean square error, in the probabilities that are well observed.
+PRECISE = 0.022
 
 
 class Record:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bpfis.inference.averages import Average, error, mean
 from bpfis.inference.columns import MOST_ERROR, Columns, Moments, cell_columns, moments
-from bpfis.inference.mcmc.averages import Average, error, mean
 from bpfis.inference.mcmc.chain import Chain
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import take

@@ -114,7 +114,7 @@ def test_a_reason_names_the_largest_of_the_terms_that_the_report_shows():
 
 
 def test_the_case_study_shows_no_pair_that_held_out_rows_contradict(monkeypatch):
-    from bpfis.studying import checks
+    from bpfis.studies import checks
 
     def against_pairs(fit, train, held, claims, judge=checks.replicated):
         found = judge(fit, train, held, claims)

@@ -13,7 +13,9 @@ from worlds import QUICK, Pooled, fit, shared_fit, world
 import bpfis
 from bpfis import DataError
 from bpfis.cli import main
-from bpfis.storage import archive, checkpoint, models
+from bpfis.data import archive
+from bpfis.fitting import checkpoint
+from bpfis.storage import models
 
 
 @pytest.fixture
@@ -209,7 +211,7 @@ def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback,
 def test_the_gibbs_stage_resumes(interrupted, monkeypatch, stop, groups):
     """After its warm-up, among its draws, and after it has doubled its length."""
     for name, value in {"WARM_UP": 3, "FIRST_CHECK": 12, "DOUBLINGS": 1, "LONG": 1}.items():
-        monkeypatch.setattr(f"bpfis.inference.mcmc.full.{name}", value)
+        monkeypatch.setattr(f"bpfis.inference.chains.{name}", value)
     run, offers = interrupted("ratings", "gibbs", stop, sweeps=None, epochs=10, groups=groups)
     resumed, whole = run(), run(checkpoint=None)
     assert offers == ["svi"] * 10 + ["gibbs"] * (1 + 10 + 5)

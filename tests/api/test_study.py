@@ -17,8 +17,8 @@ from bpfis.cli import main
 from bpfis.data.encoding import Rows
 from bpfis.fitting.tables import fit_job, job_for
 from bpfis.settings import Settings
-from bpfis.studying import material
-from bpfis.studying.replication import replicated, share_agreeing
+from bpfis.studies import material
+from bpfis.studies.replication import replicated, share_agreeing
 
 QUICK = {"k": 4, "epochs": 5, "sweeps": 40, "min_support": 5, "draws": 8, "progress": False}
 FLAGS = ["--k", "4", "--epochs", "5", "--min-support", "5", "--draws", "8", "--quiet"]

@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from worlds import QUICK, world
 
 import bpfis
-from bpfis.inference.mcmc.averages import Average, error, mean
+from bpfis.inference.averages import Average, error, mean
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
 

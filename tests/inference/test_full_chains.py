@@ -15,7 +15,8 @@ from bpfis.analysis.metrics import auc
 from bpfis.analysis.tables.inference_data import inference_data
 from bpfis.fitting import planning, reading
 from bpfis.fitting.tables import fit_job, job_for
-from bpfis.inference.mcmc import full, record
+from bpfis.inference import chains as full
+from bpfis.inference.mcmc import record
 from bpfis.model.rng import polya_gamma
 from bpfis.serving.predictions import predict
 from bpfis.settings import Settings

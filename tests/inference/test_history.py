@@ -9,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bpfis.history.ease import Cooccurrence
-from bpfis.history.fitting import _likeliest, set_aside
-from bpfis.history.history import History, HistorySettings, later_rows
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse
+from bpfis.ranking.ease import Cooccurrence
+from bpfis.ranking.history import History, HistorySettings, later_rows
+from bpfis.ranking.tuning import _likeliest, set_aside
 
 CHOSEN = np.random.default_rng(0).random((40, 9)) < 0.4
 

@@ -12,7 +12,6 @@ from pyro.infer import TraceMeanField_ELBO
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
-from bpfis.fitting.preset import PairGuide
 from bpfis.inference.posterior import Variational
 from bpfis.inference.svi import blocks as blocks_module
 from bpfis.inference.svi import optimizer
@@ -20,6 +19,7 @@ from bpfis.inference.svi import trainer as svi
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.elbo import elbo
 from bpfis.inference.svi.guide import Guide
+from bpfis.inference.svi.preset import PairGuide
 from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Plan, Trainer
 from bpfis.inference.validation import Validation

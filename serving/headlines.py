@@ -1,0 +1,157 @@
+"""A short plain reason for each entry of a list: the largest personal terms of `explain`."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bpfis.fitting.fit import Fit
+from bpfis.inference.columns import NEGLIGIBLE
+from bpfis.inference.scoring import row_scores
+from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import take
+from bpfis.model.terms.grid import grid_amounts
+from bpfis.model.terms.scoring import Scope
+from bpfis.serving.chances import Scores, least_liked
+from bpfis.serving.occasions import habits_in_words
+from bpfis.serving.resemblance import has_embeddings, resembling
+
+ROWS_AT_ONCE = 2048
+RISING = 0.7  # the trend about doubles the item's chance
+NAMED, LEAST_SHARE = 2, 0.5  # a second item is named if it counts for this share of the first
+LEAST_LIKED = 0.2  # the share of a history's pull that liked items need, to be named for it
+
+
+@torch.no_grad()
+def headlines(scores: Scores, row: Tensor, query: Tensor, order: str) -> list[str]:
+    """For some (item, query) places of `scores`. `order` is the column that ranked them."""
+    fit, found, scope = scores.fit, list[str](), scores.scope
+    if scope is None and not fit.settings.preset:  # whose ids are features, and which has no grid
+        users = Observations.of(fit.posterior.design, scores.user, scores.user)
+        scope = fit.catalogue.scope(users, range(0))
+    for start in range(0, len(row), ROWS_AT_ONCE):
+        part = slice(start, start + ROWS_AT_ONCE)
+        user, item = scores.user[query[part]], scores.items[row[part]]
+        lines = _headlines(fit, scope, query[part], user, item, order)
+        habits = habits_in_words(fit, user, item) if fit.repeats else lines
+        found += [habit or line for habit, line in zip(habits, lines, strict=True)]
+    return found
+
+
+def _headlines(
+    fit: Fit, scope: Scope | None, query: Tensor, user: Tensor, item: Tensor, order: str
+) -> list[str]:
+    named: list[list[str] | None] = [[] for _ in range(len(user))]
+    tastes, chooses = [""] * len(user), fit.likelihood.chooses
+    if scope is not None:
+        tastes = tastes if order == "choose" else _tastes(fit, scope, query, user, item)
+        if chooses or order in ("choose", "chance"):
+            named = _named(fit, scope, query, Observations.of(fit.posterior.design, user, item))
+    verb = "chose" if chooses else "liked" if fit.whole else "rated"
+    by_rating = fit.encoding.feedback.graded and order in ("score", "like")
+    usual = "well rated by others" if by_rating else "popular with others"
+    lines, counts = [], fit.row_counts("item")[item].tolist()
+    rising = [False] * len(user)
+    if fit.history and fit.history.tuned.trend and (chooses or order in ("choose", "chance")):
+        rising = (fit.history.trend(fit.posterior.rows, user, item) > RISING).tolist()
+    for items, taste, rows, rises in zip(named, tastes, counts, rising, strict=True):
+        parts = [f"{verb} {' and '.join(items)}"] if items else []
+        parts += [f"favour {taste}"] * bool(taste)
+        if parts:
+            lines.append(f"because you {', and '.join(parts)}" + "; and it is on the rise" * rises)
+        elif items is None:
+            lines.append("often rated by people who rated what you did")
+        else:
+            lines.append(
+                "on the rise" if rises else usual if rows else "new, and judged by its features"
+            )
+    return lines
+
+
+def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[list[str] | None]:
+    """The titles of the user's items that count most for each row; of ratings, only liked ones.
+
+    None where the user's items count, but not those that they liked.
+    """
+    parts: list[tuple[Tensor, ...]] = (
+        [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
+    )
+    if fit.likelihood.chooses and has_embeddings(fit):
+        parts.append(resembling(fit, rows.user, rows.item, _embeddings(scope, query, rows.item)))
+    amounts, total = [Counter[int]() for _ in range(len(rows))], [0.0] * len(rows)
+    for part in parts:
+        liked = _liked(fit, rows.user[part[0]], part[1])
+        for row, source, amount, cited in zip(*(x.tolist() for x in (*part, liked)), strict=True):
+            amounts[row][source] += amount * cited
+            total[row] += amount
+    least = [0.0] * len(rows)
+    if history := fit.choosing:  # popularity counts beside them
+        least = (LEAST_SHARE * history.of_items(history.share, rows.item)).tolist()
+    named: list[list[str] | None] = []
+    for of_row, pull, floor in zip(amounts, total, least, strict=True):
+        best = of_row.most_common(NAMED) if pull > floor else []
+        titles = [fit.labels.titles[j] for j, x in best if x >= LEAST_SHARE * best[0][1]]
+        named.append(None if best and of_row.total() <= LEAST_LIKED * pull else titles)
+    return named
+
+
+def _embeddings(scope: Scope, query: Tensor, item: Tensor) -> Tensor:
+    """(rows,): the term `user × item` of `explain`."""
+    users = take(scope.batch.sums["users"] @ scope.values["user"], query)
+    products = (users * take(scope.values["item"], item))[..., 1:].sum(-1)
+    return products.view(len(item), -1).mean(1)
+
+
+def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:
+    """Whether each user liked an item of theirs. A copy for serving has only its own estimate."""
+    if fit.likelihood.chooses or not len(user):
+        return torch.ones_like(user, dtype=torch.bool)
+    past, size = fit.posterior.rows, fit.posterior.design.items
+    rows = past.take(past.index_of(user.unique())[1])
+    keys, wanted = rows.user * size + rows.item, user * size + item
+    rows = rows.take(torch.isin(keys, wanted).nonzero()[:, 0])
+    response = rows.response if fit.whole else row_scores(fit.posterior, rows)
+    least = (least_liked(fit) - fit.tensorizer.centre) / fit.tensorizer.spread
+    assert response is not None
+    # An item that was rated in several contexts must have been liked in each.
+    return ~torch.isin(wanted, (rows.user * size + rows.item)[response < least - 1e-4])
+
+
+def _tastes(fit: Fit, scope: Scope, query: Tensor, user: Tensor, item: Tensor) -> list[str]:
+    """The feature of each item that adds most to its score, of those that its user favours."""
+    system, design, names = fit.posterior.system, fit.posterior.design, [""] * len(item)
+    if not system.tastes or not design.features:  # other slabs' gates hold no tastes
+        return names
+    gated = [term for term in system.terms if all(x.gated and x.order == 1 for x in term.left)]
+    held, best = design.item_gated.take(item), [0.0] * len(item)
+    gains = grid_amounts(gated, scope)["cells"][held.columns, query[held.rows]] * held.weights
+    wanted = (gains > NEGLIGIBLE) & (user[held.rows] >= 0)
+    rows, features, values, gains = (
+        x[wanted] for x in (held.rows, held.columns, held.weights, gains)
+    )
+    if not len(rows):
+        return names
+    users, place = user[rows].unique(return_inverse=True)
+    leanings = _leanings(fit, users)[place, features]
+    numeric = fit.once("numeric", lambda: fit.encoding.features["numeric"].to_numpy())
+    columns = (rows, features, values, gains * (leanings * values > 0))
+    for row, feature, value, gain in zip(*(column.tolist() for column in columns), strict=True):
+        if gain > best[row]:
+            side = ("a higher " if value > 0 else "a lower ") * bool(
+                numeric[fit.tensorizer.gated[feature]]
+            )
+            best[row], names[row] = gain, side + fit.labels.features[feature]
+    return names
+
+
+def _leanings(fit: Fit, users: Tensor) -> Tensor:
+    """(users, features): the sign of each taste that `inclusion` bears out, and 0 for the rest.
+
+    It rests on rows, and more likely than not matters. A user who only minds a feature less than
+    others do does not favour it.
+    """
+    table = fit.selections("gibbs" if fit.whole else "guide").table(users, 1)
+    sign = np.sign(table["effect"])
+    sure = (table["rows"] > 0) & (table["matters"] > 0.5) & (sign * table["total"] > 0)
+    return fit.codes((sign * sure).to_numpy()).view(len(users), -1)

@@ -1,0 +1,128 @@
+"""Why a user gets an item: the model's terms, with those of the user's history."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bpfis.analysis.tables import explanation
+from bpfis.fitting.fit import Fit
+from bpfis.model.sparse.design import Observations
+from bpfis.ranking.history import History
+from bpfis.serving import chances
+from bpfis.serving.resemblance import resembling
+
+HISTORY_TERMS = 5  # the fewest items to name
+
+
+def model_terms(fit: Fit, rows: Observations) -> pd.DataFrame:
+    return explanation.explain(fit.selections("gibbs" if fit.whole else "guide"), rows)
+
+
+@torch.no_grad()
+def completed(
+    fit: Fit,
+    rows: Observations,
+    terms: pd.DataFrame,
+    most: float,
+    of_model: pd.DataFrame | None = None,
+) -> pd.DataFrame:
+    """The model's `terms`, and those that make them add up to the score that `recommend` shows.
+
+    At most `most` of the user's items are named for a row. Where `terms` have been regrouped,
+    `of_model` has the model's own.
+    """
+    frames = [terms]
+    if fit.tensorizer.levels:
+        frames.append(_onto_scale(fit, rows, frames[0]))
+    if fit.likelihood.chooses and len(rows):
+        joint = (terms if of_model is None else of_model).query("kind == 'user × item'")
+        frames = _with_choices(fit, rows, terms, joint["contribution"].to_numpy(), most)
+    return pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
+
+
+@torch.no_grad()
+def reasons(fit: Fit, rows: Observations) -> pd.DataFrame:
+    """The terms of the score, and for ratings of the chance of choosing; the largest first."""
+    frame = completed(fit, rows, model_terms(fit, rows), math.inf)
+    if fit.choosing and len(rows):
+        frames = [frame.assign(choose=0.0), *_choosing(fit, fit.choosing, rows)]
+        frame = pd.concat([one for one in frames if len(one)], ignore_index=True)
+    frame = frame.fillna({"contribution": 0.0, "choose": 0.0})
+    sizes = [-frame[name].abs() for name in ("choose", "contribution") if name in frame]
+    order = np.lexsort((*sizes, frame["kind"] != "baseline", frame["row"]))
+    return frame.iloc[order].reset_index(drop=True)
+
+
+def _frame(kind: str, term: object, row: Tensor | None = None, **amounts: Tensor) -> pd.DataFrame:
+    frame = pd.DataFrame({name: x.double().cpu().numpy() for name, x in amounts.items()})
+    frame = frame.assign(
+        row=frame.index if row is None else row.cpu().numpy(), term=term, kind=kind
+    )
+    return frame.astype({"term": object, "kind": object})
+
+
+def _onto_scale(fit: Fit, rows: Observations, terms: pd.DataFrame) -> pd.DataFrame:
+    """Terms add up on an open scale. This is what bending their sum onto the levels changes."""
+    units, total = fit.tensorizer, terms.groupby("row")["contribution"].sum().to_numpy()
+    raw = torch.tensor((total - units.centre) / units.spread, device=fit.device)
+    bend = (chances.shown(fit, rows, raw) - raw) * units.spread
+    return _frame("scale", "rating scale", contribution=bend)
+
+
+def _largest(terms: pd.DataFrame, column: str, others: str, most: float) -> list[pd.DataFrame]:
+    """The items that count most towards each row, until the rest are less than the first."""
+    terms = terms.iloc[np.lexsort((-terms[column].abs(), terms["row"]))]
+    by_row, backwards = terms.groupby("row")[column], terms[::-1].groupby("row")[column]
+    unnamed = backwards.cumsum()[::-1].abs()  # this term, and all after it
+    enough = (unnamed < by_row.transform("first").abs()) & (by_row.cumcount() >= HISTORY_TERMS)
+    small = enough.groupby(terms["row"]).cummax() | (by_row.cumcount() >= most)
+    rest = terms[small].groupby("row", as_index=False)[column].sum()
+    return [terms[~small], rest.assign(term=others, kind="history")]
+
+
+def _with_choices(
+    fit: Fit, rows: Observations, terms: pd.DataFrame, embeddings: np.ndarray, most: float
+) -> list[pd.DataFrame]:
+    """`terms`, with what the history adds. The embeddings' part goes to the user's items too."""
+    past, history, joint = fit.posterior.rows, fit.history, terms["kind"] == "user × item"
+    own = torch.tensor(embeddings, device=fit.device)
+    parts = [resembling(fit, rows.user, rows.item, own)]
+    terms.loc[joint, "contribution"] -= (own - own.index_fill(0, parts[0][0], 0)).cpu().numpy()
+    parts += [history.terms(rows, past)] if history and history.tuned.strength else []
+    row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
+    size = len(fit.encoding.items)
+    keys, place = (row * size + item).unique(return_inverse=True)
+    amount = amount.new_zeros(len(keys)).index_add_(0, place, amount)
+    names = "chose " + fit.labels.titles[(keys % size).cpu().numpy()]
+    named = _frame("history", names, keys // size, contribution=amount)
+    frames = [terms, *_largest(named, "contribution", "other choices", most)]
+    if history and history.tuned.trend:
+        trend = history.trend(past, rows.user, rows.item)
+        frames.append(_frame("trend", "recent popularity", contribution=trend))
+    if history and (crowd := history.crowded(past, rows.user, rows.item)).any():
+        (new,) = crowd.nonzero().T
+        frames.append(_frame("popularity", "popularity", new, contribution=crowd[new]))
+    return frames
+
+
+def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
+    """The chance of being chosen, shared out in proportion to what gives the item its appeal."""
+    past, choose = fit.posterior.rows, torch.empty(len(rows), device=fit.device)
+    for part in torch.arange(len(rows), device=fit.device).split(1000):
+        (users, user), (items, item) = (
+            codes[part].unique(return_inverse=True) for codes in (rows.user, rows.item)
+        )
+        logs = history.log_choose(past, users, items, fit.posterior.design.items)
+        choose[part] = logs[item, user].exp()
+    row, item, amount = history.terms(rows, past)
+    pull = torch.zeros_like(choose).index_add_(0, row, amount).clamp_min(0)
+    share = history.of_items(history.share, rows.item)
+    unit, counts = choose / (share + pull), pull[row] > 0
+    row, item, amount = row[counts], item[counts], amount[counts]
+    names = "rated " + fit.labels.titles[item.cpu().numpy()]
+    terms = _frame("history", names, row, choose=amount * unit[row])
+    popular = _frame("popularity", "popularity", choose=share * unit)
+    return [*_largest(terms, "choose", "other ratings", math.inf), popular]
