@@ -84,7 +84,7 @@ def sizes(draws: np.ndarray, chains: int) -> dict[str, float]:
 def every_sweep(fit: Fit) -> np.ndarray:
     """(users, features, sweeps): part-worths, one chain after another. Pairs are left out."""
     design, parts = fit.posterior.design, []
-    for log in fit.logs:
+    for log in fit.posterior.logs:
         x = log.read(torch.arange(design.users)).values
         along = torch.einsum("usk,fsk->ufs", x["user"][..., 1:], x["feature"][..., 1:])
         whole = (along + x["feature"][..., 0]).flatten(0, 1) + x["personal_weight"][..., 0]
@@ -107,7 +107,7 @@ def accuracy(name: str, seed: int) -> list[dict]:
     fit = fit_job(settings, replace(job_for(settings, data), traced=MOST_SWEEPS))
     ours = {"system": "bpfis", "seconds": time.perf_counter() - start, "converged": fit.method()[0]}
     chance = holding(fit).predict(test)["mean"]
-    found.append(ours | judged(test, chance) | sizes(every_sweep(fit), len(fit.logs)))
+    found.append(ours | judged(test, chance) | sizes(every_sweep(fit), len(fit.posterior.logs)))
     user, sets = (
         pd.factorize(rows["user"], sort=True)[0][held],
         test.groupby(SET).ngroup().to_numpy(),

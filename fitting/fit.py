@@ -18,7 +18,6 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.columns import NEGLIGIBLE
-from bpfis.inference.mcmc.log import Log
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.likelihoods.likelihood import Likelihood
@@ -39,9 +38,8 @@ class Fit:
     history: History | None
     curves: pd.DataFrame  # by epoch: elbo, validation, temperature
     whole: bool = True  # False for a copy for serving, whose rows have no responses
-    # Its chains' sweeps, if they were logged. They hold for no fit that follows from this one.
-    logs: list[Log] = field(default_factory=list, init=False)
-    starts: list[Posterior] = field(default_factory=list, init=False)  # likewise, their guide
+    updates: int = 0  # that it has had since it was fitted
+    stamp: str = ""  # by which shards are known to belong together
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -102,7 +100,7 @@ class Fit:
         """Not after mean-field SVI, whose own probabilities are too rough for tables."""
         settings = self.settings  # an older file's guide is mean-field, and was tempered
         structured = settings.structured(self.posterior.system) and settings.kl_weight == 1
-        return bool(settings.refine) or structured
+        return self.posterior.sampled or structured
 
     @property
     def repeats(self) -> bool:
@@ -127,23 +125,22 @@ class Fit:
     def method(self, advise: bool = True) -> tuple[bool, str]:
         """Whether any full chains converged, and a sentence on how the model was fitted."""
         converged, sentence = self._first_fit(advise)
-        updates = self.curves.attrs.get("updates", 0)
-        since = f" It has had {updates} update{'s' * (updates > 1)} since."
-        return converged, sentence + since * bool(updates)
+        since = f" It has had {self.updates} update{'s' * (self.updates > 1)} since."
+        return converged, sentence + since * bool(self.updates)
 
     def _first_fit(self, advise: bool) -> tuple[bool, str]:
-        settings, verdict = self.settings, self.curves.attrs.get("gibbs")
-        if not settings.refine:
+        settings, verdict = self.settings, self.posterior.verdict
+        if not self.posterior.sampled:
             return True, "Fitted by SVI alone."
         chains = f"{settings.chains} full Gibbs chain{'s' * (settings.chains > 1)}"
         ran = f"Fitted by SVI and then {chains}"
         if verdict is None:  # a file of format version 1
             return True, f"{ran} of {settings.sweeps} sweeps."
-        kinds = ((kind, *counts) for kind, counts in verdict["passed"].items() if counts[1])
+        kinds = ((kind, *counts) for kind, counts in verdict.passed.items() if counts[1])
         passed = ", ".join(f"{count} of {watched} {kind}" for kind, count, watched in kinds)
-        if verdict["converged"]:
+        if verdict.converged:
             return True, f"{ran}, which converged in {settings.sweeps} sweeps: {passed} pass."
-        state = "predictions, but not everything, had" if verdict["predicts"] else "they had not"
+        state = "predictions, but not everything, had" if verdict.predicts else "they had not"
         advice = f" For longer chains, fit with `sweeps={4 * (settings.sweeps or 0)}`." * advise
         outcome = f"After {settings.sweeps} sweeps {state} converged: {passed} pass."
         return False, f"{ran}. {outcome}{advice}"

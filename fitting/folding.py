@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,7 @@ from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import check_responses, check_scale
 from bpfis.fitting.widening import widened
 from bpfis.inference import fold_in
-from bpfis.inference.addons.cold_items import with_cold_items
-from bpfis.inference.posterior import Posterior, Variational
+from bpfis.inference.posterior import Posterior
 from bpfis.model.sparse.design import Observations
 
 # A user with this many rows is refitted to them all only each time that they grow by this factor.
@@ -91,23 +91,19 @@ def with_data(
         design = old.design.with_users(len(encoding.users))
     design = assembly.with_groups(settings, encoding, design, every, old.design.owner)
     posterior = replace(old, model=old.model.on(tensorizer.with_rows(design, every)), rows=every)
-    if new_features and isinstance(posterior, Variational):
-        posterior = posterior.with_guide(with_cold_items(posterior.guide, old.item_counts))
+    if new_features:
+        posterior = posterior.with_cold_items(old.item_counts)
     return replace(fit, encoding=encoding, posterior=posterior), new
 
 
 def with_users(fit: Fit, users: Tensor) -> Posterior:
     """The posterior, with some sorted users fitted to their rows."""
-    posterior = fit.posterior
-    if not len(users):
-        return posterior
-    if posterior.model.sums_out:
-        return fold_in.by_steps(posterior, users)
-    if not isinstance(posterior, Variational):
-        return fold_in.by_gibbs(posterior, users)
-    rows = posterior.rows.take(posterior.rows.index_of(users)[1])
-    training = assembly.training_rows(fit.settings, rows, posterior.design.items)
-    return fold_in.by_svi(posterior, training, planning.steps_of(fit.settings))
+    return fold_in.refitted(fit.posterior, users, mean_field(fit))
+
+
+def mean_field(fit: Fit) -> fold_in.MeanField:
+    rows = partial(assembly.training_rows, fit.settings, items=fit.posterior.design.items)
+    return fold_in.MeanField(planning.steps_of(fit.settings), rows)
 
 
 def _merged(fit: Fit, new: Observations) -> tuple[Observations, Encoding]:

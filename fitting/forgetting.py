@@ -12,7 +12,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.redacting import holders, redacted
-from bpfis.inference.posterior import Draws, Posterior, Variational
+from bpfis.inference.posterior import Posterior, Variational
 from bpfis.inference.svi.preset import PaperGuide
 from bpfis.model.sparse.batch import CELLS, ORDER, PERSONAL
 from bpfis.model.sparse.design import Design, set_keys, set_members
@@ -105,16 +105,10 @@ class Renumbering:
             of = {name: sites.get(name.partition("/")[0]) for name in tables}
             return tables | {n: tables[n][found[site.space][1]] for n, site in of.items() if site}
 
-        if isinstance(old, Draws):
-            tables: dict[str, Any] = {"tables": rows(old.tables), "averages": rows(old.averages)}
-            new: Posterior = replace(old, keys=keys, **tables)
-        else:
-            assert isinstance(old, Variational)
-            guide = replace(old.fitted, keys=keys, tables=rows(old.fitted.tables))
-            if isinstance(guide, PaperGuide):
-                guide.pairs = pairs = deepcopy(guide.pairs)
-                pairs.embedding = torch.nn.Parameter(pairs.embedding.detach()[self.features])
-            new = replace(old, keys=keys, fitted=guide)
+        new = old.with_tables(keys, rows)
+        if isinstance(new, Variational) and isinstance(new.fitted, PaperGuide):
+            new.fitted.pairs = pairs = deepcopy(new.fitted.pairs)
+            pairs.embedding = torch.nn.Parameter(pairs.embedding.detach()[self.features])
         hypers = [dict(hyper) for hyper in old.hypers]
         for hyper in hypers:
             hyper["membership"] = hyper["membership"][self.users[: len(hyper["membership"])]]

@@ -16,7 +16,7 @@ from bpfis.inference.chains import DRAWS
 from bpfis.inference.structured.users import SIZE
 from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan
-from bpfis.model.slabs import Shared, Slab
+from bpfis.model.slabs import OwnEmbedding, Slab
 from bpfis.model.sparse.batch import SETS
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import spaced, sums_by
@@ -54,7 +54,7 @@ def resolved(
         defaults["likelihood"] = "ordinal"
     settings = _filled(asked, defaults)
     if not plain and isinstance(settings.slab, Slab) and settings.personal:
-        settings = replace(settings, slab=Shared(settings.slab))
+        settings = replace(settings, slab=OwnEmbedding(settings.slab))
     if not settings.personal and settings.slab != "attendance":  # they learn it unless it is given
         settings = _filled(settings, {"pi1": PI1})
     system = system_for(settings, interaction)

@@ -88,9 +88,7 @@ def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None
     except Diverged:
         discard(checkpoint)  # it would stand in the way of other settings
         raise
-    if team.sharded:
-        fit.curves.attrs["fit"] = identity  # by which shards are known to belong together
-    return fit
+    return replace(fit, stamp=identity) if team.sharded else fit
 
 
 def _team(settings: Settings, partitioned: bool) -> Team:

@@ -156,15 +156,14 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     )
     of_svi = trainer.state() if job.checkpoint else {}
     del trainer  # chains on large data need the room
-    logs = []
     if settings.refine:
         chains = FullChains(posterior, settings.chains, settings.sweeps, job.traced)
         del posterior
         _refine(chains, job, of_svi, under("gibbs", saved))
         settings = replace(settings, sweeps=chains.done)
-        curves.attrs["gibbs"], ends = chains.verdict()._asdict(), chains.length.ends()
         posterior = draws = chains.posterior()
-        logs = chains.logs
+        posterior.starts.extend(starts)
+        ends = chains.length.ends()
         del chains
         if check is not None:
             places = range(len(ends))[:: -(-len(ends) // DRAWS)]
@@ -178,10 +177,8 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
     history = _history(posterior, job, tensorizer, slow) if settings.history else None
     encoding = job.data.encoding
     fit = Fit(asked, settings, job.interaction, encoding, tensorizer, posterior, history, curves)
-    fit.logs.extend(logs)
-    fit.starts.extend(starts)
     # Tables of selections flag their own cells, and warn when they are asked for.
-    if asked.sweeps or not settings.refine or curves.attrs["gibbs"]["predicts"]:
+    if asked.sweeps or posterior.verdict is None or posterior.verdict.predicts:
         job.say(fit.method(advise=False)[1])
     else:
         warnings.warn(fit.method()[1], stacklevel=6)

@@ -11,14 +11,13 @@ from bpfis.data.columns import folded
 from bpfis.data.encoding import Tables
 from bpfis.data.encoding.fields import Field
 from bpfis.data.errors import DataError
-from bpfis.fitting import assembly, folding, planning
+from bpfis.fitting import folding
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tables import fit_job
 from bpfis.fitting.training import Job
 from bpfis.inference import update
 from bpfis.inference.addons.profiles import Profiles
-from bpfis.inference.posterior import Draws, Variational
 from bpfis.ranking.tuning import refreshed
 
 GROWN = 1.5  # a user or an item whose rows grow by more than this factor is nearly new
@@ -49,7 +48,7 @@ def updated(
     counts = {role: fit.row_counts(role) for role in before}
     before = {role: pad(old, (0, len(counts[role]) - len(old))) for role, old in before.items()}
     share = 1 - int(before["user"].sum()) / len(posterior.rows)
-    if isinstance(posterior, Draws):
+    if posterior.sampled:
         # One sweep moves a user who has a few more rows, but not one who is new.
         posterior = folding.with_users(
             fit, (counts["user"] > GROWN * before["user"]).nonzero()[:, 0]
@@ -58,22 +57,14 @@ def updated(
         tensorizer = replace(tensorizer, profiles=Profiles.fit(posterior.rows, posterior.design))
         design = tensorizer.with_rows(posterior.design, posterior.rows)
         posterior = update.reprofiled(posterior, design)
-    curves = fit.curves.copy()
-    curves.attrs["updates"] = curves.attrs.get("updates", 0) + 1
-    assert settings.batch_size is not None
-    if isinstance(posterior, Variational) and settings.structured(posterior.system):
-        posterior = update.by_steps(posterior, settings.batch_size, share)
-    elif isinstance(posterior, Variational):
-        every = assembly.training_rows(settings, posterior.rows, posterior.design.items)
-        items = (counts["item"] > GROWN * before["item"]).nonzero()[:, 0]
-        plan = planning.steps_of(settings)
-        posterior = update.by_svi(posterior, every, users, items, plan, settings.batch_size, share)
-    else:
-        assert isinstance(posterior, Draws)
-        posterior, verdict = update.by_gibbs(posterior, settings.sweeps or 0, share)
-        curves.attrs["gibbs"] = verdict._asdict()
+    items = (counts["item"] > GROWN * before["item"]).nonzero()[:, 0]
+    mean_field = None if settings.structured(posterior.system) else folding.mean_field(fit)
+    growth, size = update.Growth(users, items, share), settings.batch_size
+    assert size is not None
+    posterior = update.onward(posterior, growth, size, settings.sweeps or 0, mean_field)
     history = fit.history and refreshed(fit.history.tuned, posterior)
-    return replace(fit, tensorizer=tensorizer, posterior=posterior, history=history, curves=curves)
+    fit = replace(fit, tensorizer=tensorizer, posterior=posterior, history=history)
+    return replace(fit, updates=fit.updates + 1)
 
 
 def _outgrown(fit: Fit) -> Encoded | None:

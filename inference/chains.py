@@ -12,7 +12,7 @@ from bpfis.inference.mcmc.chain import Chain
 from bpfis.inference.mcmc.kernels.noise import ClickWeights
 from bpfis.inference.mcmc.kernels.ordinal import Latent
 from bpfis.inference.mcmc.log import Log
-from bpfis.inference.mcmc.record import STRETCHES, Record, Verdict, posterior_of, verdict_of
+from bpfis.inference.mcmc.record import STRETCHES, Record, posterior_of, verdict_of
 from bpfis.inference.mcmc.samplers import of_everything
 from bpfis.inference.mcmc.state import Grouping, State
 from bpfis.inference.mcmc.target import Target
@@ -107,20 +107,19 @@ class FullChains:
             record.keep(chain, draws)
 
     def _lengthened(self) -> bool:
-        if self.done == self.most or self.verdict().precise:
+        if self.done == self.most or verdict_of(self.records).precise:
             return False
         self.length = self.length._replace(kept=2 * self.length.kept)
         for record in self.records:
             record.halve()
         return True
 
-    def verdict(self) -> Verdict:
-        return verdict_of(self.records)
-
     def posterior(self) -> Draws:
         """It empties the chains."""
         self.chains = []
-        return moved(posterior_of(self.records, self.rows, self.seed), self.device)
+        draws = moved(posterior_of(self.records, self.rows, self.seed), self.device)
+        draws.logs.extend(self.logs)
+        return draws
 
     def state(self) -> Values:
         state = {"done": torch.tensor([self.done, self.length.kept])}
@@ -144,7 +143,7 @@ class FullChains:
             record.restore(under("record", mine))
 
 
-def continued(old: Draws, warm_up: int, sweeps: int) -> tuple[Draws, Verdict]:
+def continued(old: Draws, warm_up: int, sweeps: int) -> Draws:
     """Every kept draw goes on for some sweeps, under a posterior that has changed a little.
 
     The draws stay as far apart as the whole fit made them, where running its chains on for the
@@ -175,5 +174,4 @@ def continued(old: Draws, warm_up: int, sweeps: int) -> tuple[Draws, Verdict]:
 
     with side_by_side(old.chains) as each:
         records = list(each(run, pairwise(range(0, old.members + 1, old.members // old.chains))))
-    verdict = verdict_of(records)
-    return moved(posterior_of(records, old.rows, old.seed), device), verdict
+    return moved(posterior_of(records, old.rows, old.seed), device)

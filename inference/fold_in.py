@@ -1,6 +1,8 @@
 """A posterior for users with new rows, with everything that users share held as it is."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +23,27 @@ ROWS_AT_ONCE, OFFERS_AT_ONCE = 4096, 2_000  # the second have hundreds of draws 
 SWEEPS_AMONG_OFFERS = 15
 
 
+class MeanField(NamedTuple):
+    """How a mean-field guide was fitted."""
+
+    plan: Plan
+    training_rows: Callable[[Observations], Observations]  # what it trains on, for some rows
+
+
+def refitted(posterior: Posterior, users: Tensor, mean_field: MeanField) -> Posterior:
+    """With some sorted users fitted to their rows, which are already in `posterior.rows`."""
+    if not len(users):
+        return posterior
+    if posterior.model.sums_out:
+        return by_steps(posterior, users)
+    if not isinstance(posterior, Variational):
+        return by_gibbs(posterior, users)
+    rows = posterior.rows.take(posterior.rows.index_of(users)[1])
+    return by_svi(posterior, mean_field.training_rows(rows), mean_field.plan)
+
+
 @torch.no_grad()
 def by_steps(posterior: Posterior, users: Tensor) -> Posterior:
-    """`users` are sorted, and their rows are already in `posterior.rows`."""
-
     def fitted(block: Tensor) -> tuple[dict[str, Tensor], Marginals]:
         alone = Alone(posterior, block)
         running = alone.averaged()

@@ -1,13 +1,15 @@
 """A finished fit's posterior: a guide after SVI, or draws after Gibbs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.svi.guide import Guide, Marginals, Places, places_of
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.likelihood import Uncertain
@@ -17,6 +19,18 @@ from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse, find, like, run_means, take
 from bpfis.model.system import System
 from bpfis.model.terms.scoring import Values
+
+if TYPE_CHECKING:
+    from bpfis.inference.mcmc.log import Log
+
+
+class Verdict(NamedTuple):
+    """How far full chains have converged."""
+
+    passed: dict[str, list[int]]  # by what was judged: how many have converged, and of how many
+    predicts: bool  # whether the predictions have
+    converged: bool  # and the selections too
+    precise: bool  # longer chains would gain little
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +43,12 @@ class Posterior(ABC):
     seed: int
     # What the fit said of selections, as columns under `ORDER/`. It holds for its "users".
     tallies: Values = field(default_factory=dict, kw_only=True)
+    # Of the chains that made it. A file of format version 1 has none.
+    verdict: Verdict | None = field(default=None, kw_only=True)
+    # For a study: the chains' sweeps, and the guide that they started from. They are not passed on
+    # to any posterior that follows from this one.
+    logs: list["Log"] = field(default_factory=list, init=False)
+    starts: list["Posterior"] = field(default_factory=list, init=False)
 
     @property
     @abstractmethod
@@ -48,6 +68,19 @@ class Posterior(ABC):
     @abstractmethod
     def states(self) -> list[Values]:
         """Each member's tensors, for saving."""
+
+    @abstractmethod
+    def with_tables(self, keys: Keys, change: Callable[[Values], Values]) -> Self:
+        """Over other keys, with each set of its sites' tables changed to suit them."""
+
+    @property
+    def sampled(self) -> bool:
+        """Whether it holds draws of chains, and not a guide."""
+        return False
+
+    def with_cold_items(self, counts: Tensor) -> Self:
+        """With the items that have no rows in `counts` placed by their present features."""
+        return self
 
     def untallied(self) -> Self:
         """Without any summary of selections that its fit kept."""
@@ -201,6 +234,13 @@ class Variational(Posterior):
     def with_guide(self, guide: Guide) -> Self:
         return replace(self, model=guide.model, keys=guide.keys, fitted=guide)
 
+    def with_tables(self, keys: Keys, change: Callable[[Values], Values]) -> Self:
+        guide = replace(self.fitted, keys=keys, tables=change(self.fitted.tables))
+        return replace(self, keys=keys, fitted=guide)
+
+    def with_cold_items(self, counts: Tensor) -> Self:
+        return self.with_guide(with_cold_items(self.guide, counts))
+
     @cached_property
     def stacked_hyper(self) -> Values:
         return _stacked([self.fitted.hyper])
@@ -268,6 +308,13 @@ class Draws(Posterior):
     @property
     def stacked_hyper(self) -> Values:
         return self.hyper
+
+    @property
+    def sampled(self) -> bool:
+        return True
+
+    def with_tables(self, keys: Keys, change: Callable[[Values], Values]) -> Self:
+        return replace(self, keys=keys, tables=change(self.tables), averages=change(self.averages))
 
     @cached_property
     def averaged(self) -> Posterior:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -31,6 +31,16 @@ WARM_UP = 20
 PRIOR_WIDTH = 8  # prior draws made at once
 
 Trace = dict[str, np.ndarray]  # each (chains, draws, values), in the model's units
+Source = Literal["logs", "gibbs", "steps", "guide"]
+
+
+def source_of(posterior: Posterior, logged: bool = False) -> Source:
+    """The best way to draw its users. Only if `logged` may that be its own chains' sweeps."""
+    if logged and posterior.logs:
+        return "logs"
+    if posterior.model.samples_users:
+        return "gibbs"
+    return "steps" if posterior.model.sums_out else "guide"
 
 
 class Tracer:
@@ -68,6 +78,13 @@ class Tracer:
         rows = self.batch.entries("pairs").take(self.points).T.lengths
         best = rows.argsort(descending=True, stable=True)[:MAX_PAIRS]
         return self.batch.keys["pairs"][best[rows[best] > 0]]
+
+    def from_posterior(self, source: Source, chains: int, draws: int, most: int) -> Trace:
+        if source == "logs":
+            return self.by_logs(self.posterior.logs)
+        if source == "gibbs":
+            return self.by_gibbs(chains, draws, most)
+        return self.by_steps(chains, draws) if source == "steps" else self.by_guide(draws)
 
     def by_gibbs(self, count: int, draws: int, most: int) -> Trace:
         """Each chain goes through up to `most` draws of the shared weights that no other has.

@@ -5,7 +5,7 @@
 
 import math
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from bpfis.inference import fold_in
 from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.chains import continued
-from bpfis.inference.mcmc.record import Verdict
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of
 from bpfis.inference.svi.blocks import Blocks
@@ -33,16 +32,31 @@ WORK = 0.35  # the sweeps that an update tallies, as a part of the fit's
 Some = TypeVar("Some", bound=Posterior)
 
 
+class Growth(NamedTuple):
+    """What the new rows come to."""
+
+    users: Tensor  # who have any
+    items: Tensor  # that are nearly new
+    share: float
+
+
+def onward(
+    old: Posterior, growth: Growth, size: int, sweeps: int, mean_field: fold_in.MeanField | None
+) -> Posterior:
+    """By the method that fitted it: in blocks of `size` rows, or by chains of so many `sweeps`."""
+    if isinstance(old, Draws):
+        return by_gibbs(old, sweeps, growth.share)
+    assert isinstance(old, Variational)
+    if mean_field is None:
+        return by_steps(old, size, growth.share)
+    return by_svi(old, mean_field.training_rows(old.rows), growth, mean_field.plan, size)
+
+
 def by_svi(
-    old: Variational,
-    rows: Observations,
-    users: Tensor,
-    items: Tensor,
-    plan: Plan,
-    size: int,
-    share: float,
+    old: Variational, rows: Observations, growth: Growth, plan: Plan, size: int
 ) -> Variational:
-    """`rows` are all that SVI trains on. `users` and `items` have far to go, and go first."""
+    """`rows` are all that SVI trains on. Users and items that have far to go, go first."""
+    users, items, share = growth
     plan = replace(plan, seed=plan.seed + len(rows), learn_priors=False, resumed=True)
     old, own = _with_everyone(old), replace(plan, epochs=OWN_EPOCHS, learning_rate=OWN_RATE)
     if len(users):
@@ -73,7 +87,7 @@ def by_steps(old: Variational, size: int, share: float) -> Variational:
     return fit.posterior()
 
 
-def by_gibbs(old: Draws, sweeps: int, share: float) -> tuple[Draws, Verdict]:
+def by_gibbs(old: Draws, sweeps: int, share: float) -> Draws:
     """`sweeps` is the length of each of the fit's chains."""
     each = max(math.ceil(WORK * sweeps * old.chains / old.members), 2)
     return continued(_with_everyone(old), 1 + math.floor(MORE_SWEEPS * share), each)

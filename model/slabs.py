@@ -58,7 +58,7 @@ class Slab(Value):
         return type(self).distribution is Slab.distribution and self.own is None
 
 
-class Shared(Slab):
+class OwnEmbedding(Slab):
     """The embedding slab, with a prior of your own on features' weights. It prints as that."""
 
     personal = False

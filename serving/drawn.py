@@ -47,14 +47,14 @@ def from_draws(
     x: Tensor | None = None,
     features: Sequence[str] | None = None,
     chains: int = 1,
-) -> "Drawn":
+) -> "OwnDraws":
     """`draws` are as `Predictive` returns them, with any `chains` one after another.
 
     For a copy of the default story, give the `programs` whose `cells` it took. For one of the
     literal model, give its `user` and `x`, and maybe the names of its `features`.
     """
     if programs is not None:
-        return Drawn(draws, _sparse(programs), programs.labels.spread, chains)
+        return OwnDraws(draws, _sparse(programs), programs.labels.spread, chains)
     if user is None or x is None:
         raise ValueError("from_draws needs the `programs` of a fit, or both `user=` and `x=`")
     names = np.array([f"x{n}" for n in range(x.shape[1])] if features is None else features, object)
@@ -62,7 +62,7 @@ def from_draws(
         raise ValueError(f"there are {len(names)} names for {x.shape[1]} features")
     gates = _site(draws, SITES[1]["selected"])
     users = int(user.max()) + 1 if gates is None else gates.shape[1] // len(names)
-    return Drawn(draws, _dense(user.cpu(), x.cpu(), users, names), 1.0, chains)
+    return OwnDraws(draws, _dense(user.cpu(), x.cpu(), users, names), 1.0, chains)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class _Layout:
     set_of: Tensor
 
 
-class Drawn:
+class OwnDraws:
     """It answers as a `Recommender` does, but from the draws alone."""
 
     def __init__(

@@ -78,7 +78,7 @@ class Programs:
         system, plate = self._posterior.system, Plates(self._batch.keys, {})
         member = torch.zeros(1, dtype=torch.long, device=self._posterior.design.device)
         with plate("shared"):
-            if self._posterior.members > 1:
+            if self._posterior.sampled:
                 alike = dist.Categorical(logits=member.new_zeros(self._posterior.members).float())
                 member = pyro.sample("draw", alike, infer={"is_auxiliary": True})
             for name in system.points:

@@ -155,7 +155,7 @@ def health(fit: Fit, warned: Iterable[str] = (), supported: bool = True) -> Heal
     else:
         share = f"{1 - selections.failed:.1%} of selections"
         note(True, f"{selections.who} agree on {share}; any others are starred.")
-    if settings.refine:
+    if fit.posterior.sampled:
         note(True, "The shared weights were sampled too, so their uncertainty is included.")
     elif settings.kl_weight != 1:
         note(

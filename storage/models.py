@@ -20,9 +20,9 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Draws, Posterior, Variational
+from bpfis.inference.posterior import Draws, Posterior, Variational, Verdict
 from bpfis.isolation import out_of_memory
-from bpfis.model.slabs import Shared
+from bpfis.model.slabs import OwnEmbedding
 from bpfis.model.sparse.design import Design, Observations
 from bpfis.model.sparse.matrix import Sparse
 from bpfis.ranking.ease import Ease
@@ -100,11 +100,14 @@ def save(fit: Fit, path: archive.Path) -> None:
         "whole": fit.whole,
         "history": asdict(history.tuned) if history else None,
         "curves": fit.curves.attrs,
+        "verdict": posterior.verdict and posterior.verdict._asdict(),
+        "updates": fit.updates,
+        "stamp": fit.stamp,
     }
     path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
     arrays |= {name: getattr(tensorizer, name) for name in FEATURES}
     arrays |= {name: x for name in OPTIONAL if (x := getattr(tensorizer, name)) is not None}
-    archive.write(path, "model", VERSION, meta, arrays, fit.curves.attrs.get("fit", ""))
+    archive.write(path, "model", VERSION, meta, arrays, fit.stamp)
 
 
 def _own(interaction: Any = None, likelihood: Any = None, slab: Any = None) -> dict[str, str]:
@@ -161,7 +164,7 @@ def _rebuilt(
 
     asked, settings = (Settings(**meta[name] | own) for name in ("asked", "settings"))
     if "slab" in own and not meta.get("personal"):  # as in every file before format version 4
-        settings = replace(settings, slab=Shared(own["slab"]))
+        settings = replace(settings, slab=OwnEmbedding(own["slab"]))
     encoding = Encoding.from_state(meta["encoding"], under("encoding", arrays))
     ids = meta["gated_ids"] and tuple(meta["gated_ids"])
     scales: dict[str, Any] = {name: tuple(meta.get(name, ())) for name in SCALES}
@@ -196,7 +199,8 @@ def _rebuilt(
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
-    posterior = replace(posterior, tallies=tensors("tallies"))
+    verdict = meta["verdict"] and Verdict(**meta["verdict"])
+    posterior = replace(posterior, tallies=tensors("tallies"), verdict=verdict)
     history = None
     if meta["history"] is not None:
         items = tensors("ease")["items"]
@@ -205,7 +209,8 @@ def _rebuilt(
     curves = pd.DataFrame(under("curves", arrays))
     curves.attrs = meta["curves"]
     parts = encoding, tensorizer, posterior, history, curves
-    return Fit(asked, settings, interaction, *parts, meta.get("whole", True))
+    records = {"whole": meta.get("whole", True), "updates": meta["updates"], "stamp": meta["stamp"]}
+    return Fit(asked, settings, interaction, *parts, **records)
 
 
 def _check_rows(design: Design, rows: Observations) -> None:

@@ -13,7 +13,8 @@ def upgraded(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Under implicit feedback it has two sets of rates, and keeps those that its tables used.
 
-    Its gates keep their probabilities, and so it keeps its scores.
+    Its gates keep their probabilities, and so it keeps its scores. Its records of convergence,
+    updates and shards are among its curves.
     """
     arrays = dict(old)
     if (rates := arrays.pop("sampled_rates", None)) is not None:
@@ -23,4 +24,13 @@ def upgraded(
         shift = (logit(torch.from_numpy(own)) - logit(torch.from_numpy(rates))).flatten().numpy()
         evidence = arrays["member0/table/gate"] + shift[arrays["keys/cells"] % len(shift)]
         arrays |= {"member0/gate/rate": rates, "member0/table/gate": evidence}
-    return meta, arrays
+    curves = dict(meta["curves"])
+    verdict = curves.pop("gibbs", None)
+    if verdict is not None:  # format version 2 did not ask for precision
+        verdict = {"precise": verdict["converged"]} | verdict
+    records = {
+        "verdict": verdict,
+        "updates": curves.pop("updates", 0),
+        "stamp": curves.pop("fit", ""),
+    }
+    return meta | records | {"curves": curves}, arrays

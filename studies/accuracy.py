@@ -52,7 +52,7 @@ def results(fit: Fit, material: Material) -> Results:
     if fit.tensorizer.sittings:
         untimed = replace(material.test, time=None)
         found["test"]["untimed_rmse"] = _of_responses(fit, untimed)["rmse"]
-    for start in fit.starts:
+    for start in fit.posterior.starts:
         found["guide"] = _of_guide(fit, start, material)
     if (settings := _everything_selected(fit)) is not None:
         dense = fit_job(settings, job_for(settings, material.data, fit.interaction))

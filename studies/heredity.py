@@ -3,7 +3,7 @@
 import torch
 
 from bpfis.fitting.fit import Fit
-from bpfis.inference.mcmc import by_parents
+from bpfis.inference import by_parents
 from bpfis.model.heredity import HEREDITIES, Heredity
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion

@@ -126,8 +126,8 @@ def _write(
     warned = list(found.warned)
     with noting_warnings(warned):
         users = fit.known(found.users) if found.users else fit.posterior.rows.user.unique()[:3]
-        chains = max(fit.settings.chains, 2) if fit.settings.refine else 4
-        export = inference_data(fit.posterior, fit.labels, users, chains, found.draws, fit.logs)
+        chains = max(fit.settings.chains, 2) if fit.posterior.sampled else 4
+        export = inference_data(fit.posterior, fit.labels, users, chains, found.draws, logged=True)
         write_netcdf(export, file("posterior.nc"))
         # Only the first prior's chains were logged. These are all made alike, for `az.compare`.
         for name, one in found.comparison.models.items() if found.comparison else ():

@@ -19,6 +19,7 @@ from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_job, job_for
+from bpfis.inference.traces import source_of
 from bpfis.model.terms.networks import Interaction
 from bpfis.planted import Planted
 from bpfis.serving.reporting import report_data, sample_of_users
@@ -156,7 +157,7 @@ def conduct(
         users, features = showcase.choose(fit, wishes.users, wishes.features, checks)
     report = replace(report, opening=(users, features))
     figures = _drawn(fits, material, report, wishes)
-    draws = wishes.draws or (DRAWS if fit.posterior.model.samples_users else GUIDE_DRAWS)
+    draws = wishes.draws or (DRAWS if source_of(fit.posterior) == "gibbs" else GUIDE_DRAWS)
     return Findings(fit, comparison, checks, metrics, lines, report, figures, users, draws, warned)
 
 

@@ -1,4 +1,4 @@
-"""Imports point one way: api → analysis → inference → model. data stands alone."""
+"""Imports point one way, from the command line down to the model and the data."""
 
 import ast
 import re
@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {
-    "model": set(),
-    "inference": {"model"},
-    "analysis": {"inference", "model", "data"},
-    "data": set(),
-}
+FOLDERS = ["api", "studies", "storage", "serving", "fitting", "analysis", "ranking", "inference"]
+FOLDERS += ["model", "data"]
+# Each part of the package may import those after it, and data is for those that hold tables.
+LAYERS = ["cli", "running", "recommender", "studies", "planted", "storage", "serving", "fitting"]
+LAYERS += ["analysis", "isolation", "settings", "data", "ranking", "inference", "model"]
 
 
 def imports(folder):
     """Each (file, dotted name) that a folder imports, inside functions too."""
-    paths = sorted((ROOT / folder).rglob("*.py"))
+    paths = sorted((ROOT / folder).rglob("*.py")) if folder in FOLDERS else []
+    paths = paths or sorted([*ROOT.glob(f"api/{folder}.py"), *ROOT.glob(f"api/{folder}/*.py")])
     assert paths
     for path in paths:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -29,18 +29,24 @@ def imports(folder):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-def layer(name):
-    part = name.partition(".")[2].partition(".")[0]
-    return part if part in MAY_IMPORT else "api"
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    allowed = ["data"] if layer == "data" else LAYERS[LAYERS.index(layer) :]
+    ours = [(file, name.split(".")) for file, name in imports(layer) if name.startswith("bpfis.")]
+    assert not [(file, parts) for file, parts in ours if parts[1] not in allowed]
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_one_way(folder):
-    ours = [(file, name) for file, name in imports(folder) if name.partition(".")[0] == "bpfis"]
-    assert not [pair for pair in ours if layer(pair[1]) not in {folder, *MAY_IMPORT[folder]}]
+def test_every_part_has_a_layer():
+    parts = {path.stem for path in (ROOT / "api").iterdir() if path.stem[0] != "_"} - {"py"}
+    assert parts | set(FOLDERS[1:]) == set(LAYERS)
 
 
-@pytest.mark.parametrize("folder", ["model", "inference"])
+@pytest.mark.parametrize("folder", [name for name in FOLDERS if name != "inference"])
+def test_only_inference_knows_a_sampler(folder):
+    assert not [pair for pair in imports(folder) if pair[1].startswith("bpfis.inference.mcmc")]
+
+
+@pytest.mark.parametrize("folder", ["model", "inference", "ranking"])
 def test_the_mathematics_knows_only_tensors(folder):
     tables = {"pandas", "pyarrow", "xarray", "arviz", "matplotlib"}
     assert not [pair for pair in imports(folder) if pair[1].partition(".")[0] in tables]
@@ -48,7 +54,7 @@ def test_the_mathematics_knows_only_tensors(folder):
 
 def test_no_module_imports_one_that_imports_it():
     graph = {}
-    for folder in ("api", *MAY_IMPORT):
+    for folder in FOLDERS:
         for path in (ROOT / folder).rglob("*.py"):
             parts = path.relative_to(ROOT).with_suffix("").parts
             name = ".".join(("bpfis", *parts[folder == "api" :])).removesuffix(".__init__")
@@ -63,7 +69,7 @@ def test_no_module_imports_one_that_imports_it():
 
 
 def test_only_the_recommender_reaches_into_itself():
-    folders = ("api", "analysis", "benchmarks", "examples")
+    folders = (*FOLDERS, "benchmarks", "examples")
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     reaching = [
         path.name for path in paths if re.search(r"\._fit(ted)?\b", path.read_text("utf-8"))
@@ -73,14 +79,14 @@ def test_only_the_recommender_reaches_into_itself():
 
 def test_packages_only_name_things():
     """But for the top one, which loads its names lazily."""
-    for folder in ("api", *MAY_IMPORT):
+    for folder in FOLDERS:
         for path in set((ROOT / folder).rglob("__init__.py")) - {ROOT / "api/__init__.py"}:
             body = ast.parse(path.read_text("utf-8")).body
             assert not [x for x in body if isinstance(x, ast.FunctionDef | ast.ClassDef)], path
 
 
 def test_no_two_classes_have_one_name():
-    paths = [path for folder in ("api", *MAY_IMPORT) for path in (ROOT / folder).rglob("*.py")]
+    paths = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
     names = [
         x for path in paths for x in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.M)
     ]

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -16,10 +16,9 @@ from bpfis.analysis.tables.labels import Labels
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
 from bpfis.inference.columns import TOLERATED
-from bpfis.inference.mcmc.log import Log
 from bpfis.inference.nesting import under
 from bpfis.inference.posterior import Posterior
-from bpfis.inference.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer
+from bpfis.inference.traces import MAX_PAIRS, PRIOR_WIDTH, Tracer, source_of
 
 MAX_NUMBERS = 100_000_000  # four bytes each
 MAX_CHAINS, MIN_DRAWS = 32, 4
@@ -69,6 +68,7 @@ UNCONDITIONED = (
     "The Gibbs sampler does not cover this model, so these are independent draws from the "
     "variational guide, as one chain. R-hat and effective sample sizes say nothing about them."
 )
+ORIGINS = {"logs": JOINT, "gibbs": CONDITIONED, "steps": STRUCTURED, "guide": UNCONDITIONED}
 CHOICES = (
     "Each row is one choice, among the user's own items and a fixed sample of the others; the "
     "history's weights are left out. What is observed is the log of the item's number of choices."
@@ -85,44 +85,37 @@ def inference_data(
     users: Tensor,
     chains: int,
     draws: int,
-    logs: Sequence[Log] = (),
+    logged: bool = False,
 ) -> Any:
     """`users` are sorted codes. The prior is of rates and own variables, given the weights.
 
-    With `logs`, the chains are those of the fit.
+    With `logged`, the chains are those of the fit, if it logged them.
     """
     for name, value, low in (("chains", chains, 1), ("draws", draws, MIN_DRAWS)):
         if not isinstance(value, Integral) or value < low:
             raise ValueError(f"{name} is {value!r}; it must be a whole number, {low} or more")
     if chains > MAX_CHAINS:
         raise ValueError(f"chains is {chains}; it must be {MAX_CHAINS} or fewer")
-    gibbs, steps = posterior.model.samples_users, posterior.model.sums_out
-    most = _shared_draws(posterior, users, chains if gibbs or steps else 1, draws)
+    source = source_of(posterior, logged)
+    most = _shared_draws(posterior, users, 1 if source == "guide" else chains, draws)
     with torch.no_grad():
         tracer = Tracer(posterior, users)
-        if logs:
-            sampled, origin = tracer.by_logs(logs), JOINT
-        elif gibbs:
-            sampled, origin = tracer.by_gibbs(chains, draws, most), CONDITIONED
-        elif steps:
-            sampled, origin = tracer.by_steps(chains, draws), STRUCTURED
-        else:
-            sampled, origin = tracer.by_guide(draws), UNCONDITIONED
+        sampled = tracer.from_posterior(source, chains, draws, most)
         prior = tracer.from_prior(draws)
     groups = _groups(tracer, labels, sampled, prior)
     attrs = {
         "inference_library": "bpfis",
-        "sampler": "gibbs" if gibbs else "guide",
-        "conditioned_on": origin,
+        "sampler": "gibbs" if source in ("logs", "gibbs") else "guide",
+        "conditioned_on": ORIGINS[source],
         "likelihood": type(tracer.likelihood).__name__.lower(),
     } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
     attrs |= {"choices": AMONG_OFFERS} if tracer.likelihood.in_sets else {}
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
     # Shared variables repeat in new chains, and there the fit's own verdict stands for them.
-    judged = [OWN, SHARED] if logs else [OWN]
+    judged = [OWN, SHARED] if source == "logs" else [OWN]
     complaints = [disagreement(groups["posterior"], names) for names in judged]
-    for complaint in filter(None, complaints if gibbs or steps else [UNCONDITIONED]):
+    for complaint in filter(None, [UNCONDITIONED] if source == "guide" else complaints):
         warnings.warn(complaint, stacklevel=3)
     return container(groups, attrs)
 
@@ -188,7 +181,7 @@ def _shared_draws(posterior: Posterior, users: Tensor, chains: int, draws: int) 
         )
     # They are swept side by side, and after SVI each needs a warm-up.
     room = MAX_NUMBERS // (2 * scored * chains * (posterior.system.k + 1))
-    return max(min(room, SHARED_DRAWS if posterior.members > 1 else SHARED_DRAWS // 3), 1)
+    return max(min(room, SHARED_DRAWS if posterior.sampled else SHARED_DRAWS // 3), 1)
 
 
 def _groups(

@@ -54,7 +54,7 @@ class Selections:
     @property
     def sampled(self) -> bool:
         """Whether its probabilities come from Gibbs chains."""
-        return self.judged and (self.posterior.members > 1 or not self.posterior.model.sums_out)
+        return self.judged and (self.posterior.sampled or not self.posterior.model.sums_out)
 
     @property
     def who(self) -> str:
@@ -100,7 +100,7 @@ class Selections:
         if self.failed <= TOLERATED:
             return None
         advice = f"ask for `inclusion` with `sweeps={4 * (self.sweeps or summary.SWEEPS[1])}`"
-        if self.posterior.members > 1:
+        if self.posterior.sampled:
             advice = "fit with a larger `sweeps=`"
         return (
             f"{self.who} disagree on {self.failed:.0%} of selections, which are false in "

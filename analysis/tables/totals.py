@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from bpfis.inference.columns import INTERVAL_Z, Columns
-from bpfis.inference.posterior import Posterior, Variational
+from bpfis.inference.posterior import Posterior
 from bpfis.model.sparse.batch import CELLS, SETS, Batch, make_batch
 from bpfis.model.sparse.design import Observations, kinds_of
 from bpfis.model.sparse.matrix import Sparse, spaced, sums_by
@@ -71,7 +71,7 @@ class Totals:
     @property
     def by_guide(self) -> bool:
         """A guide's draws are given the gates, so they lack the doubt about who is on."""
-        return isinstance(self.posterior, Variational) and self.posterior.system.selects
+        return not self.posterior.sampled and self.posterior.system.selects
 
     def _between_users(self) -> np.ndarray | float:
         """(features,): the variance of the mean of users' tastes, where the draws lack it."""

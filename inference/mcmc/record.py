@@ -1,7 +1,6 @@
 """What is kept of full chains: a few plain draws, and the means of every sweep beside them."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -23,7 +22,7 @@ from bpfis.inference.mcmc.grouping import GROUPED, renumbering
 from bpfis.inference.mcmc.tally import Tally, converged, tables_of
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Draws
+from bpfis.inference.posterior import Draws, Verdict
 from bpfis.model.sparse.batch import CELLS, ORDER
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import run_means, spaced
@@ -100,13 +99,6 @@ class Record:
             self.draws.append(draw)
 
 
-class Verdict(NamedTuple):
-    passed: dict[str, list[int]]  # by what was judged: how many have converged, and of how many
-    predicts: bool  # whether the predictions have
-    converged: bool  # and the selections too
-    precise: bool  # longer chains would gain little
-
-
 def verdict_of(records: list[Record]) -> Verdict:
     """It judges the same means that predictions and tables give."""
     target, tallies = records[0].target, [x.tally for x in records if x.tally]
@@ -130,6 +122,7 @@ def verdict_of(records: list[Record]) -> Verdict:
 def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
     """It takes the records' draws away, since they can be large."""
     target, tallies = records[0].target, [x.tally for x in records if x.tally]
+    verdict = verdict_of(records)
     system, batch, means, found = target.system, target.batch, Values(), Values()
     for name in records[0].weights:
         each = [record.weights[name].stretches() for record in records]
@@ -149,7 +142,8 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
     del tallies
     draws = Draws.of(target.model, batch.keys, rows, seed, states, len(records))
     means = {} if system.likelihood.in_sets else means  # a choice is not linear in them
-    return replace(draws, averages={name: halved(x) for name, x in means.items()}, tallies=found)
+    averages = {name: halved(x) for name, x in means.items()}
+    return replace(draws, averages=averages, tallies=found, verdict=verdict)
 
 
 def _number_alike(records: list[Record], memberships: list[Average]) -> None:

@@ -68,7 +68,7 @@ def test_a_fit_s_logged_sweeps_export_the_posterior_that_its_tables_tally():
     data = reading.read(settings, world().train, world().items, None)
     fit = fit_job(settings, replace(job_for(settings, data), traced=120))
     users = fit.known([3, 1])
-    data = inference_data(fit.posterior, fit.labels, users, 2, 120, fit.logs)
+    data = inference_data(fit.posterior, fit.labels, users, 2, 120, logged=True)
     drawn, table = data.posterior, fit.selections().table(users, 1).set_index(["user", "feature"])
     assert (drawn.sizes["chain"], drawn.sizes["draw"]) == (2, 120)
     assert len(np.unique(drawn["population"][0, :, 0])) > full.DRAWS  # kept draws would repeat
