@@ -21,6 +21,7 @@ import pandas as pd
 import peers
 import sasrec
 from peers import Problem
+from tuning import best_of
 
 import bpfis
 from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
@@ -237,17 +238,14 @@ def run(task: Task, name: str, out: Path) -> None:
 
 def tune(task: Task, system: System, folder: Path) -> tuple[dict[str, Any], Any]:
     """The setting with the best validation RMSE or full NDCG@10, and its model if just fitted."""
-    if len(system.grid) == 1:
-        return system.grid[0], None
     path, seed = folder / "tuning.json", SEEDS[0]
-    tried = json.loads(path.read_text()) if path.exists() else {}
-    best, best_model, best_loss = system.grid[0], None, np.inf
-    for setting in system.grid:
-        if setting.get("user_features") and prepare(task, seed)[0].users is None:
-            continue
+    problem, tried = prepare(task, seed)[0], json.loads(path.read_text()) if path.exists() else {}
+    leader: dict[str, Any] = {"worth": -np.inf}
+
+    def worth(setting: dict[str, Any]) -> float:
         model = None
         if _key(setting) not in tried:
-            model = system.fit(prepare(task, seed)[0], seed, **setting)
+            model = system.fit(problem, seed, **setting)
             result = score(task, model, seed, "validation")
             tried[_key(setting)] = (
                 {"rmse": float(np.sqrt(np.mean(result["error"].to_numpy() ** 2)))}
@@ -257,10 +255,13 @@ def tune(task: Task, system: System, folder: Path) -> tuple[dict[str, Any], Any]
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(tried, indent=1))
         figures = tried[_key(setting)]
-        loss = figures["rmse"] if task.rated else -figures["full_ndcg@10"]
-        if loss < best_loss:
-            best, best_model, best_loss = setting, model, loss
-    return best, best_model
+        found = -figures["rmse"] if task.rated else figures["full_ndcg@10"]
+        if found > leader["worth"]:
+            leader.update(worth=found, model=model)
+        return found
+
+    grid = [x for x in system.grid if problem.users is not None or not x.get("user_features")]
+    return best_of(grid, worth), leader.get("model")
 
 
 def saved(task: Task, name: str, out: Path) -> list[pd.DataFrame]:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import peers
 from scipy import sparse
+from tuning import best_of
 
 import bpfis
 from bpfis.analysis.baselines import own_frequency
@@ -23,8 +24,6 @@ from bpfis.analysis.evaluation.occasions import rank_next_occasion
 from bpfis.analysis.evaluation.ranking import Scorer
 from bpfis.data import datasets
 from bpfis.data.splits import Split, next_occasion
-
-TUNING_USERS = 1000
 
 
 def _weighted(problem: peers.Problem, weight: Any) -> sparse.csr_matrix:
@@ -63,6 +62,7 @@ def tifu_knn(
     x = _weighted(problem, within**inside * between**group / baskets)
     products = (x @ x.T).toarray()
     distances = np.diag(products)[None] - 2 * products + np.diag(np.full(len(products), np.inf))
+    neighbours = min(neighbours, len(products) - 2)
     nearest = np.argpartition(distances, neighbours)[:, :neighbours]
     starts = np.arange(len(nearest) + 1) * neighbours
     means = sparse.csr_matrix(
@@ -78,7 +78,9 @@ PEERS = {
     "recent frequency": (recent_frequency, peers.grid(half_life=(5, 10, 20, 40, 80)), "full"),
     "TIFU-KNN": (
         tifu_knn,
-        peers.grid(within=(0.9, 1), between=(0.6, 0.8), neighbours=(300,), own=(0.2, 0.7)),
+        peers.grid(
+            within=(0.9, 1), between=(0.6, 0.8), neighbours=(100, 300), own=(0.2, 0.35, 0.5, 0.7)
+        ),
         "full",
     ),
     "EASE": (peers.ease, peers.grid(penalty=(400, 1600, 6400)), "new"),
@@ -101,11 +103,9 @@ def next_basket(data: datasets.Dataset, split: Split, seeds: list[int]) -> None:
     for name, (fit, grid, metric) in PEERS.items():
 
         def worth(setting: dict, fit: Any = fit, metric: str = metric) -> float:
-            return figures(
-                rank_next_occasion(fit(tuning, 0, **setting), inner, items, TUNING_USERS)
-            )[metric]
+            return figures(rank_next_occasion(fit(tuning, 0, **setting), inner, items))[metric]
 
-        best = max(grid, key=worth) if len(grid) > 1 else grid[0]
+        best = best_of(grid, worth)
         results[name] = [rank_next_occasion(fit(whole, 0, **best), split, items)] * len(seeds)
         print(name, best, figures(results[name][0]), flush=True)
     for seed in seeds:

@@ -57,6 +57,16 @@ def test_noise_adds_ten_distinct_tags(accuracy):
     assert {(row[0], len(set(row))) for row in tags} == {("real", 11)}
 
 
+@pytest.mark.parametrize(
+    ("values", "peak", "found"),
+    [((10, 30), 270, 270), ((10, 30), 1, 1), ((0.2, 0.5), 0.94, 0.941), ((0.9, 1), 2, 1)],
+)
+def test_tuning_goes_past_the_edge_of_a_grid(accuracy, values, peak, found):
+    grid = accuracy.peers.grid(x=values, flag=(False, True))
+    best = accuracy.best_of(grid, lambda one: one["flag"] - abs(np.log(one["x"] / peak)))
+    assert best == {"x": found, "flag": True}
+
+
 def test_a_run_tunes_once_and_resumes(accuracy, monkeypatch, tmp_path, capsys):
     fits = []
 

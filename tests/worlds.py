@@ -1,7 +1,7 @@
-"""One small planted world, told as ratings, as clicks and as implicit feedback."""
+"""One small planted world, told as ratings, as stars, as clicks and as implicit feedback."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar
 
@@ -27,6 +27,13 @@ class World:
 @cache
 def world(feedback="ratings"):
     """Each user likes or dislikes one of two features, and there is a taste that all share."""
+    if feedback == "stars":
+        told = world()
+        parts = {name: getattr(told, name) for name in ("train", "test", "newcomer")}
+        stars = {
+            n: x.assign(rating=(x["rating"] / 2 + 1.5).round().clip(1, 5)) for n, x in parts.items()
+        }
+        return replace(told, **stars)
     random = np.random.default_rng(0)
     users, items, names = 25, 80, np.array(["war", "love", "song", "dogs", "space"])
     has = random.random((items, len(names))) < 0.4

@@ -7,17 +7,19 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import Heavy, PerPair, Pooled, fit, world
+from worlds import QUICK, Heavy, PerPair, Pooled, fit, world
 
 import bpfis
 from bpfis.analysis.baselines import tuned_biases
 from bpfis.model.names import SYSTEMS as MODELS
+from bpfis.settings import Settings
 
+DEFAULTS = {"k": None, "epochs": None, "sweeps": None, "min_support": Settings.min_support}
 FEEDBACK = ("ratings", "clicks", "implicit")
 COIN_PAIRS = bpfis.Heredity(none="off", some="off", all="coin")
-# Each system meets one kind of feedback, and the default meets all three.
+# Each system meets one kind of feedback, and the real defaults meet every kind.
 CASES = [
-    *((feedback, {}) for feedback in FEEDBACK),
+    *((feedback, DEFAULTS) for feedback in (*FEEDBACK, "stars")),
     *((FEEDBACK[n % 3], {"model": name}) for n, name in enumerate(MODELS) if name != "bp-fm"),
     ("ratings", {"preset": "paper"}),
     ("ratings", {"heredity": "strong"}),
@@ -46,6 +48,7 @@ RARER_CASES = [
     ("clicks", {"interaction": PerPair}),
 ]
 EPOCHS = 15
+# But for the defaults, which test_main_job.py holds to their word, chains are short on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
 
 
@@ -59,6 +62,7 @@ class System:
 
     def fit(self, epochs):
         own = {"interaction": self.interaction(), "epochs": epochs}
+        own |= {"sweeps": QUICK["sweeps"]} if epochs == 1 and self.settings is DEFAULTS else {}
         return fit(self.feedback, **self.settings | own)
 
     @cached_property
@@ -79,6 +83,8 @@ class System:
 
 
 def _name(case):
+    if case[1] is DEFAULTS:
+        return case[0]
     parts = (f"{key}={getattr(v, '__name__', getattr(v, 'name', v))}" for key, v in case[1].items())
     return "-".join([case[0], *parts])
 
@@ -121,9 +127,13 @@ def test_its_answers_agree(system, user):
     assert len(model.recommend(user, 5, thompson=True, seed=0)) == 5
 
     predicted = model.predict(pd.DataFrame({"user": user, "item": model.items}))
-    assert (predicted["lower"] < predicted["upper"]).all()
+    width = predicted["upper"] - predicted["lower"]  # one level of stars can hold 90%
+    assert (width >= 0).all() and (width > 0).mean() > (
+        0.5 if system.feedback == "stars" else 0.999
+    )
     ends = predicted[["lower", "upper"]]
     middle = (np.log(ends / (1 - ends)) if system.feedback == "clicks" else ends).mean(axis=1)
+    middle = predicted["mean"] if system.feedback == "stars" else middle
     np.testing.assert_allclose(middle, scores, atol=1e-3)
 
     terms = model.explain(user, 0)
@@ -141,7 +151,7 @@ def test_its_selections_are_probabilities_that_explain_repeats(system):
     np.testing.assert_allclose(told[shared.index], shared, atol=1e-5)
     if system.settings.get("model") != "linear":
         assert len(model.pair_inclusion(3))
-        among = model.pair_inclusion(3, features=["war", "love", "dogs"])
+        among = model.pair_inclusion(3, features=["war", "love", "space"])
         assert len(among) == 3 and among["probability"].between(0, 1).all()
     assert model.membership(3)["probability"].sum() == pytest.approx(1, abs=1e-4)
     assert model.rates()["rate"].between(0, 1).all()
