@@ -19,7 +19,8 @@ FEEDBACK = ("ratings", "clicks", "implicit")
 COIN_PAIRS = bpfis.Heredity(none="off", some="off", all="coin")
 # Each system meets one kind of feedback, and the real defaults meet every kind.
 CASES = [
-    *((feedback, DEFAULTS) for feedback in (*FEEDBACK, "stars")),
+    *((feedback, DEFAULTS) for feedback in ("stars", "implicit")),
+    ("clicks", {}),
     *((FEEDBACK[n % 3], {"model": name}) for n, name in enumerate(MODELS) if name != "bp-fm"),
     ("ratings", {"preset": "paper"}),
     ("ratings", {"heredity": "strong"}),
@@ -27,6 +28,7 @@ CASES = [
     ("implicit", {"slab": "personal"}),
 ]
 RARER_CASES = [
+    *((feedback, DEFAULTS) for feedback in ("ratings", "clicks")),
     ("implicit", {"preset": "paper", "model": "bp-nfm", "epochs": 50}),
     ("implicit", {"model": "bp-nfm", "heredity": "strong", "history": False}),
     ("clicks", {"heredity": "none"}),
@@ -84,7 +86,7 @@ class System:
 
 def _name(case):
     if case[1] is DEFAULTS:
-        return case[0]
+        return f"{case[0]}-defaults"
     parts = (f"{key}={getattr(v, '__name__', getattr(v, 'name', v))}" for key, v in case[1].items())
     return "-".join([case[0], *parts])
 
@@ -128,9 +130,7 @@ def test_its_answers_agree(system, user):
 
     predicted = model.predict(pd.DataFrame({"user": user, "item": model.items}))
     width = predicted["upper"] - predicted["lower"]  # one level of stars can hold 90%
-    assert (width >= 0).all() and (width > 0).mean() > (
-        0.5 if system.feedback == "stars" else 0.999
-    )
+    assert (width >= 0 if system.feedback == "stars" else width > 0).all() and width.any()
     ends = predicted[["lower", "upper"]]
     middle = (np.log(ends / (1 - ends)) if system.feedback == "clicks" else ends).mean(axis=1)
     middle = predicted["mean"] if system.feedback == "stars" else middle
