@@ -51,16 +51,6 @@ def pessimistic_ranks(scores: ArrayLike, rivals: ArrayLike) -> np.ndarray:
     return 1 + len(ordered) - beaten
 
 
-def hit_rate(ranks: ArrayLike, n: int) -> float:
-    """HR@N: mean(rank <= n)."""
-    return float(np.mean(_aligned(ranks)[0] <= n))
-
-
-def arhr(ranks: ArrayLike, n: int) -> float:
-    """ARHR@N, the average reciprocal hit rank: mean(1 / rank if rank <= n, else 0)."""
-    return float(np.mean(reciprocal_ranks(ranks, n)))
-
-
 def reciprocal_ranks(ranks: ArrayLike, n: int) -> np.ndarray:
     """1 / rank where rank <= n, else 0."""
     (values,) = _aligned(ranks)

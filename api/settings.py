@@ -140,7 +140,7 @@ class Settings:
         PAIR_FLOOR, SELECTION, "the same, for a pair", SELECTS, FLOORS, PAIRS
     )
     learn_rates: Literal["overall", "feature"] | None = setting(
-        None, SELECTION, "learn pi1 and pi2 under Beta priors", SELECTS
+        None, SELECTION, "learn pi1 and pi2 in this way, not the slab's own", SELECTS
     )
     pairs: Literal["auto", "exact", "pooled"] = setting(
         "auto",

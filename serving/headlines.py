@@ -13,9 +13,9 @@ from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.grid import grid_amounts
 from bpfis.model.terms.scoring import Scope
+from bpfis.serving.attribution import Behind, behind, has_embeddings
 from bpfis.serving.chances import Scores, least_liked
 from bpfis.serving.occasions import habits_in_words
-from bpfis.serving.resemblance import has_embeddings, resembling
 
 ROWS_AT_ONCE = 2048
 RISING = 0.7  # the trend about doubles the item's chance
@@ -43,18 +43,17 @@ def _headlines(
     fit: Fit, scope: Scope | None, query: Tensor, user: Tensor, item: Tensor, order: str
 ) -> list[str]:
     named: list[list[str] | None] = [[] for _ in range(len(user))]
-    tastes, chooses = [""] * len(user), fit.likelihood.chooses
-    if scope is not None:
-        tastes = tastes if order == "choose" else _tastes(fit, scope, query, user, item)
-        if chooses or order in ("choose", "chance"):
-            named = _named(fit, scope, query, Observations.of(fit.posterior.design, user, item))
+    tastes, chooses, rising = [""] * len(user), fit.likelihood.chooses, [False] * len(user)
+    if scope is not None and order != "choose":
+        tastes = _tastes(fit, scope, query, user, item)
+    if scope is not None and (chooses or order in ("choose", "chance")):
+        embeddings = _embeddings(scope, query, item) if chooses and has_embeddings(fit) else None
+        found = behind(fit, Observations.of(fit.posterior.design, user, item), embeddings)
+        named, rising = _named(fit, user, found), (found.trend > RISING).tolist()
     verb = "chose" if chooses else "liked" if fit.whole else "rated"
     by_rating = fit.encoding.feedback.graded and order in ("score", "like")
     usual = "well rated by others" if by_rating else "popular with others"
     lines, counts = [], fit.row_counts("item")[item].tolist()
-    rising = [False] * len(user)
-    if fit.history and fit.history.tuned.trend and (chooses or order in ("choose", "chance")):
-        rising = (fit.history.trend(fit.posterior.rows, user, item) > RISING).tolist()
     for items, taste, rows, rises in zip(named, tastes, counts, rising, strict=True):
         parts = [f"{verb} {' and '.join(items)}"] if items else []
         parts += [f"favour {taste}"] * bool(taste)
@@ -69,27 +68,20 @@ def _headlines(
     return lines
 
 
-def _named(fit: Fit, scope: Scope, query: Tensor, rows: Observations) -> list[list[str] | None]:
+def _named(fit: Fit, user: Tensor, found: Behind) -> list[list[str] | None]:
     """The titles of the user's items that count most for each row; of ratings, only liked ones.
 
     None where the user's items count, but not those that they liked.
     """
-    parts: list[tuple[Tensor, ...]] = (
-        [fit.history.terms(rows, fit.posterior.rows)] if fit.history else []
-    )
-    if fit.likelihood.chooses and has_embeddings(fit):
-        parts.append(resembling(fit, rows.user, rows.item, _embeddings(scope, query, rows.item)))
-    amounts, total = [Counter[int]() for _ in range(len(rows))], [0.0] * len(rows)
-    for part in parts:
-        liked = _liked(fit, rows.user[part[0]], part[1])
-        for row, source, amount, cited in zip(*(x.tolist() for x in (*part, liked)), strict=True):
-            amounts[row][source] += amount * cited
-            total[row] += amount
-    least = [0.0] * len(rows)
-    if history := fit.choosing:  # popularity counts beside them
-        least = (LEAST_SHARE * history.of_items(history.share, rows.item)).tolist()
+    amounts = [Counter[int]() for _ in range(len(user))]
+    cited = found.amount * _liked(fit, user[found.row], found.item)
+    for row, item, amount in zip(
+        *(x.tolist() for x in (found.row, found.item, cited)), strict=True
+    ):
+        amounts[row][item] = amount
+    least = LEAST_SHARE * found.popularity * bool(fit.choosing)  # it counts beside the items
     named: list[list[str] | None] = []
-    for of_row, pull, floor in zip(amounts, total, least, strict=True):
+    for of_row, pull, floor in zip(amounts, found.total.tolist(), least.tolist(), strict=True):
         best = of_row.most_common(NAMED) if pull > floor else []
         titles = [fit.labels.titles[j] for j, x in best if x >= LEAST_SHARE * best[0][1]]
         named.append(None if best and of_row.total() <= LEAST_LIKED * pull else titles)

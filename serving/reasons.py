@@ -12,7 +12,7 @@ from bpfis.fitting.fit import Fit
 from bpfis.model.sparse.design import Observations
 from bpfis.ranking.history import History
 from bpfis.serving import chances
-from bpfis.serving.resemblance import resembling
+from bpfis.serving.attribution import behind
 
 HISTORY_TERMS = 5  # the fewest items to name
 
@@ -87,25 +87,15 @@ def _with_choices(
     fit: Fit, rows: Observations, terms: pd.DataFrame, embeddings: np.ndarray, most: float
 ) -> list[pd.DataFrame]:
     """`terms`, with what the history adds. The embeddings' part goes to the user's items too."""
-    past, history, joint = fit.posterior.rows, fit.history, terms["kind"] == "user × item"
-    own = torch.tensor(embeddings, device=fit.device)
-    parts = [resembling(fit, rows.user, rows.item, own)]
-    terms.loc[joint, "contribution"] -= (own - own.index_fill(0, parts[0][0], 0)).cpu().numpy()
-    parts += [history.terms(rows, past)] if history and history.tuned.strength else []
-    row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
-    size = len(fit.encoding.items)
-    keys, place = (row * size + item).unique(return_inverse=True)
-    amount = amount.new_zeros(len(keys)).index_add_(0, place, amount)
-    names = "chose " + fit.labels.titles[(keys % size).cpu().numpy()]
-    named = _frame("history", names, keys // size, contribution=amount)
+    found = behind(fit, rows, torch.tensor(embeddings, device=fit.device))
+    terms.loc[terms["kind"] == "user × item", "contribution"] -= found.of_embeddings.cpu().numpy()
+    names = "chose " + fit.labels.titles[found.item.cpu().numpy()]
+    named = _frame("history", names, found.row, contribution=found.amount)
     frames = [terms, *_largest(named, "contribution", "other choices", most)]
-    if history and history.tuned.trend:
-        trend = history.trend(past, rows.user, rows.item)
-        frames.append(_frame("trend", "recent popularity", contribution=trend))
-    if history and (crowd := history.crowded(past, rows.user, rows.item)).any():
-        (new,) = crowd.nonzero().T
-        frames.append(_frame("popularity", "popularity", new, contribution=crowd[new]))
-    return frames
+    if fit.history and fit.history.tuned.trend:
+        frames.append(_frame("trend", "recent popularity", contribution=found.trend))
+    (new,) = found.popularity.nonzero().T
+    return [*frames, _frame("popularity", "popularity", new, contribution=found.popularity[new])]
 
 
 def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
@@ -117,11 +107,10 @@ def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFra
         )
         logs = history.log_choose(past, users, items, fit.posterior.design.items)
         choose[part] = logs[item, user].exp()
-    row, item, amount = history.terms(rows, past)
-    pull = torch.zeros_like(choose).index_add_(0, row, amount).clamp_min(0)
-    share = history.of_items(history.share, rows.item)
-    unit, counts = choose / (share + pull), pull[row] > 0
-    row, item, amount = row[counts], item[counts], amount[counts]
+    found = behind(fit, rows)
+    pull, share = found.total.clamp_min(0), found.popularity
+    unit, counts = choose / (share + pull), pull[found.row] > 0
+    row, item, amount = found.row[counts], found.item[counts], found.amount[counts]
     names = "rated " + fit.labels.titles[item.cpu().numpy()]
     terms = _frame("history", names, row, choose=amount * unit[row])
     popular = _frame("popularity", "popularity", choose=share * unit)

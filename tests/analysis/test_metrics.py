@@ -17,8 +17,7 @@ def test_worked_examples():
     assert metrics.rmse([1, 5], [4, 1]) == approx(math.sqrt(12.5))
     assert math.isnan(metrics.rmse([1, math.nan], [1, 1]))
     ranks = [1, 3, 10, 11, math.nan]
-    assert metrics.hit_rate(ranks, 10) == 0.6
-    assert metrics.arhr(ranks, 10) == approx((1 + 1 / 3 + 1 / 10) / 5)
+    assert metrics.reciprocal_ranks(ranks, 10) == approx([1, 1 / 3, 1 / 10, 0, 0])
     assert metrics.ndcg(ranks, 10) == approx((1 + 1 / 2 + 1 / math.log2(11)) / 5)
 
 
@@ -82,7 +81,7 @@ def test_t_interval():
     ("attempt", "message"),
     [
         (lambda: metrics.rmse([[1], [2]], [1, 2]), r"shapes differ: \(2, 1\) and \(2,\)"),
-        (lambda: metrics.hit_rate([], 10), "no values"),
+        (lambda: metrics.ndcg([], 10), "no values"),
         (lambda: metrics.expected_calibration_error([1.2], [1]), "between 0 and 1"),
         (lambda: metrics.expected_calibration_error([1], [1], bins=0), "bins must be 1 or more"),
     ],

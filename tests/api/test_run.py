@@ -11,7 +11,7 @@ import xarray
 
 from bpfis.analysis.tables.inference_data import arviz
 from bpfis.cli import main
-from bpfis.cli.study import SYSTEMS
+from bpfis.studies.paper import SYSTEMS
 
 SCRIPT = Path(__file__).parents[2] / "run_svi.py"
 QUICK = ["--k", "4", "--epochs", "25", "--quiet"]
