@@ -160,7 +160,13 @@ class PooledLogit:
 
     def predict(self, frame: pd.DataFrame) -> np.ndarray:
         rows = self.encoding.pairs(frame)
-        return pd.Series(self.chances(rows), rows.line).loc[range(len(frame))].to_numpy()
+        return (
+            pd.Series(self.chances(rows), rows.line)
+            .groupby(level=0)
+            .sum()
+            .reindex(range(len(frame)), fill_value=0)
+            .to_numpy()
+        )
 
 
 def _offers(encoding: Encoding, rows: Rows) -> sparse.csr_array:

@@ -37,6 +37,11 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
 }
 
+# Words in the name of a column of prices.
+PRICES = frozenset(
+    {"price", "cost", "fare", "fee", "premium", "rent", "toll", "preis", "prix", "precio"}
+)
+
 NAME_THEM = "name the columns with `header=False, columns=`"
 NO_HEADER = f"the header is missing, so add one or {NAME_THEM}"
 NUMBER = re.compile(r"[-+$€£]?[\d.,]*\d%?")

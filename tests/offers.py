@@ -28,3 +28,34 @@ def survey(users=60, tasks=14, seed=0, none=None, items=0):
     nones = rows[place == 0].assign(alternative=4, brand="none", zoom=0, price=0)
     rows = pd.concat([rows, nones.assign(chosen=(picked == 3).astype(int))])
     return rows.sort_values(["respondent", "task", "alternative"], ignore_index=True)
+
+
+def conditional_logit(rows, columns, sets=("respondent", "task"), weight=None):
+    """A part-worth and its standard error for each number, and for each level against their mean.
+
+    With `weight`, the errors are those of a weighted sample of respondents.
+    """
+    blocks = [rows[[c]] if rows[c].dtype.kind in "if" else pd.get_dummies(rows[c]) for c in columns]
+    x, chosen = pd.concat(blocks, axis=1).astype(float), rows["chosen"].to_numpy(float)
+    which = rows.groupby(list(sets)).ngroup().to_numpy()
+    x -= x.groupby(which).transform("mean")
+    unit = np.array([x[block.columns].std().max() for block in blocks for _ in block])
+    x, worth = x / unit, np.zeros(x.shape[1])
+    counts = np.ones(len(rows)) if weight is None else rows[weight].to_numpy()
+    for _ in range(30):
+        raised = np.exp(x @ worth)
+        chance = (raised / raised.groupby(which).transform("sum")).to_numpy()
+        apart = (x - x.mul(chance, axis=0).groupby(which).transform("sum")).to_numpy()
+        spread = np.linalg.pinv(apart.T * (counts * chance) @ apart, 1e-9)
+        worth += spread @ ((counts * chosen) @ apart)
+    if weight is not None:
+        pulls = pd.DataFrame(apart.T * counts * chosen).T.groupby(rows[sets[0]].to_numpy()).sum()
+        spread = spread @ (pulls.T @ pulls).to_numpy() @ spread
+    return pd.DataFrame({"worth": worth / unit, "error": np.diag(spread) ** 0.5 / unit}, x.columns)
+
+
+def chosen_by(score, size=3, seed=0):
+    """For sets of `size` rows: 1 in the row that a logit on `score` picks, and 0 in the rest."""
+    score = np.reshape(np.asarray(score), (-1, size))
+    utility = score + np.random.default_rng(seed).gumbel(size=score.shape)
+    return (utility == utility.max(1, keepdims=True)).ravel().astype(int)

@@ -32,7 +32,7 @@ def evaluate_choices(
     if protocol == "cold-items":
         raise DataError("choice sets are held out whole, so the protocol cannot be cold-items")
     table = prepared(data, "interactions")
-    read = judge_offers(table, asked)
+    read = judge_offers(table, asked, features[0] is not None)
     frame, choice, chosen = numbered_sets(table, read)
     user, response = frame[read.roles["user"]].to_numpy(), read.roles["response"]
     sets = pd.DataFrame({"user": user, "item": choice, "timestamp": choice})

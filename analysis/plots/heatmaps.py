@@ -42,7 +42,7 @@ def inclusion_heatmap(
         down = [down[i] for i in _neighbours(profile)]
     if features is None:
         across = [across[i] for i in _neighbours(profile.T)]
-    table = inclusion.reindex(columns=ink.CELL_COLUMNS)
+    table = ink.with_steps(inclusion).reindex(columns=ink.CELL_COLUMNS)
     cells = Heatmap(*(as_matrix(inclusion, table[c], user=down, feature=across) for c in table))
 
     names, labels = [shorten(user, 18) for user in down], [shorten(name) for name in across]

@@ -129,7 +129,7 @@ def _checked(
 def _user_cells(
     inclusion: pd.DataFrame, pairs: pd.DataFrame, user: Any, features: list[Any]
 ) -> Heatmap:
-    own, paired = inclusion[inclusion["user"] == user], pairs[pairs["user"] == user]
+    own, paired = (ink.with_steps(x[x["user"] == user]) for x in (inclusion, pairs))
 
     def square(column: str) -> np.ndarray:
         values = paired.get(column, np.full(len(paired), np.nan))
@@ -164,7 +164,7 @@ def _panel(
         upper.text(j, i - 0.14, f"{shown[i, j]:.0%}", fontsize=6.5, **style)
         upper.text(j, i + 0.23, rows, fontsize=5.2 if len(rows) < 7 else 4.4, **style)
         style["color"] = ink.ink_on(dark_effects[i, j])
-        lower.text(j, i, _signed(effects[i, j]), fontsize=6.5, **style)
+        lower.text(j, i, _signed(effects[i, j], cells.step[i, j]), fontsize=6.5, **style)
     ink.star(upper, cells, dark)
     ink.star(lower, cells, dark_effects)
     for i, ax in product(range(len(shown)), (upper, lower)):
@@ -172,12 +172,14 @@ def _panel(
     return upper
 
 
-def _signed(effect: float) -> str:
-    """Four characters at most for everyday sizes: +.32, −1.4, +27."""
-    size = round(abs(effect), 2)
-    if size == 0:
+def _signed(effect: float, step: float) -> str:
+    """Four characters at most for everyday sizes: +.32, −1.4, +27. A small slope is −3e-6."""
+    if round(effect, 2) == 0:
         return ".00"
-    digits = f"{size:.2f}"[1:] if size < 1 else f"{size:.1f}" if size < 9.95 else _count(size)
+    size = abs(effect) / np.nan_to_num(step, nan=1)
+    digits = f"{size:.2f}"[1:] if size < 0.995 else f"{size:.1f}" if size < 9.95 else _count(size)
+    if step > 3 and size < 0.095:
+        digits = f"{size:.3f}"[1:] if size > 0.002 else f"{size:.0e}".replace("e-0", "e-")
     return ("+" if effect > 0 else "−") + digits
 
 

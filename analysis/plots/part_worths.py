@@ -27,6 +27,13 @@ def part_worth_chart(part_worths: pd.DataFrame, importance: pd.DataFrame) -> Fig
     for ax, rows, name in ((worth, table, "part_worth"), (counts, ranked, "importance")):
         ax.hlines(rows["y"], rows["lower"], rows["upper"], color=COLOURS[0], linewidth=1.5)
         ax.plot(rows[name], rows["y"], "o", color=COLOURS[0], markersize=3.5)
+    for y, value in zip(table["y"], table["part_worth"], strict=True):  # a slope can be tiny
+        where = {"xycoords": worth.get_yaxis_transform(), "ha": "right", "va": "center"}
+        worth.annotate(
+            f"{value:+#.3g}".replace("-", "−"), (0.99, y), fontsize=FONT, color=INK, **where
+        )
+    low, high = worth.get_xlim()
+    worth.set_xlim(low, high + 0.3 * (high - low))
     worth.axvline(0, color=INK, linewidth=0.6)
     bars = attended.barh(ranked["y"], ranked["attended"], 0.6, color=COLOURS[5])
     attended.bar_label(bars, fmt="{:.0%}", padding=2, fontsize=FONT, color=INK)

@@ -74,7 +74,14 @@ def ink_on(darkness: float) -> str:
     return "white" if darkness > 0.62 else INK
 
 
-CELL_COLUMNS = ["probability", "effect", "rows", "expected", "converged"]
+CELL_COLUMNS = ["probability", "effect", "rows", "expected", "converged", "step"]
+
+
+def with_steps(table: pd.DataFrame) -> pd.DataFrame:
+    """Colours are for a typical step of a number, so that features compare."""
+    return table.assign(
+        step=table.get("unit", np.nan) if table.attrs.get("in_own_units") else np.nan
+    )
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Heatmap:
     rows: np.ndarray
     expected: np.ndarray
     converged: np.ndarray
+    step: np.ndarray  # of a number whose `effect` is for one of its own units; or else NaN
 
     @property
     def evidence(self) -> np.ndarray:
@@ -113,7 +121,7 @@ class Heatmap:
     @property
     def weighted(self) -> np.ndarray:
         """What the user's own effect is expected to add: the effect, times its being on."""
-        return self.shown * self.effect
+        return self.shown * self.effect * np.nan_to_num(self.step, nan=1)
 
 
 class Sheet:

@@ -24,9 +24,10 @@ from bpfis.analysis.tables.choose import (
     evidence,
 )
 from bpfis.analysis.tables.explanation import KINDS
-from bpfis.analysis.tables.population import by_steps, discovered
+from bpfis.analysis.tables.population import IGNORES, by_steps, discovered
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
+from bpfis.data.tables.writing import significant
 
 # The most rows that the page holds. Together these keep MovieLens's report under 10 MB.
 MAX_PAIRS = 300_000
@@ -117,7 +118,9 @@ def _content(data: ReportData) -> dict[str, Any]:
     for level, _ in data.health:
         if level not in ("ok", "warning", "verdict"):
             raise DataError(f"a health entry is (level, sentence), and {level!r} is not a level")
-    data, priors = replace(data, inclusion=by_steps(data.inclusion)), data.priors or {}
+    # Whole numbers hold effects by steps. The page divides those of a choice study by their units.
+    data = replace(data, inclusion=by_steps(data.inclusion), pairs=by_steps(data.pairs))
+    priors = {label: [*map(by_steps, fit)] for label, fit in (data.priors or {}).items()}
     names = [data.inclusion["feature"], *(fit[0]["feature"] for fit in priors.values())]
     features = _index(list(dict.fromkeys(f for column in names for f in column.unique().tolist())))
     held = data.inclusion if len(features) else data.recommendations
@@ -179,9 +182,15 @@ def _content(data: ReportData) -> dict[str, Any]:
             "best": None if best is None else int(best),
         }
     if data.part_worths is not None and data.importance is not None:
+        units = (
+            data.inclusion.reindex(columns=["feature", "unit"]).groupby("feature")["unit"].first()
+        )
         content["offers"] = {
             "worths": _records(data.part_worths),
             "importance": _records(data.importance),
+            "price": data.part_worths.attrs.get("price"),
+            "units": units.reindex(features).fillna(1).tolist(),
+            "ignores": IGNORES,
         }
     if data.comparison is not None:
         content["comparison"] = _as_text(data.comparison) | {"verdict": data.priors_verdict}
@@ -307,7 +316,7 @@ def _index(labels: list[Any]) -> pd.Index:
 
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """Rows as JSON can hold them: NaN and infinities become null."""
-    return json.loads(frame.to_json(orient="records", double_precision=6))
+    return json.loads(significant(frame, 6).to_json(orient="records", double_precision=15))
 
 
 def _as_text(frame: pd.DataFrame) -> dict[str, Any]:

@@ -72,8 +72,20 @@ const note = (...text) => el("p", { class: "note" }, text);
 const segment = (share, kind = "") => el("i", { class: kind, style: `width:${100 * share}%` });
 const meter = (share) =>
   share != null && [el("span", { class: "meter" }, segment(share)), el("span", { class: "share" }, percent(share))];
-const effect = (value) => el("span", { class: value > 0 ? "up" : value < 0 ? "down" : "" }, signed(value));
-const interval = ({ lower, upper }) => lower != null && el("small", {}, `${signed(lower, 2)} to ${signed(upper, 2)}`);
+// Packed effects are by steps. A choice study shows a number's for one of its own units.
+const unitOf = (row) => codesOf(row).reduce((unit, code) => unit * (data.offers?.units[code] ?? 1), 1);
+const finer = (unit) => Math.max(Math.round(Math.log10(unit)), 0); // the decimals that a small slope needs
+const worth = (value, row, digits = 3) => (value == null ? "" : signed(value / unitOf(row), digits + finer(unitOf(row))));
+const effect = (value, row = {}) => el("span", { class: value > 0 ? "up" : value < 0 ? "down" : "" }, worth(value, row));
+const interval = (row) => row.lower != null && el("small", {}, `${worth(row.lower, row, 2)} to ${worth(row.upper, row, 2)}`);
+/** A row of the population's tables, which are by name and in units, as a packed one. */
+function packed({ feature: name }, value, lower, upper) {
+  const whole = data.features.indexOf(name);
+  const [feature, feature_a] = whole < 0 ? name.split(" × ").map((part) => data.features.indexOf(part)) : [whole];
+  const inSteps = (x) => x && x * unitOf({ feature, feature_a });
+  return { feature, feature_a, value: inSteps(value), lower: inSteps(lower), upper: inSteps(upper) };
+}
+const estimate = (row) => [effect(row.value, row), interval(row)];
 const listed = (words) => new Intl.ListFormat("en").format(words);
 // A region that may scroll sideways must take the focus, or a keyboard cannot scroll it.
 const scrolling = (label, child) =>
@@ -148,9 +160,9 @@ function selections(source, noun, first) {
     { head: noun, cell: (row) => nameOf(row) + star(row) },
     { head: data.offers ? "Attends" : "Selected", cell: (row) => percent(row.probability), minor: !!source.columns.total },
     source.columns.coin && { head: "Coin", cell: (row) => percent(row.coin), minor: true },
-    { head: data.offers ? "Worth if so" : "Own effect", cell: (row) => [effect(row.effect), interval(row)] },
-    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population) },
-    source.columns.total && { head: "Total", cell: (row) => effect(row.total) },
+    { head: data.offers ? "Worth if so" : "Own effect", cell: (row) => [effect(row.effect, row), interval(row)] },
+    source.columns.total && { head: "Everyone", cell: (row) => effect(row.population, row) },
+    source.columns.total && { head: "Total", cell: (row) => effect(row.total, row) },
     { head: "Rows", cell: (row) => count(row.rows) },
     source.columns.expected && { head: "Expected", cell: (row) => fixed(row.expected, 1), minor: true },
     { head: "Matters", cell: (row) => (support(row) ? meter(row.matters) : "no evidence") },
@@ -170,7 +182,13 @@ function discoveries() {
     .filter((row) => row.discovery).sort((a, b) => b.matters - a.matters);
   if (!found.length) return "No taste of this user's is sure enough to be a discovery.";
   const against = (row) => (row.contradicted ? ", but their held-out rows contradict it" : "");
-  return `Discoveries: ${listed(found.map((row) => `${nameOf(row)}${star(row)} (${signed(row.effect, 2)}${against(row)})`))}.`;
+  return `Discoveries: ${listed(found.map((row) => `${nameOf(row)}${star(row)} (${worth(row.effect, row, 2)}${against(row)})`))}.`;
+}
+
+function ignored() {
+  const rows = rowsOf(data.inclusion, state.user).filter((row) => row.probability < data.offers.ignores);
+  const attribute = (row) => data.offers.worths.find((one) => one.feature === nameOf(row)).attribute;
+  return rows.length && ` They most likely ignore ${listed([...new Set(rows.map(attribute))])}.`;
 }
 
 const PLAIN = {
@@ -236,7 +254,7 @@ function showUser(user) {
   fill("#user-name", `User ${data.users[state.user]}`);
   fill("#find output");
   remember();
-  fill("#found", data.features.length && discoveries());
+  fill("#found", data.features.length && discoveries(), data.offers && ignored());
   fill("#features", selections(data.inclusion, "Feature", 10));
   fill("#pairs", selections(data.pairs, "Pair", 8));
   fill("#triples", data.triples && selections(data.triples, "Triple", 5));
@@ -282,6 +300,7 @@ function finder(form, found) {
 // Users and priors side by side
 
 const weighted = (row) => row.probability * row.effect;
+const brief = (value, row) => (finer(unitOf(row)) > 1 ? (value / unitOf(row)).toExponential(0).replaceAll("-", "−") : worth(value, row, 2));
 
 /** A user's features and pairs among the compared features, by their place in the square. */
 function cellsOf({ inclusion, pairs }, user) {
@@ -305,7 +324,7 @@ function panel(fit, user, limit, context = "") {
         const why = !row && fit.pairs.omitted[user] ? "no evidence, or left out" : "no evidence";
         return el("td", { class: `none ${own}`, title: why }, el("span", { class: "spoken" }, why));
       }
-      const title = `${nameOf(row)}: selected ${percent(row.probability)}, effect when on ${signed(row.effect)}, rows ${rowsText(row)}`;
+      const title = `${nameOf(row)}: selected ${percent(row.probability)}, effect when on ${worth(row.effect, row)}, rows ${rowsText(row)}`;
       const thin = evidence(row) < data.enoughRows ? "thin" : "";
       return el("td", { class: `${own} ${thin}`.trim(), style: style(row), title }, content(row));
     };
@@ -319,7 +338,7 @@ function panel(fit, user, limit, context = "") {
     square("", name, (row) => shade(row.probability),
       (row) => [el("b", {}, percent(row.probability) + star(row)), " ", el("span", {}, rowsText(row))]),
     square("effects", `${name}: effects`, (row) => shade(0.5 + weighted(row) / limit / 2, DIVERGING),
-      (row) => (Math.abs(weighted(row)) < 0.005 ? "0.00" : signed(weighted(row), 2)) + star(row)),
+      (row) => (Math.abs(weighted(row)) < 0.005 ? "0.00" : brief(weighted(row), row)) + star(row)),
     !matters && state.features.length > 1 && note("No pair of these features matters to this user."));
 }
 
@@ -331,6 +350,7 @@ function key(fits, limit) {
   return [
     ["Selected: 0%", ramp(BLUES), `100%, over the ${rows}`],
     [`Own effect × probability: ${signed(-limit, 2)}`, ramp(DIVERGING), signed(limit, 2)],
+    ...(data.offers?.units.some((unit) => unit !== 1) ? [["A number's figure is for one of its units, and its colour for a typical step"]] : []),
     [swatch("own"), "a feature; the rest are pairs"],
     [swatch("thin", shade(0.8)), `under ${data.enoughRows} rows`],
     ["* not converged"],
@@ -418,7 +438,7 @@ function population(noun, order) {
   const columns = [
     { head: noun, cell: (row) => row.feature },
     { head: "Matters to", cell: (row) => TO[row.matters_to], text: true },
-    { head: "Everyone", cell: (row) => (row.population == null ? "—" : [effect(row.population), interval({ lower: row.population_lower, upper: row.population_upper })]) },
+    { head: "Everyone", cell: (row) => (row.population == null ? "—" : estimate(packed(row, row.population, row.population_lower, row.population_upper))) },
     { head: "Users", cell: (row) => count(row.users) },
     { head: "Differ", cell: (row) => (row.users ? [bar(row), count(differing(row))] : "—"), text: true },
   ];
@@ -426,7 +446,7 @@ function population(noun, order) {
   return rows.length && el("div", { id: `population-${order}` },
     el("h3", {}, `${noun}s`),
     el("dl", { class: "whom" },
-      line("To everyone", ["everyone", "both"], (row) => Math.abs(row.population), (row) => `${row.feature} (${signed(row.population, 2)})`),
+      line("To everyone", ["everyone", "both"], (row) => Math.abs(row.population), (row) => `${row.feature} (${worth(packed(row, row.population).value, packed(row), 2)})`),
       line("To some", ["some", "both"], (row) => differing(row) / (row.users + 10), (row) => `${row.feature} (${count(differing(row))} of ${plural(row.users, "user")})`),
       line("To nobody", ["nobody"], users, (row) => row.feature),
       line("Unclear", ["unclear"], users, (row) => row.feature)),
@@ -434,7 +454,9 @@ function population(noun, order) {
 }
 
 /** For choice sets: the attributes by importance, and the worth of each of their levels. */
-function attributes({ worths, importance }) {
+function attributes({ worths, importance, price }) {
+  const sum = (value) => (value == null ? "no limit" : value.toLocaleString("en", { maximumSignificantDigits: 3 }).replace("-", "−"));
+  const paid = (row) => row.feature !== price && [sum(row.wtp), el("small", {}, `${sum(row.wtp_lower)} to ${sum(row.wtp_upper)}`)];
   const share = (row) => [percent(row.importance), el("small", {}, `${percent(row.lower)} to ${percent(row.upper)}`)];
   return el("div", { id: "population-1" },
     el("h3", {}, "Attributes"),
@@ -444,11 +466,12 @@ function attributes({ worths, importance }) {
       { head: "Importance", cell: share },
     ], [...importance].sort((a, b) => b.importance - a.importance)),
     el("h3", {}, "Part-worths"),
-    longTable(24, "Part-worths", [
+    longTable(24, "Part-worths", present([
       { head: "Feature", cell: (row) => row.feature },
       { head: "Attribute", cell: (row) => row.attribute, text: true },
-      { head: "Mean worth", cell: (row) => [effect(row.part_worth), interval(row)] },
-    ], worths));
+      { head: "Mean worth", cell: (row) => estimate(packed(row, row.part_worth, row.lower, row.upper)) },
+      price && { head: `Willingness to pay, in units of ${price}`, cell: paid },
+    ]), worths));
 }
 
 function showGroups() {

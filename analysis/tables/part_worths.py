@@ -42,6 +42,14 @@ class PartWorths:
         """(users, features, draws), for sorted users."""
         return torch.cat([self._of(part)[0] for part in self._split(users)])
 
+    def weights(self, users: Tensor) -> Tensor:
+        """(users,): their sampling weights, as shares."""
+        rows = self.posterior.rows
+        weight = torch.ones(self.posterior.design.users, device=users.device)
+        if rows.weight is not None:
+            weight.fill_(float(rows.weight.median()))[rows.user] = rows.weight.float()
+        return weight[users] / weight[users].sum()
+
     def averaged(self, of_panel: Tensor) -> Tensor:
         """(users, ..., draws) -> (..., draws): the population's mean.
 
@@ -49,6 +57,7 @@ class PartWorths:
         """
         rng = generator_for(of_panel.device, self.posterior.seed, 2**34)
         weights = -uniform(of_panel.new_empty(len(of_panel), len(self.draws)), rng).neg().log1p()
+        weights = weights * self.weights(self.panel)[:, None]
         return torch.einsum("u...d,ud->...d", of_panel, weights / weights.sum(0))
 
     @cached_property
@@ -61,9 +70,8 @@ class PartWorths:
         return self.averaged(self.of_panel)
 
     def columns(self, users: Tensor, tables: dict[int, Columns]) -> Columns:
-        """As `Totals.columns`. "None" is always on, so it is never a discovery."""
-        found = {"matters": tables[1]["matters"].view(len(users), -1).clone()}
-        found["matters"][:, self.attributes.none : self.attributes.none + 1] = 0
+        """As `Totals.columns`."""
+        found = {}
         own = [(x.mean(-1), *interval(x)) for x in map(self.of, self._split(users))]
         shared = self.population.mean(-1), *interval(self.population)
         for end, mine, everyones in zip(
@@ -79,11 +87,13 @@ class PartWorths:
         wanted = self.panel.new_tensor(keys)
         total = torch.zeros(len(keys), len(self.draws), device=wanted.device)
         count = torch.zeros(len(keys), device=wanted.device)
+        size, shares = self.posterior.design.features**2, self.weights(self.panel)
         for part in self._split(self.panel):
-            _, sets, weights = self._of(part)
-            place, known = find(wanted, sets)
-            total.index_add_(0, place[known], weights[known])
-            count += place[known].bincount(minlength=len(keys))
+            _, cells, weights = self._of(part)
+            place, known = find(wanted, cells % size)
+            share = shares[torch.searchsorted(self.panel, cells[known] // size)]
+            total.index_add_(0, place[known], share[:, None] * weights[known])
+            count.index_add_(0, place[known], share)
         mean = (total / count[:, None]).double().cpu()
         return mean.mean(1).numpy(), mean.std(1).numpy()
 
@@ -94,7 +104,7 @@ class PartWorths:
 
     @torch.no_grad()
     def _of(self, users: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The part-worths; and for each pair that these users met, its key and its weights."""
+        """The part-worths; and for each pair that these users met, its cell and its weights."""
         posterior, system, size = self.posterior, self.posterior.system, len(self.attributes.usual)
         rows = posterior.rows.take(posterior.rows.index_of(users)[1])
         batch = make_batch(posterior.design, rows, system.orders, users)
@@ -111,7 +121,7 @@ class PartWorths:
             torch.zeros(0, len(self.draws)).to(users.device),
         )
         if system.orders:
-            sets, of_pairs = batch.keys["pair_cells"] % size**2, weights(2)
+            sets, of_pairs = batch.keys["pair_cells"], weights(2)
             others = set_members(sets, size, 2).flip(0)
             for parent, other in zip(batch.parents(2), others, strict=True):
                 worths = worths.index_add(0, parent, of_pairs * self.attributes.usual[other, None])

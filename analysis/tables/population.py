@@ -7,12 +7,13 @@ import pandas as pd
 from scipy import special
 
 from bpfis.analysis.tables.choose import FEW_ROWS, evidence
-from bpfis.analysis.tables.selections import FDR, NAMES, discoveries
+from bpfis.analysis.tables.selections import FDR, NAMES, discoveries, per_unit
 from bpfis.inference.columns import INTERVAL_Z
 
 # "Nobody" needs this many users with `FEW_ROWS` of evidence, or half of all users; and "everyone"
 # as many with any.
 ENOUGH_USERS = 10
+IGNORES = 0.25  # a respondent is said to ignore an attribute below this probability of attending
 SHARED = ["population", "population_lower", "population_upper"]
 
 
@@ -24,8 +25,7 @@ def name_of(table: pd.DataFrame) -> pd.Series:
 
 def by_steps(table: pd.DataFrame) -> pd.DataFrame:
     """With a number's effects all for one typical step of it, so that features compare."""
-    totals = table.filter(regex="^(population|total)")
-    return table.assign(**totals.mul(table.get("unit", 1), axis=0))
+    return table.assign(**table[per_unit(table)].mul(table.get("unit", 1), axis=0))
 
 
 def discovered(table: pd.DataFrame) -> np.ndarray:
@@ -75,4 +75,6 @@ def matters_to(table: pd.DataFrame, epsilon: float) -> pd.DataFrame:
     found.insert(0, "matters_to", np.select(list(cases.values()), list(cases), "unclear"))
     differing = (found["above"] + found["below"]) / (found["users"] + ENOUGH_USERS)
     worth = size * shared / epsilon + 10 * differing * personal
+    if table.attrs.get("in_own_units") and "unit" in table:
+        found[SHARED] = found[SHARED].div(table["unit"].groupby(name).first()[found.index], axis=0)
     return found.iloc[np.lexsort((-found["users"], -worth))].reset_index()

@@ -153,10 +153,15 @@ class Selections:
             column = columns[name].cpu().numpy()
             frame[name] = column if name in ("rows", "converged") else column.astype(float)
         frame[frame.columns.intersection(IN_UNITS)] *= self.labels.spread
-        if order == 1 and self.labels.units is not None:
-            frame["unit"] = self.labels.units[(keys % size).cpu().numpy()]
-            frame[TOTALS] = frame[TOTALS].div(frame["unit"], axis=0)
         frame.attrs = {"source": "gibbs" if self.sampled else "guide", "epsilon": self.epsilon}
+        if attributes := self.posterior.design.attributes:
+            # A gate covers a whole column, so it is on for a level that is worth nothing too.
+            frame["matters"] *= frame["sign"]
+            always_on = self.labels.features[attributes.none : attributes.none + 1].tolist()
+            frame.attrs |= {"in_own_units": True, "always_on": always_on}
+        if (order == 1 or attributes) and self.labels.units is not None:
+            frame["unit"] = self.labels.units[set_members(keys, size, order).cpu().numpy()].prod(0)
+            frame[per_unit(frame)] = frame[per_unit(frame)].div(frame["unit"], axis=0)
         return frame
 
     def _among(
@@ -208,7 +213,8 @@ class Selections:
             own = (table["probability"] * (table["effect"] ** 2 + sd**2)).groupby(place.ravel())
             error = np.sqrt(error**2 + (own.transform("mean") / own.transform("size")).to_numpy())
         ends = {"population_lower": -INTERVAL_Z * error, "population_upper": INTERVAL_Z * error}
-        return table.assign(population=mean, **{name: mean + x for name, x in ends.items()})
+        ends = {"population": 0, **ends}
+        return table.assign(**{n: (mean + x) / table.get("unit", 1) for n, x in ends.items()})
 
     def membership(self, users: Tensor) -> np.ndarray:
         """(users, groups), for sorted users."""
@@ -222,6 +228,13 @@ class Selections:
         return torch.cat(parts)[place].double().cpu().numpy()
 
 
+def per_unit(table: pd.DataFrame) -> list[str]:
+    """The columns in which a number's figures are for one of its own units, not for a step."""
+    return [
+        name for name in (IN_UNITS if table.attrs.get("in_own_units") else TOTALS) if name in table
+    ]
+
+
 def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """The largest set of rows whose expected share of false claims is at most `fdr`.
 
@@ -233,6 +246,8 @@ def discoveries(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     if not 0 < fdr < 1:
         raise ValueError(f"fdr is {fdr!r}; it must be above 0 and below 1")
     evidence = table["rows"] + table.get("expected", 0)
+    if always_on := table.attrs.get("always_on"):  # the option of none, which nobody can ignore
+        evidence = evidence.mask(table.filter(["feature"]).isin(always_on).any(axis=1), 0)
     ranked = table[evidence >= 0.5].sort_values("matters", ascending=False, kind="stable")
     rate = (1 - ranked["matters"]).cumsum() / np.arange(1, len(ranked) + 1)
     rate = np.maximum(rate, (1 - ranked["matters"]) / MOST_DOUBT)

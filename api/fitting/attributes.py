@@ -10,6 +10,8 @@ from bpfis.data.errors import DataError
 from bpfis.model.sparse.attributes import Attributes
 from bpfis.settings import Settings
 
+RARE = 0.05  # of an even share of the offers
+
 
 def chosen(encoding: Encoding, rows: Rows, settings: Settings) -> tuple[np.ndarray, ...]:
     """The codes of the features to gate, and of those to leave out; and the mean of each gated one.
@@ -49,7 +51,9 @@ def of(
     # Only where every offer has one of the column's levels does a shift of them all cancel.
     whole = np.array([encoding.fields[x].kind == "categorical" for x in field], bool)
     whole &= np.isclose(same @ usual, 1, atol=1e-5) & (same.sum(1) > 1)
-    centring = np.eye(len(gated)) - same * (whole / same.sum(1))
+    # The worth of a level that was hardly offered, such as a mistyped one, is unknown.
+    counted = same * (encoding.has_items | (usual * same.sum(1) >= RARE))
+    centring = np.eye(len(gated)) - counted * (whole / counted.sum(1).clip(1))[:, None]
     leader = pd.Series(np.arange(len(gated))).groupby(field).transform("min").to_numpy()
     tables = (torch.tensor(x, dtype=torch.float32, device=device) for x in (centring, usual))
     none = len(gated) - 1 if encoding.rules.declinable else -1

@@ -74,7 +74,7 @@ def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None
         settings = replace(settings, k=0)
     for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
         warnings.warn(sentence, stacklevel=5)
-    if data.rows.weight is not None and not settings.history:
+    if data.rows.weight is not None and not (settings.history or data.encoding.feedback.in_sets):
         warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=5)
     job.say(data.encoding.columns.to_string(index=False))
     if settings.groups == "auto":

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from bpfis.analysis.tables.part_worths import PartWorths, interval
-from bpfis.data.columns import match_column
-from bpfis.data.errors import DataError
+from bpfis.data.columns import PRICES, folded, match_column, words_of
+from bpfis.data.errors import DataError, refuse
 from bpfis.data.tables.frames import Table, prepared
+from bpfis.fitting.attributes import RARE
 from bpfis.fitting.fit import Fit
 from bpfis.serving import offers
+
+STRAY = 0.01  # of a number's distances from its median, the share that are left out of its range
 
 
 def part_worths(fit: Fit, users: Any, price: str | None, level: float) -> pd.DataFrame:
@@ -36,9 +39,23 @@ def part_worths(fit: Fit, users: Any, price: str | None, level: float) -> pd.Dat
         paid[:, place] = torch.nan
         ends = dict(zip(("wtp_lower", "wtp_upper"), interval(paid, level), strict=True))
         columns |= {"wtp": paid.sort(-1).values[..., (paid.shape[-1] - 1) // 2]} | ends
-    return _table(
-        fit, codes, {"attribute": _attributes(fit), "feature": fit.labels.features}, columns
-    )
+    names = {"attribute": _attributes(fit), "feature": fit.labels.features}
+    table = _table(fit, codes, names, columns)
+    table.attrs["price"] = price
+    return table
+
+
+def has_attributes(fit: Fit) -> bool:
+    return fit.likelihood.in_sets and len(fit.tensorizer.gated) > fit.encoding.rules.declinable
+
+
+def usual_price(fit: Fit) -> str | None:
+    """The number that is called a price, or else the only one with a like name or a currency."""
+    gated = set(fit.labels.features)
+    numbers = [x for x in fit.encoding.fields if x.kind == "numeric" and x.column in gated]
+    found = [x.column for x in numbers if x.notation.free or PRICES & {*words_of(x.column)}]
+    found = [name for name in found if folded(name) == "price"] or found
+    return found[0] if len(found) == 1 else None
 
 
 def importance(fit: Fit, users: Any, level: float) -> pd.DataFrame:
@@ -72,18 +89,28 @@ def shares(fit: Fit, market: Table, users: Any, level: float) -> pd.DataFrame:
     frame = frame.drop(columns=[column for column in given if column is not None])
     anyone = {roles["user"]: fit.encoding.users[0], roles["set"]: 1}
     encoded = fit.encoding.pairs(frame.assign(**anyone))
+    assert encoded.line is not None
+    if fit.encoding.has_items:
+        strange = np.isin(np.arange(len(frame)), encoded.line[encoded.item < 0])
+        refuse(
+            frame, fit.encoding.column(frame, "item"), strange, "is {}, an item that is not known"
+        )
     one, each = fit.observations(encoded), torch.arange(len(codes), device=fit.device)
     rows = one.take(torch.arange(len(one), device=fit.device).repeat(len(codes)))
     whose = each.repeat_interleave(len(one))
     chances = torch.cat(list(offers.chances(fit, replace(rows, user=codes[whose], choice=whose))))
     chances = chances.float().view(len(codes), len(one), -1)
-    found = _summary("share", worths.averaged(chances) if users is None else chances.mean(0), level)
-    assert encoded.line is not None
+    mean = (
+        worths.averaged(chances)
+        if users is None
+        else torch.tensordot(worths.weights(codes), chances, 1)
+    )
+    found = _summary("share", mean, level)
     table = pd.DataFrame(
         {name: x.double().cpu().numpy() for name, x in found.items()}, encoded.line
     )
     shown = market if isinstance(market, pd.DataFrame) else frame
-    listed = table.loc[range(len(shown))].set_axis(shown.index)
+    listed = table.reindex(range(len(shown)), fill_value=0.0).set_axis(shown.index)
     listed = pd.concat([shown.drop(columns=list(found), errors="ignore"), listed], axis=1)
     return pd.concat([listed, table.loc[[-1]].set_axis(["none"])]) if -1 in table.index else listed
 
@@ -94,6 +121,10 @@ def _asked(fit: Fit, call: str, users: Any, level: float) -> tuple[PartWorths, T
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; it must be above 0 and below 1")
     fit.require_whole(call)
+    if call != "shares" and not has_attributes(fit):
+        raise DataError(
+            f"{call} needs attributes, and this log has only items; use scores or shares"
+        )
     worths = fit.selections().totals
     assert isinstance(worths, PartWorths)
     return worths, None if users is None else fit.known(users)
@@ -104,14 +135,28 @@ def _attributes(fit: Fit) -> np.ndarray:
 
 
 def _offered(fit: Fit, column: Tensor) -> Tensor:
-    """(kinds, features): the distinct values of one column. Of a number, just its ends."""
+    """(kinds, features): the values of one column, but for stray ones. Of a number, just its ends.
+
+    Unless there is an option of none, a number counts only from the least in its set.
+    """
 
     def compute() -> Tensor:
-        design = fit.posterior.design
+        design, rows = fit.posterior.design, fit.posterior.rows
         assert design.attributes is not None
-        gated = design.gated(fit.posterior.rows)
+        gated = design.gated(rows)
         x = gated.dense[~design.attributes.declines(gated)][:, column]
-        return torch.stack([x.amin(0), x.amax(0)]) if x.shape[1] == 1 else x.unique(dim=0)
+        if x.shape[1] > 1:
+            kinds, counts = x.unique(dim=0, return_counts=True)
+            return kinds[counts >= RARE * counts.float().mean()]
+        values = pd.Series(x[:, 0].cpu().numpy())
+        if design.attributes.none < 0:
+            values -= values.groupby(rows.sets.columns.cpu().numpy()).transform("min")
+        values -= values.median()
+        ends = (
+            values[values < 0].quantile(STRAY, "higher"),
+            values[values > 0].quantile(1 - STRAY, "lower"),
+        )
+        return x.new_tensor(ends).nan_to_num()[:, None]
 
     return fit.once(("offered", int(column.int().argmax())), compute)
 
@@ -124,7 +169,7 @@ def _attended(fit: Fit, codes: Tensor | None) -> Tensor:
     found = torch.ones(len(users), fit.posterior.design.features, device=fit.device)
     if fit.posterior.system.selects:
         found = fit.selections().columns(users, 1)["probability"].view_as(found)
-    return found.mean(0, keepdim=True) if codes is None else found
+    return worths.weights(users)[None] @ found if codes is None else found
 
 
 def _summary(name: str, draws: Tensor, level: float) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bpfis.data.encoding import Rows
+from bpfis.data.encoding.tasks import ALTERNATIVE
 from bpfis.data.errors import DataError
 from bpfis.data.tables.frames import prepared
 from bpfis.fitting.fit import Fit
@@ -104,7 +105,11 @@ def predict(
     pairs = prepared(pairs, "pairs")
     index = pairs.index if index is None else index
     if fit.likelihood.in_sets:
-        return _in_sets(fit, pairs, level).set_axis(index)
+        rows_given, pairs = len(pairs), fit.encoding.alternatives(pairs)
+        # The alternatives of a wide table each have their task's place in the index.
+        return _in_sets(fit, pairs, level).set_axis(
+            index if len(pairs) == rows_given else pairs.index
+        )
     rows = fit.observations(fit.encoding.pairs(pairs))
     roles = ("user", "item")[: 1 + fit.encoding.has_items]
     ids = {role: pairs[fit.encoding.column(pairs, role)].array for role in roles}
@@ -122,7 +127,11 @@ def _in_sets(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
     ids = {
         role: table[fit.encoding.column(table, role)].array for role in ("user", "set", *roles[1:])
     }
-    return pd.DataFrame(ids).join(found)
+    if fit.encoding.rules.wide and ALTERNATIVE in table:
+        ids[ALTERNATIVE] = table[ALTERNATIVE].array
+    # A row that is not on offer has no chance.
+    absent = dict.fromkeys(found, 0.0) | dict.fromkeys(known, False)
+    return pd.DataFrame(ids).join(found).fillna(absent).astype(found.dtypes)
 
 
 def has_rows(fit: Fit, role: str, codes: Tensor) -> np.ndarray:

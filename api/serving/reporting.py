@@ -48,7 +48,7 @@ def report_data(fit: Fit, users: Any = None, unlisted: pd.DataFrame | None = Non
     tables = {1: inclusion(fit, users), 2: pairs_or_none(fit, users)}
     tables |= {3: inclusion(fit, users, 3)} if 3 in fit.posterior.system.orders else {}
     lists, terms = _lists(fit, users, unlisted, tables[1])
-    in_sets = fit.likelihood.in_sets
+    studied = conjoint.has_attributes(fit)
     grouped = rates["group"].nunique() > 1
     return ReportData(
         title=f"{fit.settings.model.upper()} on {encoding.feedback.label}",
@@ -64,8 +64,10 @@ def report_data(fit: Fit, users: Any = None, unlisted: pd.DataFrame | None = Non
         held_out=unlisted is not None,
         recommendations=lists,
         explanations=terms,
-        part_worths=conjoint.part_worths(fit, None, None, 0.9) if in_sets else None,
-        importance=conjoint.importance(fit, None, 0.9) if in_sets else None,
+        part_worths=conjoint.part_worths(fit, None, conjoint.usual_price(fit), 0.9)
+        if studied
+        else None,
+        importance=conjoint.importance(fit, None, 0.9) if studied else None,
         total_users=len(encoding.users),
         held=held,
         curves=fit.curves,

@@ -15,6 +15,7 @@ from bpfis.analysis import plots
 from bpfis.analysis.report.page import ReportData
 from bpfis.analysis.tables.inference_data import MIN_DRAWS
 from bpfis.analysis.tables.labels import TWIN_SEPARATOR
+from bpfis.analysis.tables.population import IGNORES
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit, listed
@@ -81,13 +82,20 @@ class Findings:
             for user in self.users:
                 cells = [
                     f"{r.feature}{'' if getattr(r, 'converged', True) else '*'} "
-                    f"({r.probability:.2f}, {r.effect:+.2f}, {r.rows})"
+                    f"({r.probability:.2f}, {r.effect:+{'.2f' if abs(r.effect) >= 0.1 else '#.2g'}}, {r.rows})"
                     + ", which held-out rows contradict"
                     * (pd.notna(r.agrees) and not r.agrees)
                     for r in found[found["user"] == user].head(NAMED).itertuples()
                 ]
-                lines.append(f"  user {user}: {'; '.join(cells) or 'none'}")
+                lines.append(f"  user {user}: {'; '.join(cells) or 'none'}{self._ignored(user)}")
         return "\n".join([*lines, *([str(self.comparison)] if self.comparison else [])])
+
+    def _ignored(self, user: Any) -> str:
+        if (worths := self.report.part_worths) is None:
+            return ""
+        own = inclusion(self.fit, user).merge(worths[["feature", "attribute"]])
+        names = own.loc[own["probability"] < IGNORES, "attribute"].unique()
+        return f"; most likely ignores {', '.join(names)}" * bool(len(names))
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def try_numbers(frame: pd.DataFrame, column: Any, fitted: Notation | None = None
     """A column's numbers.
 
     Whether `1,234` is a little over one or over a thousand is settled by the column's other
-    cells, then by the `fitted` notation, and is refused when neither settles it.
+    cells, then by the `fitted` notation, then by their size, and is otherwise refused.
     """
     cells, known = frame[column], fitted or UNSETTLED
     no_text = np.zeros(len(cells), bool)
@@ -87,6 +87,8 @@ def try_numbers(frame: pd.DataFrame, column: Any, fitted: Notation | None = None
         ~point & ~comma & np.array([t not in NO_VALUE and t not in words for t in texts], bool)
     )
     decimal = "," if (comma & ~point).any() else "." if (point & ~comma).any() else known.decimal
+    if not decimal:
+        decimal = _by_size(written, texts)
     # Marks say nothing in a column of other text, where the text is the thing to report.
     if not textual.any() and decimal == ",":
         cause = "is {}, but other rows use another decimal mark; use one throughout"
@@ -107,6 +109,16 @@ def try_numbers(frame: pd.DataFrame, column: Any, fitted: Notation | None = None
             text = text.replace(".", "").replace(",", ".")
         parsed[code] = float(text.replace(",", "")) / (100 if "%" in written[code] else 1)
     return Parsed(parsed[codes], rows(textual), Notation(decimal, free))
+
+
+def _by_size(written: list[str], texts: list[str]) -> str:
+    """The decimal mark of cells such as `1,199`, if they are among hundreds, or are dollars."""
+    whole = [int(text) for text in texts if text.isdecimal() and int(text)]
+    marks = {mark for text in texts for mark in ",." if mark in text}
+    dollars = marks == {","} and all(re.match("[$£¥]", x) for x in written if "," in x)
+    if len(marks) == 1 and (dollars or (whole and np.median(whole) >= 100)):
+        return "." if marks == {","} else ","
+    return ""
 
 
 def _words(prices: bool) -> dict[str, float]:

@@ -21,7 +21,7 @@ from bpfis.data.encoding.features import (
     titles_of,
 )
 from bpfis.data.encoding.feedback import FEEDBACK, IMPLICIT, NO_ITEM, NONE_ITEM, Feedback
-from bpfis.data.encoding.fields import Field
+from bpfis.data.encoding.fields import Field, entries
 from bpfis.data.encoding.ids import IdColumn, Ids, read_ids
 from bpfis.data.encoding.interactions import (
     Columns,
@@ -41,8 +41,9 @@ from bpfis.data.encoding.shapes import (
     names_and_values,
     pivoted,
 )
+from bpfis.data.encoding.tasks import as_long, refuse_packed
 from bpfis.data.encoding.times import time_among
-from bpfis.data.errors import DataError, warn
+from bpfis.data.errors import DataError, refuse, warn
 from bpfis.data.tables.frames import Table, below_headers, one_row_each, prepared
 from bpfis.data.tables.partitions import hashes
 
@@ -118,9 +119,10 @@ class Encoding:
         if kind and kind.in_sets != (asked.choice_set is not None):
             raise DataError("`choice_set=` and `likelihood='logit'` each need the other")
         if asked.choice_set is None:
+            refuse_packed(frame, ", and name the impression with `choice_set=`")
             read = judge_interactions(frame, asked, kind)
         else:
-            read = judge_offers(frame, asked)
+            read = judge_offers(frame, asked, item_features is not None)
         if read.roles["item"] == NO_ITEM and item_features is not None:
             raise no_column(frame, "item column", "; `item_features=` need one, named with `item=`")
         frame, tables = read.frame, {}
@@ -217,9 +219,9 @@ class Encoding:
     def pairs(self, frame: pd.DataFrame) -> Rows:
         """Rows to predict, in order, with none dropped. Context columns are optional."""
         frame = prepared(frame, "pairs")
-        roles = self._ids_of(frame)
         if self.feedback.in_sets:
-            return self._known(read_offers(frame, roles, replace(self.rules, skip_missing=False)))
+            return self._known(self._offers(frame, answered=False))
+        roles = self._ids_of(frame)
         frame = with_item(frame, roles["item"])
         users, items = (read_ids(frame, column) for column in roles.values())
         return self._known(Interactions(frame, roles, users, items, None, IMPLICIT, self.rules))
@@ -227,7 +229,6 @@ class Encoding:
     def held_out(self, frame: pd.DataFrame) -> Rows:
         """`pairs`, with their responses."""
         every_row = RowRules(notation=self.rules.notation, words=self.rules.words)
-        every_row = self.rules if self.feedback.in_sets else every_row
         return self._known(self.interactions(prepared(frame, "held-out rows"), every_row))
 
     def validation(self, frame: Table, training: Rows, label: str = "validation") -> Rows:
@@ -269,7 +270,7 @@ class Encoding:
         accepts take on their new categories, which moves the codes of later features.
         """
         if rows is None:
-            rows = pd.DataFrame(columns=list(self.roles.values()))
+            rows = pd.DataFrame(columns=list(dict.fromkeys(self.roles.values())))
         read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
         item_tables = self._later_tables(item_features, "item", read, matrices)
         user_tables = self._later_tables(user_features, "user", read, matrices)
@@ -352,8 +353,7 @@ class Encoding:
     def interactions(self, frame: pd.DataFrame, rules: RowRules | None = None) -> Interactions:
         """The rows of a later table that count, by default under the rules of the fit."""
         if self.feedback.in_sets:
-            roles = self._ids_of(frame) | {"response": self.column(frame, "response")}
-            return read_offers(below_headers(frame), roles, self.rules)
+            return self._offers(below_headers(frame), answered=True, fitting=rules is None)
         if rules is None:
             frame = one_row_each(below_headers(frame), self.roles["user"], self.roles["item"])
         roles = self._ids_of(frame)
@@ -363,12 +363,42 @@ class Encoding:
             roles["response"] = match_column(frame, [self.roles["response"]])
         return read_interactions(frame, roles, self.feedback, rules or self.rules)
 
+    def _offers(self, frame: pd.DataFrame, answered: bool, fitting: bool = False) -> Interactions:
+        """A study has no worth for a level that it never offered, so it refuses one."""
+        frame = self.alternatives(frame, answered)
+        roles = self._ids_of(frame) | (
+            {"response": self.column(frame, "response")} if answered else {}
+        )
+        rules = replace(self.rules, skip_missing=answered and self.rules.skip_missing)
+        read = read_offers(frame, roles, rules, fitting)
+        for field in self.fields[: len(self.fields) - self.rules.declinable]:
+            if field.side != "context" or not len(frame):
+                continue
+            if (column := match_column(frame, [field.column])) is None:  # it is not average
+                raise no_column(frame, f"column of the attribute {field.column!r}")
+            if not self.has_items and (unknown := entries(field, read.frame, column).unknown):
+                rows = read.frame[column].map(key_of).str.contains(unknown[0], regex=False)
+                known = f"the model knows only {', '.join(field.values[:8])}" + ", ..." * (
+                    field.width > 8
+                )
+                refuse(
+                    read.frame,
+                    column,
+                    rows,
+                    "is {}, and ",
+                    known if field.values else "that is not one of its numbers",
+                )
+        return read
+
+    def alternatives(self, frame: pd.DataFrame, answered: bool = False) -> pd.DataFrame:
+        """A later table of choice sets, with a row for each alternative."""
+        roles = {
+            role: self.column(frame, role) for role in ("user", "set", *["response"] * answered)
+        }
+        return as_long(frame, roles, self.rules)
+
     def _ids_of(self, frame: pd.DataFrame) -> dict[str, Any]:
         """The columns of the user, the item and any choice set."""
-        if self.feedback.in_sets and len(frame):  # an attribute that is not given is not average
-            for field in self.fields[: len(self.fields) - self.rules.declinable]:
-                if field.side == "context" and match_column(frame, [field.column]) is None:
-                    raise no_column(frame, f"column of the attribute {field.column!r}")
         fitted = {role: name for role, name in self.roles.items() if role != "response"}
         return {r: name if name == NO_ITEM else self.column(frame, r) for r, name in fitted.items()}
 

@@ -14,7 +14,15 @@ from bpfis.data.cells.values import NO_VALUE
 from bpfis.data.columns import Reading, folded, match_column, no_column
 from bpfis.data.encoding.experiments import counts_trials
 from bpfis.data.encoding.feedback import NO_ITEM
-from bpfis.data.encoding.fields import FAR, Entries, Field, as_contrast, entries, judge
+from bpfis.data.encoding.fields import (
+    IN_SET,
+    Entries,
+    Field,
+    as_amount,
+    as_contrast,
+    entries,
+    judge,
+)
 from bpfis.data.encoding.ids import IdColumn, Ids
 from bpfis.data.encoding.interactions import Columns, Interactions
 from bpfis.data.encoding.rows import Rows
@@ -30,8 +38,8 @@ _PERSONAL = ("name", "username", "firstname", "lastname", "fullname", "email", "
 class Found:
     """What one table gave: each field with its entries, and a line on each column."""
 
-    def __init__(self, trials: bool) -> None:
-        self.trials = trials
+    def __init__(self, trials: bool, declinable: bool = False) -> None:
+        self.trials, self.declinable = trials, declinable
         self.entries: dict[Field, Entries] = {}
         self.readings: list[Reading] = []
 
@@ -52,8 +60,11 @@ class Found:
         )
         if field is None or found is None:
             return self.skip(frame, column, note)
-        if field.numeric and asked.choice_set is not None:  # a price must count in full
-            found = entries(field := replace(field, limit=FAR), frame, column)
+        if field.numeric and asked.choice_set is not None:
+            found = entries(
+                field := as_amount(field, frame, column, self.declinable), frame, column
+            )
+            note = f"a typical step is {field.scale:.4g}" if field.kind == "numeric" else note
         if self.trials and side != "user" and (contrast := as_contrast(field, frame, column)):
             field, found = contrast, entries(contrast, frame, column)
             note = "two levels, of which neither is the baseline"
@@ -103,9 +114,11 @@ def judge_context(
     read: Interactions, asked: Columns, tables: list[FeatureTable]
 ) -> tuple[Found, dict[str, list[Any]]]:
     """The context; and by side, the columns merged in from a table of items or of users."""
-    frame, found = read.frame, Found(read.feedback.trials)
-    others = [column for column in frame.columns if column not in read.roles.values()]
+    frame, found = read.frame, Found(read.feedback.trials, read.rules.declinable)
+    others = [column for column in frame if column not in (*read.roles.values(), IN_SET)]
     others = [column for column in others if str(column) != read.rules.weight]
+    judged = {folded(column): kind for column, (kind, _) in read.verdicts.items() if kind}
+    asked = replace(asked, kinds=judged | {**asked.kinds})
     # As context, a time would keep a user's old rating beside their new one.
     dated = [c for c in others if c == read.time or apparent_kind(frame[c]) == "date"]
     usual = asked.context is None and read.feedback.responds
@@ -124,8 +137,9 @@ def judge_context(
     for column in others:
         in_doubt = asked.context is None and column != read.time
         side = next((s for s in sides if in_doubt and describes(sides[s], frame[column])), None)
-        if str(column) in read.rules.positions:
-            found.skip(frame, column, "it numbers the alternatives; give its kind to use it")
+        kind, note = read.verdicts.get(column, (None, ""))
+        if kind == "ignored":
+            found.skip(frame, column, note)
         elif (
             found.trials
             and in_doubt
@@ -139,6 +153,7 @@ def judge_context(
             merged[side].append(column)
         elif column in wanted:
             found.read(frame, column, "context", asked)
+            found.readings[-1] = found.readings[-1]._replace(note=note or found.readings[-1].note)
             in_doubt &= found.readings[-1].features > 0 and "item" in sides
             if in_doubt and describes(read.items, frame[column], 0.05):
                 raise DataError(

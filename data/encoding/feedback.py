@@ -232,18 +232,19 @@ class Offers(NamedTuple):
     def arranged(self, rows: Rows, none_item: int) -> Rows:
         """Set by set, each followed by its "none" option, which has only the last feature."""
         (sets,), width = self.declinable.nonzero(), rows.context.shape[1]
-        user = np.zeros(len(self.declinable), rows.user.dtype)
-        user[self.choice] = rows.user
+        member = np.zeros(len(self.declinable), int)  # a row of each set
+        member[self.choice] = np.arange(len(rows))
         ones = np.ones(len(sets), np.float32), np.full(len(sets), width - 1)
         marks = sparse.csr_array((*ones, np.arange(len(sets) + 1)), (len(sets), width))
         order = np.argsort(np.append(self.choice, sets), kind="stable")
         response = None if rows.response is None else np.append(rows.response, self.declined[sets])
         choice = np.append(self.choice, sets)[order]
         return Rows(
-            np.append(rows.user, user[sets])[order],
+            rows.user[member[choice]],
             np.append(rows.item, np.full(len(sets), none_item))[order],
             None if response is None else response[order],
             sparse.vstack([rows.context, marks], "csr")[order],
+            weight=None if rows.weight is None else rows.weight[member[choice]],
             choice=choice,
             label=self.label[choice],
             line=np.append(self.line, self.none_line[sets])[order],

@@ -34,6 +34,8 @@ NEARLY_ALL = 0.9
 RAREST_LEVEL = 0.05  # of a condition in words, as a share of the rows
 MAX_FEATURES = 1_000  # on one item, user or row: the pairs of a row grow as its square
 
+IN_SET = "(set)"  # the column that is added to a table of alternatives: each one's choice set
+
 _IDENTIFIER = "nearly all distinct, like an identifier or free text"
 _CODE_NOUNS = (
     "id ids zip zipcode postcode postal code isbn sku phone tag tags genre genres category "
@@ -64,6 +66,7 @@ class Field:
     scale: Any = 1.0
     limit: float = CLIP  # of a scaled number
     levels: tuple[str, ...] = ()  # the two words that stand for −½ and ½, as in `as_contrast`
+    relative: bool = False  # an attribute's numbers are against the mean of their choice set
     notation: Notation = dataclasses.field(default=UNSETTLED, compare=False)
 
     @property
@@ -267,6 +270,34 @@ def as_contrast(field: Field, frame: pd.DataFrame, column: Any) -> Field | None:
     return dataclasses.replace(field, kind="numeric", centre=centre, scale=scale)
 
 
+def as_amount(field: Field, frame: pd.DataFrame, column: Any, declinable: bool) -> Field:
+    """A number among offers. It counts in full, and its step is how much it differs within a set.
+
+    Sets in which it does not differ say nothing of it, and a few stray ones have no say. Only an
+    option of none, which stands at the centre, lets the level of a set's numbers change a choice.
+    """
+    field = dataclasses.replace(field, limit=FAR)
+    if field.kind == "vector":
+        return field
+    values = pd.Series(_parsed(field, frame, column).values).fillna(field.centre)
+    sets = frame[IN_SET].to_numpy() if IN_SET in frame else np.arange(len(frame))
+    relative = IN_SET in frame and not declinable
+    if not relative:
+        values = pd.concat([values, pd.Series(field.centre, np.unique(sets))])
+        sets = np.append(sets, np.unique(sets))
+    of_sets = values.groupby(sets).agg(["min", "max", "var"])
+    variances = of_sets["var"][of_sets["min"] < of_sets["max"]].dropna()
+    step = np.sqrt(variances.clip(upper=variances.quantile(0.95, "lower")).mean())
+    return dataclasses.replace(field, scale=step if step > 0 else field.scale, relative=relative)
+
+
+def _parsed(field: Field, frame: pd.DataFrame, column: Any) -> Parsed:
+    plain = frame[column].dtype.kind in "iuf"
+    return (try_numbers if plain else _PARSERS.get(field.kind, try_numbers))(
+        frame, column, field.notation
+    )
+
+
 def entries(field: Field, frame: pd.DataFrame, column: Any) -> Entries:
     """A later table's column, read as the fitted one was."""
     cells = frame[column]
@@ -281,12 +312,20 @@ def entries(field: Field, frame: pd.DataFrame, column: Any) -> Entries:
         rows, found = distinct(cells)
         split = [members(cell, field.separator, field.notation) for cell in found.tolist()]
         return _category_entries(field, rows, split)
-    parse = try_numbers if cells.dtype.kind in "iuf" else _PARSERS.get(field.kind, try_numbers)
-    found = _number_entries(field, cells, parse(frame, column, field.notation))
-    if field.limit == FAR:
-        far = np.isin(np.arange(len(frame)), found.row[np.abs(found.value) >= FAR])
-        refuse(frame, column, far, "is {}, which is vastly beyond the column's usual values")
-    return found
+    parsed = _parsed(field, frame, column)
+    if field.limit < FAR:
+        return _number_entries(field, cells, parsed)
+    values = pd.Series(parsed.values)
+    beyond = "is {}, which is vastly beyond the column's usual values"
+    refuse(frame, column, np.isinf(parsed.values), beyond)
+    usual = centre = field.centre
+    if field.relative and IN_SET in frame:
+        values = values.fillna(field.centre)
+        of_sets = values.groupby(frame[IN_SET].to_numpy())
+        usual, centre = of_sets.transform("median"), of_sets.transform("mean")
+    refuse(frame, column, (values - usual).abs().to_numpy() >= FAR * field.scale, beyond)
+    parsed = parsed._replace(values=(values - centre).to_numpy())
+    return _number_entries(dataclasses.replace(field, centre=0.0), cells, parsed)
 
 
 def _vectors(cells: pd.Series, size: int) -> Parsed:

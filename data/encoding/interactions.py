@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -81,12 +81,29 @@ class RowRules:
     # Of choice sets:
     positions: Sequence[str] = ()  # the columns that only number the alternatives
     none_marker: str | None = None  # the column that says which rows are "none" options
+    none_word: str | None = None  # by which it does so, if that is none of the usual ones
     none_if_empty: Sequence[str] = ()  # or those in which such a row has nothing
     open: bool = False  # a set with no such row can end with no choice
+    declines: str | None = (
+        None  # the flag of sets in which nothing would be taken, whatever the pick
+    )
+    available: str | None = None  # the flag that is 0 in rows that were not offered
+    wave: str | None = None  # the column that tells apart a user's sets of one name
+    filled: Sequence[str] = ()  # the attributes that every offer must have
+    picks: str | None = None  # the column whose value the response names, if it is not 0 or 1
+    # Where a row is a whole task: by column, its attribute and its alternative.
+    wide: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def declinable(self) -> bool:
-        return bool(self.none_marker or self.none_if_empty or self.open)
+        return bool(self.none_marker or self.none_if_empty or self.open or self.declines)
+
+
+class Verdict(NamedTuple):
+    """What a table's choices say of one of its columns."""
+
+    kind: str | None  # as in `kinds=`
+    note: str
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,7 @@ class Interactions:
     weight: np.ndarray | None = None
     time: Any = None  # the column
     offers: Offers | None = None
+    verdicts: Mapping[Any, Verdict] = field(default_factory=dict)  # by column
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users

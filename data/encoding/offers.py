@@ -1,23 +1,27 @@
 """Choices among what was offered: a table with a row for each alternative, gathered into sets."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bpfis.data.cells.numbers import FLAGS, try_numbers
-from bpfis.data.cells.values import NO_VALUE, distinct, key_of
-from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column
+from bpfis.data.cells.dates import apparent_kind
+from bpfis.data.cells.numbers import numbers, try_numbers
+from bpfis.data.cells.values import distinct
+from bpfis.data.columns import NAMES, find_column, folded, match_column, no_column, words_of
+from bpfis.data.encoding import alternatives, declining, tasks
+from bpfis.data.encoding.alternatives import Alternatives
 from bpfis.data.encoding.experiments import MOST_LEVELS
 from bpfis.data.encoding.feedback import CHOICE_SETS, IMPLICIT, NO_ITEM, Offers
+from bpfis.data.encoding.fields import IN_SET
 from bpfis.data.encoding.ids import read_ids
 from bpfis.data.encoding.interactions import (
     SKIP,
     Columns,
     Interactions,
     RowRules,
+    Verdict,
     distinct_roles,
     read_interactions,
     with_time,
@@ -31,71 +35,227 @@ _USUAL = {
     "item": NAMES["item"],
     "response": ("chosen", "choice", "selected", "picked", "taken", "bought", *NAMES["response"]),
 }
-_NONE = {"none", "neither", "nothing", "noneofthese", "nochoice", "nopurchase", "nobuy", "optout"}
-_EMPTY = {*map(folded, NO_VALUE), *_NONE, "0", *(word for word, on in FLAGS.items() if not on)}
-_ZERO = re.compile(r"[-0.,$€£% ]+([eE][-+]?\d+)?")
-_POSITIONS = {"alternative", "alt", "altid", "alternativeid", "concept", "option", "profile"}
-_POSITIONS |= {"position", "rank", "slot"}
+_WEIGHTS = {"weight", "weights", "wt", "wgt", "wght", "pweight", "sampleweight"}
 
 
-def judge_offers(frame: pd.DataFrame, asked: Columns) -> Interactions:
-    """Read a table to fit."""
-    if asked.weight is not None or asked.unrated:
-        raise DataError("`choice_set=` goes with neither `weight=` nor `unrated=`")
-    frame = below_headers(frame)
-    if not len(frame):
-        raise DataError(f"{source_of(frame)}: the table has no rows")
-    roles = _find_roles(frame, asked)
-    rules = RowRules(asked.skip_missing)
-    frame, choice = _in_sets(frame, roles, rules)
-    named = {*asked.kinds, *map(folded, asked.context or ())}
-    others = [column for column in frame if column not in roles.values()]
-    numbers = [c for c in others if folded(c) not in named and _numbers_rows(frame, c, choice)]
-    varying = [
-        column
-        for column in [*others, *[roles["item"]] * (roles["item"] != NO_ITEM)]
-        if column not in numbers
-        and asked.kinds.get(folded(column)) != "ignored"
-        and _varies(frame[column], choice)
+def judge_offers(given: pd.DataFrame, asked: Columns, described: bool = False) -> Interactions:
+    """Read a table to fit. `described` is whether its items have a table of features."""
+    if asked.unrated:
+        raise DataError("`choice_set=` does not go with `unrated=`")
+    given = below_headers(given)
+    if not len(given):
+        raise DataError(f"{source_of(given)}: the table has no rows")
+    tasks.refuse_packed(given)
+    roles = _find_roles(given, asked)
+    weight = None if asked.weight is None else str(find_column(given, "weight", str(asked.weight)))
+    rules = RowRules(asked.skip_missing, weight=weight, **tasks.layout_of(given, roles))
+    given = tasks.as_long(given, roles, rules)
+    rules = replace(rules, wave=_wave(_table(given, roles, rules), roles))
+    table = _table(given, roles, rules)
+    free = [
+        c for c in table.frame if c not in roles.values() and str(c) not in (weight, rules.wave)
     ]
-    rules = replace(rules, positions=tuple(map(str, numbers)), **_none_rule(frame, varying, choice))
-    none, chosen = _is_none(frame, rules), _chosen(frame, roles["response"])
-    answered = np.bincount(choice, chosen + none) > 0
-    if not chosen.any():
-        raise DataError(f"{source_of(frame)}: {roles['response']} is 0 in every row")
-    if 2 * (np.bincount(choice, chosen) > 1).sum() > len(answered):
-        first = int((np.bincount(choice, chosen)[choice] > 1).argmax())
-        raise DataError(
-            f"{place(frame, first)}: this set has several choices, as most do; `choice_set=` must "
-            f"name a column that tells each of a user's choices apart, and {roles['set']} does not"
-        )
-    rules = replace(rules, open=not answered.all())
-    read = read_offers(frame, roles, rules)
+    free = [column for column in free if asked.kinds.get(folded(column)) != "ignored"]
+    varying = [column for column in free if table.varies(column)]
+    available = alternatives.availability(
+        table, [c for c in varying if folded(c) not in asked.kinds]
+    )
+    if available is not None:
+        rules = replace(rules, available=str(available))
+        table = table.where(_offered(table.frame, rules))
+        varying = [c for c in varying if c != available and table.varies(c)]
+    if roles["item"] != NO_ITEM and asked.item is None and not described:
+        bare = all(alternatives.is_position(table, column) for column in varying)
+        if bare and table.frame[roles["item"]].nunique() <= MOST_LEVELS:  # a list, as in MaxDiff
+            asked = replace(asked, kinds={folded(roles["item"]): "categorical", **asked.kinds})
+            varying, roles = [*varying, roles["item"]], roles | {"item": NO_ITEM}
+    rules, verdicts = _judge_columns(table, roles, rules, asked, varying, free)
+    read = read_offers(given, roles, rules, fitting=True)
     if not len(read.frame):
         raise DataError(
-            f"{source_of(frame)}: no set has two alternatives; `choice_set=` must name a column "
+            f"{source_of(given)}: no set has two alternatives; `choice_set=` must name a column "
             f"that the alternatives of one choice share, and {roles['set']} does not"
         )
     # A time that differs within sets, such as a journey's, is an attribute.
-    return with_time(
-        read, replace(asked, kinds=dict.fromkeys(map(folded, varying), "") | {**asked.kinds})
+    timeless = dict.fromkeys(map(folded, [*varying, *verdicts]), "")
+    read = with_time(read, replace(asked, kinds=timeless | {**asked.kinds}))
+    kinds = {c: Verdict(kind, "") for c in varying if (kind := asked.kinds.get(folded(c)))}
+    return replace(read, verdicts=kinds | verdicts)
+
+
+def _judge_columns(
+    table: Alternatives,
+    roles: dict[str, Any],
+    rules: RowRules,
+    asked: Columns,
+    varying: list[Any],
+    free: list[Any],
+) -> tuple[RowRules, dict[Any, Verdict]]:
+    """`free` are the columns that have no part yet, and `varying` those that differ within sets."""
+    frame, study = table.frame, roles["item"] == NO_ITEM
+    listed = None if asked.context is None else {*map(folded, asked.context)}
+    typed = {column for column in frame if folded(column) in asked.kinds}
+    unused = {c for c in frame if listed is not None and folded(c) not in listed}
+    settled = {*frame} if listed is not None else typed
+    found = alternatives.bookkeeping(table, varying, settled, study)
+    positions = [
+        c
+        for c in varying
+        if (c in unused or c not in settled) and alternatives.is_position(table, c)
+    ]
+    found |= dict.fromkeys(
+        positions, Verdict("ignored", "it numbers the alternatives; give its kind to use it")
+    )
+    varying = [column for column in varying if column not in found]
+    rules = _with_none(table, roles, rules, varying, [c for c in free if c not in typed])
+    parts = {
+        rules.available: "it says which rows were offered",
+        rules.wave: "it tells apart sets of one name",
+        rules.declines: "it says in which sets nothing would be taken",
+    }
+    found |= {c: Verdict("ignored", parts[str(c)]) for c in frame if str(c) in parts}
+
+    offers = table.where(~declining.is_none(frame, rules))
+    single = offers.of_sets(offers.chosen, "size").max() == 1
+    rest = [c for c in dict.fromkeys([*varying, *free]) if c not in found and c not in unused]
+    for column in (c for c in rest if c in varying and offers.codes(c).nunique() == 1):
+        found[column] = Verdict("ignored", "the same for every offer")
+    attributes = [
+        c for c in rest if c not in found and (offers.varies(c) or (single and c in varying))
+    ]
+    filled = []
+    for column in attributes:
+        if column not in settled:
+            alternatives.refuse_answer(offers, column)
+        if column in typed:
+            filled += [str(column)] * bool(frame[column].notna().all())
+        elif verdict := alternatives.gaps(offers, column, [*attributes, *positions], study):
+            found[column] = verdict
+        else:
+            filled.append(str(column))
+    if study:
+        judged = [*attributes, *(c for c in positions if c not in unused)]
+        kinds, pooled = alternatives.levels_or_amounts(offers, judged, {*judged} - typed)
+        found |= kinds
+        rules = replace(rules, filled=tuple(filled))
+    own = pd.factorize(offers.frame[roles["user"]])[0]
+    for column in (c for c in rest if c not in {*attributes, *found, *settled}):
+        if offers.codes(column).groupby(own).nunique().max() == 1:
+            _check_of_users(offers, column, roles, asked)
+        elif (
+            study
+            and not single
+            and folded(column) not in NAMES["time"]
+            and apparent_kind(frame[column]) != "date"
+        ):
+            alternatives.refuse_of_set(offers, column, pooled, rules.declinable)
+            found[column] = Verdict(
+                "ignored", "it never differs within a set, so it changes no choice"
+            )
+    return rules, found
+
+
+def _with_none(
+    table: Alternatives, roles: dict[str, Any], rules: RowRules, varying: list[Any], free: list[Any]
+) -> RowRules:
+    frame, choice = table.frame, table.choice
+    for column in (c for c in free if folded(c) in declining.NONE_WORDS and not table.varies(c)):
+        if declining.marked(frame, column).any():
+            return replace(rules, declines=str(column))
+    items = [roles["item"]] * (roles["item"] != NO_ITEM)
+    rules = replace(rules, **declining.none_rule(frame, [*varying, *items], choice))
+    blank = np.bincount(choice, table.chosen + declining.is_none(frame, rules)) == 0
+    sure = bool(items or rules.wide or rules.picks)
+    if rules.skip_missing and not sure and blank.mean() < declining.DECLINED:
+        return rules
+    return replace(rules, open=declining.ends_in_none(frame, choice, blank, sure))
+
+
+def _check_of_users(
+    table: Alternatives, column: Any, roles: dict[str, Any], asked: Columns
+) -> None:
+    """For a column with one value for each respondent."""
+    codes, source = table.codes(column), source_of(table.frame)
+    ignore = f"`kinds={{{str(column)!r}: 'ignored'}}`"
+    named = _WEIGHTS & {folded(column), *words_of(column)}
+    if named and asked.weight is None and table.numbers(column).nunique() > 1:
+        raise DataError(
+            f"{source}: {column} looks like the respondents' sampling weights; to use them, pass "
+            f"`weight={str(column)!r}`, and otherwise {ignore}"
+        )
+    in_runs = 10 <= codes.nunique() <= len(np.unique(table.choice)) / 2
+    if roles["user"] == roles["set"] and asked.user is None and in_runs:
+        if (codes.diff() != 0).sum() == codes.nunique():
+            raise no_column(
+                table.frame,
+                "user column",
+                f"; if {column} is that, pass `user={str(column)!r}`, and otherwise {ignore}",
+            )
+
+
+def _wave(table: Alternatives, roles: dict[str, Any]) -> str | None:
+    """The column that tells apart sets of one name, where that gives some sets several choices."""
+    frame, choice = table.frame, table.choice
+    if not table.chosen.any():
+        raise DataError(f"{source_of(frame)}: {roles['response']} is 0 in every row")
+    sizes, several = np.bincount(choice), np.bincount(choice, table.chosen) > 1
+    most = 2 * several.sum() > len(sizes)
+    merged = several & (most or sizes >= 2 * np.median(sizes[~several]))
+    # Sets differ in size in a log, where two picks from a long one are no surprise.
+    if not most and (
+        not merged.any() or (sizes[~several] == np.median(sizes[~several])).mean() < 0.5
+    ):
+        return None
+    for column in (column for column in frame if column not in roles.values()):
+        parts = pd.Series(table.chosen).groupby([choice, table.codes(column)])
+        if (
+            parts.sum().max() == 1
+            and parts.size().min() > 1
+            and parts.ngroups <= 1.05 * table.chosen.sum() + (~several).sum()
+        ):
+            return str(column)
+    more = "as most do" if most else "and the rows of several sets, as where waves share numbers"
+    advice = "; or name the respondents with `user=`" * (roles["user"] == roles["set"])
+    raise DataError(
+        f"{place(frame, int(merged[choice].argmax()))}: this set has several choices, {more}; "
+        f"`choice_set=` must name a column that tells each of a user's choices apart, and "
+        f"{roles['set']} does not{advice}"
     )
 
 
-def read_offers(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> Interactions:
-    """Read a table whose roles and rules are settled. With no response, every set counts."""
+def read_offers(
+    frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules, fitting: bool = False
+) -> Interactions:
+    """Read a table whose roles and rules are settled. With no response, every set counts.
+
+    In `fitting`, a pick that the respondent would not buy is one more set, with no option of none.
+    """
     given = len(frame)
     frame, choice = _in_sets(frame, roles, rules)
-    none, sets = _is_none(frame, rules), choice.max(initial=-1) + 1
-    nones, offered = (np.bincount(choice, x, sets) for x in (none, ~none))
+    none, sets = declining.is_none(frame, rules), choice.max(initial=-1) + 1
+    on_offer = _offered(frame, rules) & ~none
+    nones, offered = (np.bincount(choice, x, sets) for x in (none, on_offer))
     refuse(frame, roles["set"], none & (nones > 1)[choice], 'is {}, a set with two "none" options')
-    refuse(frame, roles["set"], (offered == 0)[choice], 'is {}, a set with only a "none" option')
-    declinable, declined, kept = (nones > 0) | rules.open, np.zeros(sets), np.ones(sets, bool)
+    refuse(frame, roles["set"], (offered == 0)[choice], "is {}, a set with nothing on offer")
+    for name in rules.filled:
+        if (column := match_column(frame, [name])) is not None:
+            advice = "; `skip_missing=True` leaves such sets out of a fit" * ("response" in roles)
+            refuse(frame, column, _blank(frame, column) & on_offer, "is missing", advice)
+    declinable = (nones > 0) | rules.open | bool(rules.declines)
+    declined, kept, forced = np.zeros(sets), np.ones(sets, bool), np.zeros(len(frame), bool)
     if "response" in roles:
         chosen = _chosen(frame, roles["response"])
+        refuse(
+            frame,
+            roles["response"],
+            (chosen > 0) & ~on_offer & ~none,
+            "is {}, in a row that was not offered",
+        )
         picks = np.bincount(choice, chosen, sets)
         declined = np.bincount(choice, chosen * none, sets)
         declined[(picks == 0) & (nones == 0) & rules.open] = 1
+        declined[choice[refusals := _refusals(frame, rules)]] = 1
+        forced = refusals & on_offer & ((picks > 0) & (offered > 1))[choice] & fitting
         doubts = {
             "left out {} in which nothing was chosen": (picks == 0) & (declined == 0),
             "left out {} with a single alternative": (picks > 0) & (offered + declinable < 2),
@@ -107,18 +267,25 @@ def read_offers(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> 
                 first = place(frame, int(marked[choice].argmax())).rpartition(", ")[2]
                 warn(frame, f"{doubt.format(f'{count:,} of the sets')}; the first is at {first}")
 
-    lines, counts = np.full(sets, -1), ~none & kept[choice]
+    lines, counts = np.full(sets, -1), np.flatnonzero(on_offer & kept[choice])
     lines[choice[none]] = np.flatnonzero(none)
     names, labels = read_ids(frame, roles["set"]), np.zeros(sets, np.int64)
     labels[choice] = hashes(names.keys)[names.codes]
+    left_out = given - int((kept[choice] & (on_offer | none)).sum())
+    rows = np.append(counts, np.flatnonzero(forced))
+    # Each set has a second number, for its forced pick.
     offers = Offers(
-        choice[counts], np.flatnonzero(counts), declinable & kept, declined, lines, labels
+        np.append(choice[counts], sets + choice[forced]),
+        rows,
+        np.append(declinable & kept, np.zeros(sets, bool)),
+        *(np.tile(x, 2) for x in (declined, lines, labels)),
     )
-    flags = [c for c in frame if folded(c) in _NONE and c not in roles.values()]
-    frame = frame[counts].drop(columns=flags)
+    frame = frame.iloc[rows].assign(**{IN_SET: offers.choice})
+    if "response" in roles:
+        frame[roles["response"]] = np.append((chosen * ~refusals)[counts], chosen[forced])
     feedback = CHOICE_SETS if "response" in roles else IMPLICIT
-    read = read_interactions(frame, roles, feedback, replace(rules, skip_missing=False))
-    left_out = given - int(kept[choice].sum())
+    read = read_interactions(frame, roles, feedback, RowRules())
+    read = replace(read, weight=_weights(read, rules.weight) if fitting else None)
     return replace(read, feedback=CHOICE_SETS, rules=rules, offers=offers, left_out=left_out)
 
 
@@ -127,12 +294,15 @@ def numbered_sets(
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     """Of the table that `read` came from: the rows of sets that count, their sets and responses."""
     assert read.offers is not None
-    frame, choice = _in_sets(below_headers(frame), read.roles, read.rules)
-    counts = np.isin(choice, read.offers.choice)
-    return frame[counts], choice[counts], _chosen(frame, read.roles["response"])[counts]
+    table = _table(
+        tasks.as_long(below_headers(frame), read.roles, read.rules), read.roles, read.rules
+    )
+    table = table.where(np.isin(table.choice, read.offers.choice))
+    return table.frame, table.choice, table.chosen * ~_refusals(table.frame, read.rules)
 
 
 def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
+    """With no column of users, each set is a respondent's only one."""
     roles = {"set": find_column(frame, "set", asked.choice_set)}
     taken = {folded(roles["set"]), *map(folded, asked.context or ())}
     for role, usual in _USUAL.items():
@@ -142,9 +312,17 @@ def _find_roles(frame: pd.DataFrame, asked: Columns) -> dict[str, Any]:
             # A column such as video, with a few values, is an attribute.
             ids = folded(found).endswith(("id", "item")) or frame[found].nunique() > MOST_LEVELS
             roles |= {role: found} if role != "item" or ids else {}
-        elif role != "item":
-            raise no_column(frame, f"{role} column", f"; name it with `{role}=`")
-    return {"user": roles["user"], "item": NO_ITEM} | distinct_roles(frame, roles)
+        elif role == "response":
+            raise no_column(frame, "response column", "; name it with `response=`")
+    user = roles.get("user", roles["set"])
+    if user == roles["set"]:
+        roles.pop("user", None)
+    return {"user": user, "item": NO_ITEM} | distinct_roles(frame, roles)
+
+
+def _table(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> Alternatives:
+    frame, choice = _in_sets(frame, roles, rules)
+    return Alternatives(frame, choice, _chosen(frame, roles["response"]))
 
 
 def _in_sets(
@@ -157,14 +335,51 @@ def _in_sets(
     # An id may be there in two spellings, as 1 and "1".
     user, name = (pd.factorize(np.array(x.keys, object))[0][x.codes] for x in (users, names))
     choice = pd.factorize(user * (len(names.keys) + 1) + name)[0]
+    if rules.wave and (wave := match_column(frame, [rules.wave])) is not None:
+        choice = pd.factorize(choice * (len(frame) + 1) + distinct(frame[wave])[0])[0]
     if rules.skip_missing and "response" in roles:  # the rest of such a set would mislead
         needed = [roles["response"], *[roles["item"]] * (roles["item"] != NO_ITEM)]
+        on_offer = _offered(frame, rules) & ~declining.is_none(frame, rules)
         missing = frame[needed].isna().any(axis=1).to_numpy()
+        for column in filter(None, (match_column(frame, [name]) for name in rules.filled)):
+            missing = missing | (_blank(frame, column) & on_offer)
         whole = np.bincount(choice, missing)[choice] == 0
         frame, choice = frame[whole], pd.factorize(choice[whole])[0]
     if "response" in roles and (copies := _copies(frame, choice)).any():
         frame, choice = frame[~copies], choice[~copies]
     return frame, choice
+
+
+def _blank(frame: pd.DataFrame, column: Any) -> np.ndarray:
+    """Among numbers, that is also what programs write for a missing one."""
+    if apparent_kind(frame[column]) != "numeric":
+        return frame[column].isna().to_numpy()
+    values, textual, _ = try_numbers(frame, column)
+    return np.isnan(values) & ~textual
+
+
+def _offered(frame: pd.DataFrame, rules: RowRules) -> np.ndarray:
+    column = rules.available and match_column(frame, [rules.available])
+    return try_numbers(frame, column).values != 0 if column else np.ones(len(frame), bool)
+
+
+def _refusals(frame: pd.DataFrame, rules: RowRules) -> np.ndarray:
+    """The rows of the sets in which a second answer says that nothing would be taken."""
+    column = rules.declines and match_column(frame, [rules.declines])
+    return declining.marked(frame, column) if column else np.zeros(len(frame), bool)
+
+
+def _weights(read: Interactions, name: str | None) -> np.ndarray | None:
+    frame = read.frame
+    if name is None or (column := match_column(frame, [name])) is None:
+        return None
+    weight = numbers(frame, column)
+    refuse(frame, column, weight < 0, "is {}, but a respondent's weight is 0 or more")
+    other = weight != pd.Series(weight).groupby(read.users.codes).transform("first").to_numpy()
+    refuse(frame, column, other, "is {}, but another row gives this respondent another weight")
+    if len(weight) and not weight.any():
+        raise DataError(f"{source_of(frame)}: {column} is 0 in every row")
+    return weight
 
 
 def _copies(frame: pd.DataFrame, choice: np.ndarray) -> np.ndarray:
@@ -180,62 +395,9 @@ def _chosen(frame: pd.DataFrame, column: Any) -> np.ndarray:
     values, textual, _ = try_numbers(frame, column)
     refuse(frame, column, np.isnan(values) & ~textual, "is missing", SKIP)
     other = textual | ((values != 0) & (values != 1))
-    refuse(frame, column, other, "is {}, but each row is an alternative, chosen (1) or not (0)")
+    advice = ""
+    if not textual.any() and {*np.unique(values)} == {-1, 0, 1}:
+        advice = "; best-worst answers are not fitted, so to fit the best alone, set each -1 to 0"
+    cause = "is {}, but each row is an alternative, chosen (1) or not (0)"
+    refuse(frame, column, other, cause, advice)
     return values
-
-
-def _varies(cells: pd.Series, choice: np.ndarray) -> bool:
-    codes, one = distinct(cells)[0], np.zeros(choice.max(initial=-1) + 1, int)
-    one[choice] = codes
-    return bool((codes != one[choice]).any())
-
-
-def _numbers_rows(frame: pd.DataFrame, column: Any, choice: np.ndarray) -> bool:
-    """Whether it numbers each set's alternatives: by its name, or by following the rows."""
-    codes, values = distinct(frame[column])
-    keys = [key_of(value) for value in values.tolist()]
-    if (codes < 0).any() or not all(key.isdecimal() for key in keys) or len(keys) < 2:
-        return False
-    counted = np.array(keys, float)[codes] - pd.Series(choice).groupby(choice).cumcount()
-    return folded(column) in _POSITIONS or counted.nunique() == 1
-
-
-def _among(cells: pd.Series, words: set[str], missing: bool) -> np.ndarray:
-    codes, values = distinct(cells)
-    keys = map(key_of, values.tolist())
-    zero = "0" in words
-    found = (folded(key) in words or (zero and bool(_ZERO.fullmatch(key))) for key in keys)
-    return np.array([*found, missing])[codes]
-
-
-def _marked(frame: pd.DataFrame, column: Any) -> np.ndarray:
-    """The rows that a column calls "none": by that word, or by a flag if that is its name."""
-    if folded(column) in _NONE:
-        return ~_among(frame[column], _EMPTY, True)
-    return _among(frame[column], _NONE, False)
-
-
-def _empty(frame: pd.DataFrame, columns: list[Any]) -> np.ndarray:
-    return np.all(
-        [np.ones(len(frame), bool), *(_among(frame[c], _EMPTY, True) for c in columns)], 0
-    )
-
-
-def _none_rule(frame: pd.DataFrame, attributes: list[Any], choice: np.ndarray) -> dict[str, Any]:
-    """How "none" options are written. A level such as no warranty comes with other attributes."""
-    for column in attributes:
-        marked, rest = _marked(frame, column), [c for c in attributes if c != column]
-        if marked.any() and (folded(column) in _NONE or _empty(frame[marked], rest).all()):
-            return {"none_marker": str(column)}
-    empty = _empty(frame, attributes)
-    blank = frame.loc[empty, attributes].isna().to_numpy().all()
-    if len(attributes) > 1 and empty.any() and (blank or (np.bincount(choice, empty) == 1).all()):
-        return {"none_if_empty": tuple(map(str, attributes))}
-    return {}
-
-
-def _is_none(frame: pd.DataFrame, rules: RowRules) -> np.ndarray:
-    if rules.none_marker and (column := match_column(frame, [rules.none_marker])) is not None:
-        return _marked(frame, column)
-    found = [c for name in rules.none_if_empty if (c := match_column(frame, [name])) is not None]
-    return _empty(frame, found) & bool(found)

@@ -15,7 +15,7 @@ from scipy import sparse
 from bpfis.data.cells.numbers import looks_numeric, numbers
 from bpfis.data.cells.values import LISTS
 from bpfis.data.columns import NAMES, NUMBER, match_column
-from bpfis.data.errors import DataError, warn
+from bpfis.data.errors import DataError, source_of, warn
 from bpfis.data.tables.files import read_table
 from bpfis.data.tables.partitions import from_arrow
 
@@ -100,6 +100,27 @@ def below_headers(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[count:]
 
 
+def _refuse_answer_sheet(cells: pd.DataFrame, values: np.ndarray) -> None:
+    """A choice survey's answers look like a matrix: a version of the design, and a pick for each task."""
+    low, high = (pd.DataFrame(values, columns=cells.columns).agg(end) for end in ("min", "max"))
+    tasks = [
+        c for c in cells if re.search(r"(task|choice|cbc|dce|set)\D{0,8}\d", str(c), re.IGNORECASE)
+    ]
+    cause = f"the columns from {tasks[0]} on look like tasks" if 2 * len(tasks) > len(high) else ""
+    odd, rest = high.idxmax() if high.notna().any() else None, high.drop(high.nlargest(1).index)
+    if rest.max() <= 10 and high[odd] >= 3 * rest.max() > 3 and cells.notna().to_numpy().all():
+        cause = (
+            f"{odd} ({low[odd]:g} to {high[odd]:g}) is not on the scale of the other columns "
+            f"({low[rest.index].min():g} to {rest.max():g})"
+        )
+    if cause:
+        raise DataError(
+            f"{source_of(cells)}: {cause}, so this is no matrix of ratings; if it is a choice "
+            "survey's answer sheet, join it to the design, so that each alternative has a row, and "
+            "name the task with `choice_set=`"
+        )
+
+
 def one_row_each(frame: pd.DataFrame, user: Any, item: Any) -> pd.DataFrame:
     """A matrix of users by items, or of items by users, with a row for each filled cell."""
     sides = {"user": user, "item": item}
@@ -114,6 +135,7 @@ def one_row_each(frame: pd.DataFrame, user: Any, item: Any) -> pd.DataFrame:
     if cells.shape[1] < 4 or not frame[ids].is_unique or not all(cells.apply(looks_numeric)):
         return frame
     values = np.column_stack([numbers(frame, column, allow_missing=True) for column in cells])
+    _refuse_answer_sheet(cells, values)
     row, column = np.nonzero(~np.isnan(values))
     long = frame[[ids]].iloc[row].set_axis([sides[named[0]] or named[0]], axis=1)
     across = {sides[other] or other: cells.columns[column].to_numpy()}

@@ -46,3 +46,13 @@ def _inert(cell: object) -> object:
     mark = "'" if FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else ""
     # Not every Python quotes a bare carriage return, and what follows one would start a new row.
     return mark + cell.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def significant(table: pd.DataFrame, digits: int) -> pd.DataFrame:
+    """Rounded to so many decimals, or for a small number to so many significant digits."""
+
+    def rounded(x: float) -> float:
+        return float(f"{x:.{digits}g}") if abs(x) < 1 else round(x, digits)
+
+    floats = table.select_dtypes("floating")
+    return table.assign(**{name: floats[name].map(rounded, na_action="ignore") for name in floats})

@@ -20,7 +20,7 @@ class Attributes:
     def tied(self, gates: Tensor, dim: int = 0) -> Tensor:
         """With each cell given its leader's value."""
         dim %= gates.ndim
-        by_user = gates.unflatten(dim, (-1, len(self.leader)))
+        by_user = self._by_user(gates, dim)
         return by_user.index_select(dim + 1, self.leader).flatten(dim, dim + 1)
 
     def rates(self, of_features: Tensor) -> Tensor:
@@ -31,8 +31,11 @@ class Attributes:
 
     def centred(self, weights: Tensor) -> Tensor:
         """What is added to all the levels of a column changes no choice, so it is left out."""
-        by_user = weights.unflatten(0, (-1, len(self.leader)))
-        return torch.einsum("fg,ug...->uf...", self.centring, by_user).flatten(0, 1)
+        return torch.einsum("fg,ug...->uf...", self.centring, self._by_user(weights)).flatten(0, 1)
+
+    def _by_user(self, cells: Tensor, dim: int = 0) -> Tensor:
+        features = len(self.leader)  # which a log of bare items lacks
+        return cells.unflatten(dim, (cells.shape[dim] // max(features, 1), features))
 
     def declines(self, gated: Sparse) -> Tensor:
         """(rows,): whether each is a "none" option."""

@@ -73,7 +73,8 @@ def test_attributes_are_not_taken_for_ids_or_times_and_prices_are_not_clipped():
     rows.loc[0, "time"] = 2000
     found = read(rows)
     assert found["video"].tolist() == rows["video"].tolist()
-    assert np.corrcoef(found["time"], rows["time"])[0, 1] == pytest.approx(1)
+    apart = rows["time"] - rows["time"].groupby(found["set"]).transform("mean")
+    assert np.corrcoef(found["time"], apart)[0, 1] == pytest.approx(1)
     assert "alternative" in read(rows, kinds={"alternative": "numeric"})
 
 
@@ -115,7 +116,7 @@ def test_a_missing_answer_takes_its_whole_set_out_on_request(rows):
     ("changed", "message"),
     [
         (lambda x: x.assign(task=x["task"] // 2), "several choices, as most do"),
-        (lambda x: x.assign(chosen=x["task"] % 4 + 1), "row 3: chosen is '2', but each row"),
+        (lambda x: x.assign(chosen=x["zoom"] + 1), "chosen is '2', but each row"),
         (lambda x: x.assign(chosen=0), "chosen is 0 in every row"),
         (lambda x: x[x["chosen"] == 1], "no set has two alternatives"),
         (lambda x: x.drop(columns="task"), "no column named 'task'"),

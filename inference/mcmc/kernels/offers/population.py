@@ -7,11 +7,14 @@ import numpy as np
 from bpfis.inference.mcmc.target import Target
 from bpfis.model.priors import ATTENDANCE_PRIOR, ScalePrior
 
+K = {}
+
 
 class SharedValues(NamedTuple):
     """Of one chain."""
 
     feature: np.ndarray  # (features, 1 + k)
+    prior_scale: np.ndarray  # (columns, 1 + k) of those
     scale: np.ndarray  # (features,) of own weights
     rate: np.ndarray  # (features,) of the gates; 1 where they stay on
 
@@ -19,15 +22,12 @@ class SharedValues(NamedTuple):
 class PopulationStep:
     """It works on one chain's arrays, in place: a step is too small to be worth a tensor's cost."""
 
-    def __init__(self, target: Target, precision: np.ndarray, random: np.random.Generator) -> None:
-        """precision: (features, 1 + k) of the features' prior."""
+    def __init__(self, target: Target, random: np.random.Generator) -> None:
         system, attributes = target.system, target.batch.attributes
         assert attributes is not None
         self.leader, self.none, self.random = attributes.leader.numpy(), attributes.none, random
-        self.prior, self.precision = (
-            ScalePrior.of(system, system.weights["personal_weight"]),
-            precision,
-        )
+        self.prior = ScalePrior.of(system, system.weights["personal_weight"])
+        self.column = target.priors.design.gated_field.numpy()
         self.learns_rates = system.selects and target.priors.learns("gate")
 
     def __call__(
@@ -42,14 +42,23 @@ class PopulationStep:
         own, on = weight.reshape(-1, features), gate.reshape(-1, features)
         slopes = np.column_stack([np.ones(len(vector)), vector[:, 1:]])
         weighted = (on / shared.scale**2).T[:, None] * slopes.T  # (features, 1 + k, users)
-        gram = weighted @ slopes + self.precision[..., None] * np.eye(width)
-        pull = weighted @ own.T[..., None] - (self.precision * shared.feature)[..., None]
+        precision = shared.prior_scale[self.column] ** -2
+        gram = weighted @ slopes + precision[..., None] * np.eye(width)
+        pull = weighted @ own.T[..., None] - (precision * shared.feature)[..., None]
         pull += np.linalg.cholesky(gram) @ random.standard_normal(pull.shape)
         shift = np.linalg.solve(gram, pull)[..., 0]
         shared.feature[:] += shift
         own -= slopes @ shift.T
 
+        if K.get("lam") and width > 1:
+            centre, strength = K["lam"]
+            group = self.column * K["percol"]
+            squares = strength * centre**2 + np.bincount(group, (shared.feature[:, 1:] ** 2).sum(1))
+            drawn = np.sqrt(squares / random.chisquare(strength + np.bincount(group) * (width - 1)))
+            shared.prior_scale[self.column, 1:] = drawn[group, None]
+
         floor, centre, strength = self.prior
+        centre, strength = K.get("tau", (centre, strength))
         counts = on.sum(0)
         squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
         scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[leader]

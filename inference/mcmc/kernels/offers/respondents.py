@@ -18,13 +18,14 @@ from bpfis.inference.mcmc.kernels.offers.layout import (
 from bpfis.inference.mcmc.kernels.offers.population import PopulationStep, SharedValues
 from bpfis.inference.mcmc.loops.algebra import add_row
 from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, copy_by_chain
-from bpfis.inference.mcmc.loops.sets import Block, Sets, commit, gain, hamiltonian
+from bpfis.inference.mcmc.loops.sets import FAR, Block, Sets, commit, gain, hamiltonian
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
 from bpfis.model.sparse.matrix import Sparse, starts_of
 from bpfis.model.terms import ids
 
 ROUNDS = 4
+SWAPS = 2  # in each round: tries at flipping two of a user's gates at once
 
 
 class UserLayout(NamedTuple):
@@ -55,7 +56,8 @@ class Respondents(Kernel):
     """HMC on a user's own weights and vector together, and then an exact draw of each gate.
 
     A gate's conditional is given its column's weights. Those that are off have first been drawn
-    from their prior, so each round tries new ones. If it `learns`, it goes several rounds, each
+    from their prior, so each round tries new ones. Two attributes that cancel, as a dear brand and
+    its price do, can only come on together, so two gates are also flipped at once. If it `learns`, it goes several rounds, each
     after a draw of what users share: with few choices each, the two must take many turns.
     """
 
@@ -64,7 +66,9 @@ class Respondents(Kernel):
     @property
     def updates(self) -> list[str]:
         own = [x for x in ("personal_weight", "user", "gate") if x in self.target.system.sites]
-        return own + ["feature", "personal_weight/scale", "gate/rate"] * self.learns
+        return (
+            own + ["feature", "feature/scale", "personal_weight/scale", "gate/rate"] * self.learns
+        )
 
     def __call__(self, state: State, step: Step) -> Move:
         target, values, system = self.target, state.values, self.target.system
@@ -86,11 +90,15 @@ class Respondents(Kernel):
             pair_weights(target, state) if pairs else np.zeros((chains, 0), np.float32),
         )
         rate = values["gate/rate"][..., 0] if system.selects else torch.ones(features, chains)
-        tables = values["feature"], values["personal_weight/scale"][..., 0], rate
+        tables = (
+            values["feature"],
+            values["feature/scale"],
+            values["personal_weight/scale"][..., 0],
+            rate,
+        )
         of_chains = SharedValues(*map(copy_by_chain, tables))
         random = np.random.default_rng(int(torch.randint(2**62, (), generator=step.rng)))
-        precision = target.prior(state, system.weights["feature"])[1][:, 0].numpy() ** -2
-        population, rounds = PopulationStep(target, precision, random), ROUNDS if self.learns else 1
+        population, rounds = PopulationStep(target, random), ROUNDS if self.learns else 1
         block = Block.of(int(np.diff(layout.starts).max()), features + k)
         along, accepted = np.zeros((features, len(block.vector)), np.float32), np.zeros(chains)
         for chain, sets in rows.each():
@@ -102,7 +110,7 @@ class Respondents(Kernel):
                 if self.learns:
                     population(shared, own.weight, own.vector, own.gate)
                 normals = random.standard_normal((users, 2 * features + k), np.float32)
-                uniforms = random.random((users, 2 + features), np.float32)
+                uniforms = random.random((users, 2 + features + 3 * SWAPS), np.float32)
                 accepted[chain] += _users(
                     sets, block, layout, own, shared, normals, uniforms, along
                 )
@@ -110,6 +118,7 @@ class Respondents(Kernel):
         columns["personal_weight/scale"] = of_chains.scale
         drawn = {name: x[..., None] for name, x in columns.items()}
         drawn |= {"user": every.vector, "gate": every.gate, "feature": of_chains.feature}
+        drawn["feature/scale"] = of_chains.prior_scale
         state = state.moved(
             {name: by_key(drawn[name]) for name in self.updates}, by_key(rows.scores)
         )
@@ -164,6 +173,13 @@ def _users(
         for f in range(features):
             fresh = shared.scale[f] * normals[user, features + k + f]
             own.weight[cells + f] = block.weights[f] if own.gate[cells + f] else fresh
+        for n in range(2 + features, 2 + features + 3 * SWAPS, 3):
+            a, b = int(uniforms[user, n] * features), int(uniforms[user, n + 1] * features)
+            a, b = layout.leader[min(a, features - 1)], layout.leader[min(b, features - 1)]
+            if a != b and max(shared.rate[a], shared.rate[b]) < 1:
+                odds = _flips(sets, block, layout, own, shared, user, a, b)
+                if uniforms[user, n + 2] < odds:
+                    _flip(sets, block, layout, own, user, a, b)
         for f in range(features):
             if layout.leader[f] == f and shared.rate[f] < 1:
                 _gate(sets, block, layout, own, shared, user, f, uniforms[user, 2 + f])
@@ -205,31 +221,69 @@ def _gate(
     leader: int,
     spot: float,
 ) -> None:
-    features, first = len(layout.leader), layout.starts[user]
-    count, cells = layout.starts[user + 1] - first, user * features
-    sign = 1 - 2 * own.gate[cells + leader]  # of the change, if it flips
-    block.change[:count] = 0
+    features, cells = len(layout.leader), user * len(layout.leader)
+    was = own.gate[cells + leader] > 0
+    stays = 1 / (1 + _flips(sets, block, layout, own, shared, user, leader, leader))
+    chance = stays if was else 1 - stays
+    if (spot < chance) != was:
+        _flip(sets, block, layout, own, user, leader, leader)
     for f in range(leader, features):
         if layout.leader[f] == leader:
+            own.chance[cells + f] = chance
+
+
+@compiled
+def _flips(
+    sets: Sets,
+    block: Block,
+    layout: UserLayout,
+    own: UserValues,
+    shared: SharedValues,
+    user: int,
+    one: int,
+    other: int,
+) -> float:
+    """The posterior odds of flipping the gates of two leaders, which may be the same.
+
+    It leaves the change of the scores in the block.
+    """
+    features, first, odds = len(layout.leader), layout.starts[user], 1.0
+    count, cells = layout.starts[user + 1] - first, user * features
+    block.change[:count] = 0
+    for f in range(min(one, other), features):
+        sign = _turn(layout, own, cells + f, one, other)
+        if sign:
             worth = shared.feature[f, 0] + own.weight[cells + f]
             for j in range(1, shared.feature.shape[1]):
                 worth += shared.feature[f, j] * own.vector[user, j]
             _add(block, layout.cells, cells + f, first, sign * worth)
+            if layout.leader[f] == f:
+                rate = np.float64(shared.rate[f])
+                odds *= rate / (1 - rate) if sign > 0 else (1 - rate) / rate
     for cell in range(layout.pair_starts[user], layout.pair_starts[user + 1]):
         if own.used[cell]:
             a, b, coin = layout.parents[0, cell], layout.parents[1, cell], int(own.coin[cell])
             now = int(own.gate[a] + own.gate[b])
-            flips = (layout.leader[a - cells] == leader) + (layout.leader[b - cells] == leader)
-            more = layout.allowed[now + int(sign) * flips, coin] - layout.allowed[now, coin]
+            then = now + _turn(layout, own, a, one, other) + _turn(layout, own, b, one, other)
+            more = layout.allowed[then, coin] - layout.allowed[now, coin]
             _add(block, layout.pairs, cell, first, more * own.pair_weight[cell])
-    rate = np.float64(shared.rate[leader])
-    chance = rate / (rate + (1 - rate) * np.exp(-sign * gain(sets, block, count)))
-    on = spot < chance
-    if on == (sign > 0):
-        commit(sets, block, count)
-    for f in range(leader, features):
-        if layout.leader[f] == leader:
-            own.gate[cells + f], own.chance[cells + f] = on, chance
+    return odds * np.exp(min(gain(sets, block, count), FAR))
+
+
+@compiled
+def _turn(layout: UserLayout, own: UserValues, cell: int, one: int, other: int) -> int:
+    """What flipping those leaders' gates adds to a cell's."""
+    leader = layout.leader[cell % len(layout.leader)]
+    return (1 - 2 * int(own.gate[cell])) * ((leader == one) | (leader == other))
+
+
+@compiled
+def _flip(
+    sets: Sets, block: Block, layout: UserLayout, own: UserValues, user: int, one: int, other: int
+) -> None:
+    commit(sets, block, layout.starts[user + 1] - layout.starts[user])
+    for cell in range(user * len(layout.leader), (user + 1) * len(layout.leader)):
+        own.gate[cell] += _turn(layout, own, cell, one, other)
 
 
 @compiled

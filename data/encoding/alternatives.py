@@ -1,0 +1,241 @@
+"""Which columns of a table of alternatives are attributes, and of what kind.
+
+The evidence is the table's own: how a column varies within sets, and what was chosen. Where that
+leaves two readings that would give different answers, it stops and asks.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from bpfis.data.cells.dates import apparent_kind
+from bpfis.data.cells.numbers import try_numbers
+from bpfis.data.cells.values import NO_VALUE, distinct, key_of
+from bpfis.data.columns import PRICES, folded, words_of
+from bpfis.data.encoding.experiments import MOST_LEVELS
+from bpfis.data.encoding.interactions import Verdict
+from bpfis.data.encoding.pooled import Pooled
+from bpfis.data.errors import DataError, refuse, shown, source_of
+
+COMMON = 0.05  # the share of rows from which a blank or a word is no slip
+PLAIN = 1e-3  # a p-value
+# A level that is never chosen, where chance would have it chosen this often, is no mere dislike.
+NEVER = 15.0
+NEARLY_ALWAYS = 0.95
+
+_POSITIONS = {"alternative", "alt", "altern", "concept", "option", "opt", "profile", "position"}
+_POSITIONS |= {"rank", "slot"}
+_NUMBERING = {"", "id", "no", "nr", "num", "number", "index", "idx"}
+_AVAILABLE = {"available", "availability", "avail", "av", "offered", "shown", "instock", "stock"}
+_BUYING = {"buy", "purchase", "dual"}
+
+
+@dataclass(frozen=True, eq=False)
+class Alternatives:
+    frame: pd.DataFrame
+    choice: np.ndarray  # (rows,) the set of each
+    chosen: np.ndarray
+
+    def where(self, keep: np.ndarray) -> "Alternatives":
+        return Alternatives(self.frame[keep], self.choice[keep], self.chosen[keep])
+
+    def codes(self, column: Any) -> pd.Series:
+        return pd.Series(distinct(self.frame[column])[0])
+
+    def numbers(self, column: Any) -> pd.Series:
+        """NaN for a cell that is no number, and throughout a column of words."""
+        if apparent_kind(self.frame[column]) != "numeric":
+            return pd.Series(np.nan, range(len(self.frame)))
+        return pd.Series(try_numbers(self.frame, column).values)
+
+    def of_sets(self, values: Any, how: str) -> pd.Series:
+        return pd.Series(values).groupby(self.choice).transform(how)
+
+    def varies(self, column: Any) -> bool:
+        return bool((self.codes(column) != self.of_sets(self.codes(column), "first")).any())
+
+    def stop(self, column: Any, doubt: str, other: str = "") -> NoReturn:
+        """For a column that may be no attribute."""
+        kind = "numeric" if self.numbers(column).nunique() > 2 else "categorical"
+        raise DataError(
+            f"{source_of(self.frame)}: {column} {doubt}; {other}to leave it out, pass "
+            f"`kinds={{{str(column)!r}: 'ignored'}}`, and if it is an attribute, "
+            f"`kinds={{{str(column)!r}: {kind!r}}}`"
+        )
+
+    @cached_property
+    def chance(self) -> np.ndarray:
+        """Of each row's being chosen blindly."""
+        return self.of_sets(self.chosen, "mean").to_numpy()
+
+    def never_chosen(self, rows: Any) -> bool:
+        return not self.chosen[rows].any() and self.chance[rows].sum() >= NEVER
+
+
+def availability(table: Alternatives, columns: list[Any]) -> Any | None:
+    """A flag that is 0 in the rows that were not offered: by its name, or as they hold nothing."""
+    for column in columns:
+        flag = table.numbers(column)
+        if set(flag.unique()) != {0, 1}:
+            continue
+        if _AVAILABLE & {folded(column), *words_of(column)} and not table.chosen[flag == 0].any():
+            return column
+        off = table.where((flag == 0).to_numpy())
+        cleared = (
+            off.codes(other).nunique() == 1
+            and off.frame[other].iloc[0] not in table.frame[other][(flag == 1).to_numpy()].unique()
+            for other in columns
+            if other != column
+        )
+        if table.never_chosen(flag == 0) and any(cleared):
+            return column
+    return None
+
+
+def is_position(table: Alternatives, column: Any) -> bool:
+    """Whether its name and its values, such as 1, 2, 3 or A, B, C, only tell a set's rows apart."""
+    words = {*words_of(column)} - _NUMBERING
+    if len(words) != 1 or not (
+        words <= _POSITIONS or folded(column).removesuffix("id") in _POSITIONS
+    ):
+        return False
+    keys = map(key_of, distinct(table.frame[column])[1].tolist())
+    return all(re.fullmatch(r"\D*\d+|(.* )?\w|none", key, re.IGNORECASE) for key in keys)
+
+
+def bookkeeping(
+    table: Alternatives, columns: list[Any], settled: set[Any], study: bool
+) -> dict[Any, Verdict]:
+    """Of the `columns` that vary within sets: those that count the rows, or name their designs."""
+    found, labels = {}, [c for c in columns if not is_position(table, c)]
+    for column in (column for column in labels if column not in settled):
+        values = table.numbers(column)
+        size, low, high = (table.of_sets(values, how) for how in ("nunique", "min", "max"))
+        in_turn = (size == table.of_sets(values, "size")) & (high - low == size - 1)
+        if in_turn.all() and not (values % 1).any() and low.nunique() > 3:
+            found[column] = Verdict("ignored", "it counts the rows")
+    labels = [column for column in labels if study and column not in found]
+    for column in sorted(labels, key=lambda column: -table.codes(column).nunique()):
+        own, rest = table.codes(column), [c for c in labels if c != column and c not in found]
+        if column in settled or len(rest) < 2 or PRICES & {*words_of(column)}:
+            continue
+        values, others = table.numbers(column), pd.DataFrame({c: table.codes(c) for c in rest})
+        fixed = others.groupby(own).nunique().max().max() == 1
+        if not fixed or own.nunique() <= others.nunique().max():
+            continue
+        if not (values % 1 != 0).any() and values.max() - values.min() < 2 * own.nunique():
+            found[column] = Verdict("ignored", "it numbers the designs of the alternatives")
+        elif 2 * own.nunique() < len(own):
+            doubt = (
+                "settles every other attribute, as an id does, so their worths cannot be told apart"
+            )
+            table.stop(column, doubt, "to learn items, name it with `item=`; ")
+    return found
+
+
+def refuse_answer(table: Alternatives, column: Any) -> None:
+    """A second answer would seem to be the most important of attributes."""
+    codes, values, doubt = table.codes(column), table.numbers(column), "as a second answer would"
+    for end in ("max", "min"):
+        rows = values == table.of_sets(values, end)
+        rows &= (table.of_sets(rows, "sum") == 1) & (table.chance > 0) & (table.chance < 1)
+        if rows.sum() >= 30 and table.chosen[rows].mean() >= NEARLY_ALWAYS:
+            table.stop(column, f"singles out the chosen row of nearly every set, {doubt}")
+    for code in codes.unique() if codes.nunique() <= 3 else ():
+        rows = (codes == code).to_numpy()
+        cell, counts = shown(table.frame[column][rows].iloc[0]), table.of_sets(rows, "sum")
+        if table.never_chosen(rows):
+            other = "if it says which rows were offered, call it available and give those a 1; "
+            table.stop(column, f"is {cell} only in rows that were not chosen, {doubt}", other)
+        asked = table.of_sets(codes >= 0, "max")
+        if code >= 0 and asked.mean() < 0.5 and (counts[asked] == 1).all():
+            table.stop(column, f"marks one row of a few sets, and is blank in the rest, {doubt}")
+
+
+def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Verdict | None:
+    """For a column with words among its numbers, or with blanks. None if each cell must be filled."""
+    cells, values = table.frame[column], table.numbers(column)
+    amounts = values.notna().any() and not values.dropna().isin([0, 1]).all()
+    missing = (values.isna() if values.notna().any() else cells.isna()).to_numpy()
+    if not missing.any():
+        return None
+    words = missing & cells.notna().to_numpy()
+    words[words] = [key_of(x).lower() not in NO_VALUE - {"none"} for x in cells[words].tolist()]
+    if words.any():
+        if words.mean() >= COMMON and cells.nunique() <= MOST_LEVELS:
+            return Verdict("categorical", "words among numbers, so each value is a level")
+        advice = f"; correct it, or to make each value a level, pass `kinds={{{str(column)!r}: 'categorical'}}`"
+        refuse(table.frame, column, words, "is {}, among numbers", advice)
+    # As with the time between buses, which no car has.
+    for codes in (table.codes(other) for other in others if other != column):
+        if (
+            codes.nunique() <= MOST_LEVELS
+            and pd.Series(missing).groupby(codes).nunique().max() == 1
+        ):
+            return Verdict(None, "blank for the alternatives that it does not apply to")
+    if not study or (missing.mean() >= COMMON and not amounts):
+        return Verdict(None, f"blank in {missing.sum():,} rows")
+    return None
+
+
+def levels_or_amounts(
+    table: Alternatives, columns: list[Any], open_: set[Any]
+) -> tuple[dict[Any, Verdict], Pooled]:
+    """For those of `open_` that are small whole numbers, or positions; and the logit that judged.
+
+    Levels can stand for any amounts, so numbers from 1 to n stay amounts only if the choices show
+    a slope along them and nothing else.
+    """
+    blocks, coded, found = {}, [], {}
+    for column in columns:
+        values, codes = table.numbers(column), table.codes(column)
+        counts = values.value_counts(dropna=False).sort_index()
+        from_start = counts.index.tolist() in ([*range(n, n + len(counts))] for n in (0, 1))
+        balanced = 3 <= len(counts) <= MOST_LEVELS and counts.min() >= counts.mean() / 5
+        if column in open_ and from_start and balanced and not PRICES & {*words_of(column)}:
+            coded.append(column)
+            codes = values
+        elif np.isfinite(values).all() and not is_position(table, column):
+            apart = (values - table.of_sets(values, "median")).abs()
+            far = apart[apart > 0].quantile(0.95) if apart.any() else 1.0
+            blocks[column] = ((values - values.median()) / far).to_numpy()[:, None]
+            continue
+        if codes.nunique() <= 3 * MOST_LEVELS:
+            blocks[column] = pd.get_dummies(codes).to_numpy(float)
+    pooled = Pooled(blocks, table.choice, table.chosen)
+    for column in (column for column in blocks if column in open_):
+        steps = np.eye(blocks[column].shape[1])
+        if is_position(table, column):
+            tied = pooled.explained_by(column)
+            if tied < 0.999 and (
+                tied > 0.25 or pooled.p_value(column, np.diff(steps, axis=0)) < PLAIN / 10
+            ):
+                found[column] = Verdict(
+                    "categorical", "the alternatives differ by it, so each has a worth"
+                )
+        elif column in coded:
+            slope = np.linspace(-1, 1, len(steps))[None]
+            if (
+                pooled.p_value(column, slope) > PLAIN
+                or pooled.p_value(column, np.diff(steps, 2, axis=0)) < PLAIN
+            ):
+                found[column] = Verdict(
+                    "categorical", "codes: the choices follow no straight line along them"
+                )
+    return found, pooled
+
+
+def refuse_of_set(table: Alternatives, column: Any, pooled: Pooled, declinable: bool) -> None:
+    """For a column that differs between a respondent's sets, and never within one."""
+    if declinable:
+        table.stop(column, "never differs between the offers of a set, so it can bear only on none")
+    if (codes := table.codes(column)).nunique() == 2:
+        first = ~pd.Series(table.choice).duplicated().to_numpy()
+        follows = abs(codes[first].corr(pd.Series(pooled.appeal())[first])) * first.sum() ** 0.5 > 4
+        if follows or _BUYING & {*words_of(column)}:
+            other = "to use it, call it none, with a 1 where they would buy nothing; "
+            table.stop(column, "seems to say whether they would buy what they picked", other)
