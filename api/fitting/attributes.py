@@ -57,4 +57,6 @@ def of(
     leader = pd.Series(np.arange(len(gated))).groupby(field).transform("min").to_numpy()
     tables = (torch.tensor(x, dtype=torch.float32, device=device) for x in (centring, usual))
     none = len(gated) - 1 if encoding.rules.declinable else -1
-    return Attributes(torch.tensor(leader, device=device), next(tables), next(tables), none)
+    return Attributes(
+        torch.tensor(leader, device=device), next(tables), next(tables), none, encoding.rules.panel
+    )

@@ -69,6 +69,13 @@ def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None
     data, team, interaction = job.data, job.team, job.interaction
     stars = data.encoding.feedback.graded and few_levels(data.rows, team.holders)
     settings = planning.resolved(asked, data.encoding.feedback, interaction, stars)
+    if (
+        settings.model == "bp-fm"
+        and data.encoding.feedback.in_sets
+        and not (data.encoding.rules.panel or data.encoding.has_items)
+    ):
+        job.say("One choice from each person cannot show their tastes, so the model is linear.")
+        settings = replace(settings, model="linear")
     plain = asked.k is None and interaction is None
     if plain and all(team.gather(planning.are_conditions(settings, data.encoding, data.rows))):
         settings = replace(settings, k=0)

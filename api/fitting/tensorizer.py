@@ -264,9 +264,13 @@ class Tensorizer:
         )
 
     def with_rows(self, design: Design, rows: Observations) -> Design:
-        """Add what follows from rows, which are sorted by user: sittings, and who rated what."""
+        """Add what follows from rows, sorted by user: sittings, weights, and who rated what."""
         if self.sittings and rows.time is not None:
             design = replace(design, sittings=Sittings(self.sittings, rows.user, rows.time))
+        if design.attributes and rows.weight is not None:
+            logs = torch.zeros(design.users + 1, 1, device=design.device)
+            logs[rows.user, 0] = rows.weight.log().clamp(-3, 3).float()
+            return replace(design, profiles={"user": logs})
         if self.profiles is None:
             return design
         return replace(design, profiles=self.profiles.tables(rows, design.users, design.items))

@@ -82,7 +82,7 @@ class Findings:
             for user in self.users:
                 cells = [
                     f"{r.feature}{'' if getattr(r, 'converged', True) else '*'} "
-                    f"({r.probability:.2f}, {r.effect:+{'.2f' if abs(r.effect) >= 0.1 else '#.2g'}}, {r.rows})"
+                    f"({r.probability:.2f}, {_signed(r.effect)}, {r.rows})"
                     + ", which held-out rows contradict"
                     * (pd.notna(r.agrees) and not r.agrees)
                     for r in found[found["user"] == user].head(NAMED).itertuples()
@@ -166,6 +166,10 @@ def conduct(
     figures = _drawn(fits, material, report, wishes)
     draws = wishes.draws or (DRAWS if fit.posterior.model.samples_users else GUIDE_DRAWS)
     return Findings(fit, comparison, checks, metrics, lines, report, figures, users, draws, warned)
+
+
+def _signed(effect: float) -> str:
+    return f"{effect:+.2f}" if abs(effect) >= 0.1 else f"{effect:+#.2g}"
 
 
 def _title(name: str, edition: str) -> str:

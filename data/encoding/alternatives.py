@@ -157,7 +157,7 @@ def refuse_answer(table: Alternatives, column: Any) -> None:
 
 
 def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Verdict | None:
-    """For a column with words among its numbers, or with blanks. None if each cell must be filled."""
+    """For a column with words among its numbers, or blanks. None if each cell must be filled."""
     cells, values = table.frame[column], table.numbers(column)
     amounts = values.notna().any() and not values.dropna().isin([0, 1]).all()
     missing = (values.isna() if values.notna().any() else cells.isna()).to_numpy()
@@ -168,7 +168,8 @@ def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Ve
     if words.any():
         if words.mean() >= COMMON and cells.nunique() <= MOST_LEVELS:
             return Verdict("categorical", "words among numbers, so each value is a level")
-        advice = f"; correct it, or to make each value a level, pass `kinds={{{str(column)!r}: 'categorical'}}`"
+        levels = f"`kinds={{{str(column)!r}: 'categorical'}}`"
+        advice = f"; correct it, or to make each value a level, pass {levels}"
         refuse(table.frame, column, words, "is {}, among numbers", advice)
     # As with the time between buses, which no car has.
     for codes in (table.codes(other) for other in others if other != column):

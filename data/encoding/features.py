@@ -105,7 +105,8 @@ def role_readings(read: Interactions, rows: Rows) -> list[Reading]:
             note = f"{rows.response.sum():,.0f} choices" if read.offers else note
         readings.append(Reading(source, str(read.roles["response"]), kind, 0, note))
     if rows.weight is not None:
-        note = f"from {rows.weight.min():g} to {rows.weight.max():g}"
+        low, high = read.rules.usual_weight * np.array([rows.weight.min(), rows.weight.max()])
+        note = f"from {low:g} to {high:g}"
         readings.append(Reading(source, str(read.rules.weight), "weight", 0, note))
     return readings
 

@@ -90,6 +90,8 @@ class RowRules:
     available: str | None = None  # the flag that is 0 in rows that were not offered
     wave: str | None = None  # the column that tells apart a user's sets of one name
     filled: Sequence[str] = ()  # the attributes that every offer must have
+    panel: bool = False  # most users have several sets, so how far they differ can be learned
+    usual_weight: float = 1.0  # of a respondent: the geometric mean, to which weights are scaled
     picks: str | None = None  # the column whose value the response names, if it is not 0 or 1
     # Where a row is a whole task: by column, its attribute and its alternative.
     wide: dict[str, list[str]] = field(default_factory=dict)

@@ -35,6 +35,7 @@ _USUAL = {
     "item": NAMES["item"],
     "response": ("chosen", "choice", "selected", "picked", "taken", "bought", *NAMES["response"]),
 }
+PANEL = 1.5  # sets for each user, on average
 _WEIGHTS = {"weight", "weights", "wt", "wgt", "wght", "pweight", "sampleweight"}
 
 
@@ -70,12 +71,22 @@ def judge_offers(given: pd.DataFrame, asked: Columns, described: bool = False) -
             asked = replace(asked, kinds={folded(roles["item"]): "categorical", **asked.kinds})
             varying, roles = [*varying, roles["item"]], roles | {"item": NO_ITEM}
     rules, verdicts = _judge_columns(table, roles, rules, asked, varying, free)
+    users = table.frame[roles["user"]].nunique()
+    rules = replace(rules, panel=len(np.unique(table.choice)) >= PANEL * users)
     read = read_offers(given, roles, rules, fitting=True)
     if not len(read.frame):
         raise DataError(
             f"{source_of(given)}: no set has two alternatives; `choice_set=` must name a column "
             f"that the alternatives of one choice share, and {roles['set']} does not"
         )
+    if read.weight is not None:
+        if not rules.panel:
+            raise DataError(
+                f"{source_of(given)}: `weight=` weighs respondents' own part-worths, and with one "
+                "choice each they have none; leave it out, or fit a sample drawn by those weights"
+            )
+        usual = float(np.exp(np.log(read.weight[read.weight > 0]).mean()))
+        read = replace(read, rules=replace(rules, usual_weight=usual), weight=read.weight / usual)
     # A time that differs within sets, such as a journey's, is an attribute.
     timeless = dict.fromkeys(map(folded, [*varying, *verdicts]), "")
     read = with_time(read, replace(asked, kinds=timeless | {**asked.kinds}))
@@ -184,13 +195,13 @@ def _check_of_users(
             f"`weight={str(column)!r}`, and otherwise {ignore}"
         )
     in_runs = 10 <= codes.nunique() <= len(np.unique(table.choice)) / 2
+    in_runs &= (codes.diff() != 0).sum() == codes.nunique()
     if roles["user"] == roles["set"] and asked.user is None and in_runs:
-        if (codes.diff() != 0).sum() == codes.nunique():
-            raise no_column(
-                table.frame,
-                "user column",
-                f"; if {column} is that, pass `user={str(column)!r}`, and otherwise {ignore}",
-            )
+        raise no_column(
+            table.frame,
+            "user column",
+            f"; if {column} is that, pass `user={str(column)!r}`, and otherwise {ignore}",
+        )
 
 
 def _wave(table: Alternatives, roles: dict[str, Any]) -> str | None:
@@ -285,7 +296,7 @@ def read_offers(
         frame[roles["response"]] = np.append((chosen * ~refusals)[counts], chosen[forced])
     feedback = CHOICE_SETS if "response" in roles else IMPLICIT
     read = read_interactions(frame, roles, feedback, RowRules())
-    read = replace(read, weight=_weights(read, rules.weight) if fitting else None)
+    read = replace(read, weight=_weights(read, rules) if fitting else None)
     return replace(read, feedback=CHOICE_SETS, rules=rules, offers=offers, left_out=left_out)
 
 
@@ -369,9 +380,9 @@ def _refusals(frame: pd.DataFrame, rules: RowRules) -> np.ndarray:
     return declining.marked(frame, column) if column else np.zeros(len(frame), bool)
 
 
-def _weights(read: Interactions, name: str | None) -> np.ndarray | None:
+def _weights(read: Interactions, rules: RowRules) -> np.ndarray | None:
     frame = read.frame
-    if name is None or (column := match_column(frame, [name])) is None:
+    if rules.weight is None or (column := match_column(frame, [rules.weight])) is None:
         return None
     weight = numbers(frame, column)
     refuse(frame, column, weight < 0, "is {}, but a respondent's weight is 0 or more")
@@ -379,7 +390,7 @@ def _weights(read: Interactions, name: str | None) -> np.ndarray | None:
     refuse(frame, column, other, "is {}, but another row gives this respondent another weight")
     if len(weight) and not weight.any():
         raise DataError(f"{source_of(frame)}: {column} is 0 in every row")
-    return weight
+    return weight / rules.usual_weight
 
 
 def _copies(frame: pd.DataFrame, choice: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -58,8 +57,8 @@ def as_long(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> pd.D
         # An alternative whose cells are all blank was not offered.
         frame, named = long[cells.notna().any(axis=1).to_numpy() | picked], ALTERNATIVE
     elif rules.picks and response is not None:
-        if _keys(frame[response]).groupby(_sets(frame, roles)).nunique().max() == 1:
-            named = match_column(frame, [rules.picks])
+        repeated = _keys(frame[response]).groupby(_sets(frame, roles)).nunique().max() == 1
+        named = match_column(frame, [rules.picks]) if repeated else None
     if named is None or response is None:
         return frame
     picks, frame = _keys(frame[response]), frame.copy(deep=False)
@@ -97,14 +96,13 @@ def _wide_columns(
     frame: pd.DataFrame, columns: list[Any], labels: list[str]
 ) -> dict[str, list[str]]:
     """Each column such as `price_2`, `B.price` or `time.bus`, with its attribute and its label."""
-    noun = commonprefix([label for label in labels if re.match(_NOUN, label)]).rstrip("0123456789")
     found: dict[str, list[str]] = {}
     for column in map(str, columns):
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column).casefold()
         matches = [
             (match, label)
             for label in labels
-            for match in re.finditer(_pattern(label.removeprefix(noun) or label), spaced)
+            for match in re.finditer(_pattern(re.sub(rf"^{_NOUN}(?=\w\d*$)", "", label)), spaced)
         ]
         matches = [pair for pair in matches if pair[0][1]] or matches
         matches = [x for x in matches if not any(x[1] in y[1] != x[1] for y in matches)]  # airbus

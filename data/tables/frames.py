@@ -101,7 +101,7 @@ def below_headers(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _refuse_answer_sheet(cells: pd.DataFrame, values: np.ndarray) -> None:
-    """A choice survey's answers look like a matrix: a version of the design, and a pick for each task."""
+    """A survey's answers look like a matrix: a version of the design, and each task's pick."""
     low, high = (pd.DataFrame(values, columns=cells.columns).agg(end) for end in ("min", "max"))
     tasks = [
         c for c in cells if re.search(r"(task|choice|cbc|dce|set)\D{0,8}\d", str(c), re.IGNORECASE)

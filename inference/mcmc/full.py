@@ -13,7 +13,7 @@ from bpfis.inference.mcmc.kernels.noise import ClickWeights
 from bpfis.inference.mcmc.kernels.ordinal import Latent
 from bpfis.inference.mcmc.log import Log
 from bpfis.inference.mcmc.record import STRETCHES, Record, Verdict, posterior_of, verdict_of
-from bpfis.inference.mcmc.samplers import of_everything
+from bpfis.inference.mcmc.samplers import of_everything, opening
 from bpfis.inference.mcmc.state import Grouping, State
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.nesting import nested, under
@@ -75,9 +75,9 @@ class FullChains:
         self.logs = [Log(first, traced) for _ in range(count * Log.suits(first, count * traced))]
         for number in range(count):
             target, values = first.twin(), start.draws(first.batch.keys, [number])
-            self.chains.append(
-                Chain(target, of_everything(target), values, (start.seed, 2**32 + number))
-            )
+            seed = start.seed, 2**32 + number
+            values = opening(target, values, seed)
+            self.chains.append(Chain(target, of_everything(target), values, seed))
 
     @property
     def done(self) -> int:

@@ -1,6 +1,8 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
-from bpfis.inference.mcmc.chain import Kernel
+import torch
+
+from bpfis.inference.mcmc.chain import Chain, Kernel
 from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
 from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
 from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
@@ -28,7 +30,9 @@ from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.batch import CELLS
-from bpfis.model.terms.scoring import SELECTIONS, USED
+from bpfis.model.terms.scoring import SELECTIONS, USED, Values
+
+OPENING = 30  # sweeps
 
 
 def of_users(target: Target) -> list[Kernel]:
@@ -82,6 +86,20 @@ def of_everything(target: Target) -> list[Kernel]:
     if priors.learns("coin2"):
         kernels += [CoinRates(target, order) for order in system.coin_orders]
     return kernels
+
+
+def opening(target: Target, values: Values, seed: tuple[int, ...]) -> Values:
+    """Where a full chain starts, given a draw of the guide.
+
+    Among offers the guide can ignore attributes that cancel, and a weight that nobody attends to
+    wanders off, never to be found. So everyone starts by attending, to weights that fit that.
+    """
+    if not (target.likelihood.in_sets and target.system.selects and len(values["gate"])):
+        return values
+    kernel = TableStep(target, target.system.weights["feature"], "features")
+    chain = Chain(target, [kernel], values | {"gate": torch.ones_like(values["gate"])}, (*seed, 0))
+    chain.run(OPENING)
+    return chain.state.values
 
 
 def _among_offers(target: Target, learns: bool) -> list[Kernel]:

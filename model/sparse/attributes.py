@@ -16,6 +16,7 @@ class Attributes:
     centring: Tensor  # (features, features) takes off the mean of a categorical column's levels
     usual: Tensor  # (features,) their mean over what was offered
     none: int  # the feature that marks a "none" option, whose gate is always on; or −1
+    learns_scales: bool = True  # of how far users differ; or else chains leave those as they are
 
     def tied(self, gates: Tensor, dim: int = 0) -> Tensor:
         """With each cell given its leader's value."""
@@ -25,7 +26,7 @@ class Attributes:
 
     def rates(self, of_features: Tensor) -> Tensor:
         """One for each column, and 1 for "none"."""
-        rates = self.tied(of_features)
+        rates = self.tied(of_features) if len(self.leader) else of_features
         rates[self.none : self.none + 1] = 1
         return rates
 

@@ -123,7 +123,7 @@ def test_with_no_users_each_set_is_a_respondent():
     for named in ({}, {"user": "case"}):
         found = read(rows, "case", **named)
         assert found["user"].tolist() == found["set"].tolist() == rows["case"].tolist()
-    with pytest.raises(DataError, match="no user column.*`user='person'`"):
+    with pytest.raises(DataError, match=r"no user column.*`user='person'`"):
         read(rows.assign(person=ROWS["respondent"]), "case")
 
 
@@ -174,7 +174,7 @@ def test_skipped_tasks_are_no_option_of_none():
         assert_alike(ROWS.assign(chosen=ROWS["chosen"] * (ROWS.index < 897)), ROWS[:897])
     blank = ROWS.index >= 855
     table = ROWS.assign(chosen=ROWS["chosen"] * ~blank)
-    with pytest.raises(DataError, match="row 855: nothing is chosen.*`skip_missing=True`"):
+    with pytest.raises(DataError, match=r"row 855: nothing is chosen.*`skip_missing=True`"):
         read(table)
     with pytest.warns(UserWarning, match="15 of the sets"):
         assert_alike(table, ROWS[~blank], skip_missing=True)
@@ -280,22 +280,23 @@ def test_what_cannot_be_read_is_named(table, message):
 
 def test_answer_sheets_and_packed_impressions_are_not_read_as_something_else():
     sheet = pd.DataFrame(RANDOM.integers(1, 5, (40, 6))).add_prefix("Task").assign(user=range(40))
-    with pytest.raises(DataError, match="Task0 on look like tasks.*each alternative has a row"):
+    with pytest.raises(DataError, match=r"Task0 on look like tasks.*each alternative has a row"):
         Encoding.fit(sheet)
     sheet = sheet.rename(columns=lambda name: name.replace("Task", "Q")).assign(
         version=range(1, 41)
     )
     with pytest.raises(DataError, match=r"version \(1 to 40\) is not on the scale .* \(1 to 4\)"):
         Encoding.fit(sheet)
-    with pytest.raises(DataError, match="give each item a row.*`choice_set=`"):
+    with pytest.raises(DataError, match=r"give each item a row.*`choice_set=`"):
         Encoding.fit(pd.DataFrame({"user": [1, 2], "item": ["N3-1 N4-0", "N1-0 N2-1"]}))
 
 
 def test_a_respondent_has_one_weight():
     table = ROWS.assign(weight=1 + ROWS["respondent"] % 3)
-    assert Encoding.fit(table, choice_set="task", weight="weight")[1].weight.tolist() == [
-        *table["weight"]
-    ]
-    with pytest.raises(DataError, match="row 3: weight is .* another weight"):
+    found = Encoding.fit(table, choice_set="task", weight="weight")[1].weight
+    np.testing.assert_allclose(found / found[0], table["weight"])
+    with pytest.raises(DataError, match="with one choice each they have none"):
+        read(table[table["task"] == 0], weight="weight")
+    with pytest.raises(DataError, match=r"row 3: weight is .* another weight"):
         read(table.assign(weight=1 + table["task"]), weight="weight")
     assert "weight" in features(ROWS.assign(weight=RANDOM.random(900)))

@@ -18,7 +18,7 @@ from bpfis.inference.mcmc.loops import sets as loops
 from bpfis.inference.mcmc.samplers import of_everything, of_users
 from bpfis.inference.mcmc.target import Target
 from bpfis.model.literal import Story, literal_model
-from bpfis.model.priors import ScalePrior
+from bpfis.model.priors import LOADING_PRIOR, ScalePrior
 from bpfis.model.sparse.batch import make_batch
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,11 @@ class World:
         pair_scale = self.scale("personal_pair_weight", 1)
         story = Story(5, self.items, 2, heredity=self.model.system.heredity, slab="attendance")
         story = replace(story, likelihood="logit", weight_scale=scale, pair_scale=pair_scale)
+        centre, strength, cap = LOADING_PRIOR
+        drawn = centre * (strength / torch.distributions.Chi2(strength).sample((50,))).sqrt()
+        story = replace(story, loading_scale=float(drawn[drawn <= cap][0]))
+        prior_scale = self.values["feature/scale"][:, 0].clone()
+        prior_scale[:, 1:] = story.loading_scale
         given = story, self.rows.user, self.rows.item, batch.entries("features").dense
         keywords = {"attribute": self.attribute, "choice_set": batch.sets.columns}
         trace = poutine.trace(literal_model).get_trace(*given, **keywords)
@@ -89,6 +94,7 @@ class World:
             "gate": torch.where(on, 1.0, x["selected"][:, self.attribute]).flatten(),
             "gate/rate": torch.where(on, 1.0, x["rate"][self.attribute])[:, None],
             "feature": torch.cat([x["mean"][:, None], x["embedding"]], 1),
+            "feature/scale": prior_scale,
             "user": torch.cat([torch.zeros(5, 1), x["user_embedding"]], 1),
             "personal_weight": x["weight"] - x["mean"] - x["user_embedding"] @ x["embedding"].T,
             "personal_weight/scale": scale[:, None],
@@ -132,6 +138,7 @@ def _drift(world, draws, wrong=False):
         }
         found |= {n: x[n].mean() for n in (*target.system.selections, "gate/rate")}
         found |= {n: x[n].log().mean() for n in x if n.startswith("personal") and "scale" in n}
+        found["loadings"] = x["feature/scale"][..., 1:].log().mean()
         found["fit"] = target.likelihood.log_prob(target.batch, state.score, {}).sum()
         found["user"], found["own"] = x["user"][..., 1:].square().mean(), own.square().mean()
         found["pairs"], found["used2/rate"] = scope.selection(2).mean(), x["used2/rate"][:-1].mean()

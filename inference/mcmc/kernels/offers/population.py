@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from bpfis.inference.mcmc.target import Target
-from bpfis.model.priors import ATTENDANCE_PRIOR, ScalePrior
-
-K = {}
+from bpfis.model.priors import ATTENDANCE_PRIOR, LOADING_PRIOR, ScalePrior
 
 
 class SharedValues(NamedTuple):
@@ -28,6 +27,7 @@ class PopulationStep:
         self.leader, self.none, self.random = attributes.leader.numpy(), attributes.none, random
         self.prior = ScalePrior.of(system, system.weights["personal_weight"])
         self.column = target.priors.design.gated_field.numpy()
+        self.learns_scales = attributes.learns_scales
         self.learns_rates = system.selects and target.priors.learns("gate")
 
     def __call__(
@@ -39,7 +39,7 @@ class PopulationStep:
         nothing, and are drawn afresh.
         """
         random, (features, width), leader = self.random, shared.feature.shape, self.leader
-        own, on = weight.reshape(-1, features), gate.reshape(-1, features)
+        own, on = (x.reshape(len(vector), features) for x in (weight, gate))
         slopes = np.column_stack([np.ones(len(vector)), vector[:, 1:]])
         weighted = (on / shared.scale**2).T[:, None] * slopes.T  # (features, 1 + k, users)
         precision = shared.prior_scale[self.column] ** -2
@@ -50,19 +50,15 @@ class PopulationStep:
         shared.feature[:] += shift
         own -= slopes @ shift.T
 
-        if K.get("lam") and width > 1:
-            centre, strength = K["lam"]
-            group = self.column * K["percol"]
-            squares = strength * centre**2 + np.bincount(group, (shared.feature[:, 1:] ** 2).sum(1))
-            drawn = np.sqrt(squares / random.chisquare(strength + np.bincount(group) * (width - 1)))
-            shared.prior_scale[self.column, 1:] = drawn[group, None]
-
-        floor, centre, strength = self.prior
-        centre, strength = K.get("tau", (centre, strength))
         counts = on.sum(0)
-        squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
-        scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[leader]
-        shared.scale[:] = np.where(scale >= floor, scale, shared.scale)
+        if self.learns_scales:
+            floor, centre, strength = self.prior
+            squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
+            scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[
+                leader
+            ]
+            shared.scale[:] = np.where(scale >= floor, scale, shared.scale)
+            shared.prior_scale[:, 1:] = self._loading_scale(shared.feature[:, 1:])
         own[:] = np.where(on > 0, own, shared.scale * random.standard_normal(own.shape))
         if self.learns_rates:
             rates = random.beta(
@@ -70,3 +66,13 @@ class PopulationStep:
             )
             shared.rate[:] = rates.clip(1e-6, 1 - 1e-6)[leader]
             shared.rate[self.none : self.none + 1] = 1
+
+    def _loading_scale(self, vectors: np.ndarray) -> float:
+        """An exact draw under the cap, by inverting its distribution function."""
+        centre, strength, cap = LOADING_PRIOR
+        squares, count = (
+            strength * centre**2 + (vectors.astype(float) ** 2).sum(),
+            strength + vectors.size,
+        )
+        tail = special.chdtrc(count, squares / cap**2) * (1 - self.random.random())
+        return float(np.sqrt(squares / special.chdtri(count, tail))) if tail else cap

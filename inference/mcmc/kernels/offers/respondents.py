@@ -46,6 +46,7 @@ class UserValues(NamedTuple):
     gate: np.ndarray  # (cells,)
     chance: np.ndarray  # (cells,) of the gate, given all else
     partner: np.ndarray  # (rows, k) items' vectors, with no rows if there are none
+    vector_mean: np.ndarray  # (users, 1 + k) of its prior
     used: np.ndarray  # (pair cells,)
     coin: np.ndarray
     pair_weight: np.ndarray
@@ -56,9 +57,11 @@ class Respondents(Kernel):
     """HMC on a user's own weights and vector together, and then an exact draw of each gate.
 
     A gate's conditional is given its column's weights. Those that are off have first been drawn
-    from their prior, so each round tries new ones. Two attributes that cancel, as a dear brand and
-    its price do, can only come on together, so two gates are also flipped at once. If it `learns`, it goes several rounds, each
-    after a draw of what users share: with few choices each, the two must take many turns.
+    from their prior, so each round tries new ones. Attributes that cancel, as a dear brand and its
+    price do, can only come on together, so two gates are also flipped at once.
+
+    If it `learns`, it goes several rounds, each after a draw of what users share: with few choices
+    each, the two must take many turns.
     """
 
     learns: bool
@@ -79,12 +82,17 @@ class Respondents(Kernel):
         partner = (
             target.scope(state).vector(ids.item(k)) if has_items else torch.zeros(0, chains, k)
         )
+        site, vectors = (
+            system.weights.get("user"),
+            values.get("user", torch.zeros(users, chains, 1)),
+        )
         every = UserValues(
             copy_by_chain(values["personal_weight"][..., 0]),
-            copy_by_chain(values.get("user", torch.zeros(users, chains, 1))),
+            copy_by_chain(vectors),
             switches(state, "gate", cells),
             np.ones((chains, cells), np.float32),
             by_chain(partner),
+            by_chain(target.prior(state, site)[0] if site else vectors),
             switches(state, "used2", pairs),
             switches(state, "coin2", pairs),
             pair_weights(target, state) if pairs else np.zeros((chains, 0), np.float32),
@@ -208,6 +216,7 @@ def _design(
             add_row(block.slopes[layout.cells.rows[e] - first], x, along, f)
     for j in range(k):
         block.weights[features + j], block.precision[features + j] = own.vector[user, 1 + j], 1
+        block.mean[features + j] = own.vector_mean[user, 1 + j]
 
 
 @compiled
