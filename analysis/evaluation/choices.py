@@ -11,7 +11,8 @@ from bpfis.analysis.evaluation.comparison import summarize
 from bpfis.analysis.metrics import of_choices
 from bpfis.data.cells.dates import moments
 from bpfis.data.encoding.interactions import Columns
-from bpfis.data.encoding.offers import judge_offers, numbered_sets
+from bpfis.data.encoding.offers import numbered_sets
+from bpfis.data.encoding.surveys import judge_offers
 from bpfis.data.errors import DataError
 from bpfis.data.splits import IN_TIME, PROTOCOLS
 from bpfis.data.tables.frames import Table, prepared

@@ -16,6 +16,7 @@ from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.cells.values import NO_VALUE, distinct, key_of
 from bpfis.data.columns import PRICES, folded, words_of
+from bpfis.data.encoding.declining import empty
 from bpfis.data.encoding.experiments import MOST_LEVELS
 from bpfis.data.encoding.interactions import Verdict
 from bpfis.data.encoding.pooled import Pooled
@@ -72,6 +73,11 @@ class Alternatives:
         """Of each row's being chosen blindly."""
         return self.of_sets(self.chosen, "mean").to_numpy()
 
+    def always_chosen(self, rows: Any) -> bool:
+        """Or nearly, in the sets that offered a real choice."""
+        rows = rows & (self.chance > 0) & (self.chance < 1)
+        return bool(rows.sum() >= 30 and self.chosen[rows].mean() >= NEARLY_ALWAYS)
+
     def never_chosen(self, rows: Any) -> bool:
         return not self.chosen[rows].any() and self.chance[rows].sum() >= NEVER
 
@@ -80,18 +86,13 @@ def availability(table: Alternatives, columns: list[Any]) -> Any | None:
     """A flag that is 0 in the rows that were not offered: by its name, or as they hold nothing."""
     for column in columns:
         flag = table.numbers(column)
-        if set(flag.unique()) != {0, 1}:
+        if set(flag.unique()) != {0, 1} or not table.varies(column):
             continue
         if _AVAILABLE & {folded(column), *words_of(column)} and not table.chosen[flag == 0].any():
             return column
-        off = table.where((flag == 0).to_numpy())
-        cleared = (
-            off.codes(other).nunique() == 1
-            and off.frame[other].iloc[0] not in table.frame[other][(flag == 1).to_numpy()].unique()
-            for other in columns
-            if other != column
-        )
-        if table.never_chosen(flag == 0) and any(cleared):
+        off = (flag == 0).to_numpy()
+        cleared = ((empty(table.frame, [c]) == off).all() for c in columns if c != column)
+        if table.never_chosen(off) and any(cleared):
             return column
     return None
 
@@ -137,17 +138,26 @@ def bookkeeping(
     return found
 
 
-def refuse_answer(table: Alternatives, column: Any) -> None:
-    """A second answer would seem to be the most important of attributes."""
-    codes, values, doubt = table.codes(column), table.numbers(column), "as a second answer would"
+def singles_out(table: Alternatives, column: Any) -> bool:
+    """Whether the row with its set's greatest number, or its least, is nearly always the choice."""
+    values = table.numbers(column)
     for end in ("max", "min"):
         rows = values == table.of_sets(values, end)
-        rows &= (table.of_sets(rows, "sum") == 1) & (table.chance > 0) & (table.chance < 1)
-        if rows.sum() >= 30 and table.chosen[rows].mean() >= NEARLY_ALWAYS:
-            table.stop(column, f"singles out the chosen row of nearly every set, {doubt}")
-    for code in codes.unique() if codes.nunique() <= 3 else ():
+        if table.always_chosen(rows & (table.of_sets(rows, "sum") == 1)):
+            return True
+    return False
+
+
+def refuse_answer(table: Alternatives, column: Any) -> None:
+    """A second answer would seem to be the most important of attributes."""
+    codes, doubt = table.codes(column), "as a second answer would"
+    if singles_out(table, column):
+        table.stop(column, f"singles out the chosen row of nearly every set, {doubt}")
+    for code in np.unique(codes)[::-1] if codes.nunique() <= 3 else ():  # a blank last
         rows = (codes == code).to_numpy()
         cell, counts = shown(table.frame[column][rows].iloc[0]), table.of_sets(rows, "sum")
+        if table.always_chosen(rows):
+            table.stop(column, f"is {cell} in hardly any but the chosen rows, {doubt}")
         if table.never_chosen(rows):
             other = "if it says which rows were offered, call it available and give those a 1; "
             table.stop(column, f"is {cell} only in rows that were not chosen, {doubt}", other)

@@ -25,16 +25,16 @@ def none_rule(frame: pd.DataFrame, attributes: list[Any], choice: np.ndarray) ->
     """How "none" options are written. A level such as no warranty comes with other attributes."""
     for column in attributes:
         rows, rest = marked(frame, column), [c for c in attributes if c != column]
-        if rows.any() and (folded(column) in NONE_WORDS or _empty(frame[rows], rest).all()):
+        if rows.any() and (folded(column) in NONE_WORDS or empty(frame[rows], rest).all()):
             return {"none_marker": str(column)}
-    empty, blank = _empty(frame, attributes), frame[attributes].isna().to_numpy()
-    counts, all_blank = np.bincount(choice, empty), blank[empty].all()
+    void, blank = empty(frame, attributes), frame[attributes].isna().to_numpy()
+    counts, all_blank = np.bincount(choice, void), blank[void].all()
     if len(attributes) > 1:
-        only_there = (blank == empty[:, None]).all(0).any() and counts.mean() >= DECLINED
+        only_there = (blank == void[:, None]).all(0).any() and counts.mean() >= DECLINED
         found = all_blank or only_there or (counts == 1).all()
     else:
         found = all_blank and (counts == 1).all()
-    if empty.any() and found:
+    if void.any() and found:
         return {"none_if_empty": tuple(map(str, attributes))}
     return _in_other_words(frame, attributes, choice) if len(attributes) > 1 else {}
 
@@ -48,7 +48,7 @@ def _in_other_words(
     for common in np.flatnonzero(2 * np.bincount(kind) > choice.max() + 1):
         rows = kind == common
         one, own = frame[rows][:1], ~(codes[~rows] == codes[rows].iloc[0]).any().to_numpy()
-        filled = [at for at, column in enumerate(attributes) if not _empty(one, [column])[0]]
+        filled = [at for at, column in enumerate(attributes) if not empty(one, [column])[0]]
         cells = [key_of(one[attributes[at]].iloc[0]) for at in filled]
         # A word, a flag or a negative code can say "none". Any other number describes an offer.
         words = all(
@@ -67,7 +67,7 @@ def is_none(frame: pd.DataFrame, rules: RowRules) -> np.ndarray:
     if rules.none_marker and (column := match_column(frame, [rules.none_marker])) is not None:
         return marked(frame, column, rules.none_word)
     found = [c for name in rules.none_if_empty if (c := match_column(frame, [name])) is not None]
-    return _empty(frame, found) & bool(found)
+    return empty(frame, found) & bool(found)
 
 
 def marked(frame: pd.DataFrame, column: Any, word: str | None = None) -> np.ndarray:
@@ -101,7 +101,8 @@ def _among(cells: pd.Series, words: set[str], missing: bool) -> np.ndarray:
     return np.array([*found, missing])[codes]
 
 
-def _empty(frame: pd.DataFrame, columns: list[Any]) -> np.ndarray:
+def empty(frame: pd.DataFrame, columns: list[Any]) -> np.ndarray:
+    """The rows in which each of these columns is blank, 0 or a word for nothing."""
     return np.all(
         [np.ones(len(frame), bool), *(_among(frame[c], _EMPTY, True) for c in columns)], 0
     )

@@ -31,7 +31,7 @@ from bpfis.data.encoding.interactions import (
     read_interactions,
 )
 from bpfis.data.encoding.matrices import Matrices
-from bpfis.data.encoding.offers import judge_offers, read_offers
+from bpfis.data.encoding.offers import read_offers
 from bpfis.data.encoding.rows import Rows
 from bpfis.data.encoding.shapes import (
     FeatureTable,
@@ -41,6 +41,7 @@ from bpfis.data.encoding.shapes import (
     names_and_values,
     pivoted,
 )
+from bpfis.data.encoding.surveys import judge_offers
 from bpfis.data.encoding.tasks import as_long, refuse_packed
 from bpfis.data.encoding.times import time_among
 from bpfis.data.errors import DataError, refuse, warn

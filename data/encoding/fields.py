@@ -288,7 +288,7 @@ def as_amount(field: Field, frame: pd.DataFrame, column: Any, declinable: bool) 
     of_sets = values.groupby(sets).agg(["min", "max", "var"])
     variances = of_sets["var"][of_sets["min"] < of_sets["max"]].dropna()
     step = np.sqrt(variances.clip(upper=variances.quantile(0.95, "lower")).mean())
-    return dataclasses.replace(field, scale=step if step > 0 else field.scale, relative=relative)
+    return dataclasses.replace(field, scale=step, relative=relative) if step > 0 else field
 
 
 def _parsed(field: Field, frame: pd.DataFrame, column: Any) -> Parsed:

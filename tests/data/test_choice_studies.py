@@ -197,6 +197,7 @@ def test_numbers_from_1_to_n_are_amounts_only_along_a_line():
 def test_numbered_alternatives_have_worths_where_they_differ():
     numbers = {f"alternative={n}" for n in (1, 2, 3)}
     assert not features(ROWS) & numbers
+    assert not features(ROWS.assign(alternative=3 - 2 * ROWS["chosen"] - LAST)) & numbers
     assert features(ROWS.assign(price=ROWS["price"] + 90 * ROWS["alternative"])) > numbers
     assert features(ROWS.assign(chosen=chosen_by(ROWS["alternative"]))) > numbers
     assert not features(ROWS.assign(brand=["acme", "bolt", "core"] * 300)) & numbers
@@ -236,6 +237,7 @@ WORTH = ROWS.groupby(SETS)["price"].transform("mean")
     [
         ({"worst": LAST}, "worst is '1' only in rows that were not chosen"),
         ({"again": ROWS["chosen"].where(ROWS["task"] == 0)}, "again singles out the chosen row"),
+        ({"kept": ROWS["chosen"].map({1: "x"})}, "kept is 'x' in hardly any but the chosen"),
         ({"again": LAST.where(ROWS["task"] == 0)}, "again marks one row of a few sets"),
         ({"order": 3 - 2 * ROWS["chosen"] - LAST}, "order singles out the chosen row"),
         ({"keep": (WORTH < 200) * 1}, "keep seems to say whether they would buy"),
