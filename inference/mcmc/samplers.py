@@ -7,7 +7,7 @@ from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
 from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
 from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
 from bpfis.inference.mcmc.kernels.offers.respondents import Respondents
-from bpfis.inference.mcmc.kernels.offers.tables import PairMeans, TableStep
+from bpfis.inference.mcmc.kernels.offers.tables import MeanWorths, PairMeans, TableStep
 from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
 from bpfis.inference.mcmc.kernels.population import Population
 from bpfis.inference.mcmc.kernels.priors import (
@@ -33,6 +33,7 @@ from bpfis.model.sparse.batch import CELLS
 from bpfis.model.terms.scoring import SELECTIONS, USED, Values
 
 OPENING = 30  # sweeps
+MOST_DENSE = 10**7  # offers times features, for a step that holds them all
 
 
 def of_users(target: Target) -> list[Kernel]:
@@ -109,6 +110,8 @@ def _among_offers(target: Target, learns: bool) -> list[Kernel]:
         wanted = site.space == "pair_cells" or (learns and not site.personal)
         if wanted and target.batch.entries(entries).entries:
             kernels.append(TableStep(target, site, entries))
+    dense = len(target.batch.entries("cells").lengths) * target.batch.features
+    kernels += [MeanWorths(target)] * (learns and 0 < dense <= MOST_DENSE)
     kernels += [Scales(target)] * (learns and "item" in system.weights)
     if system.orders and len(target.batch.keys["pairs"]):
         rates = learns and bool(system.used_orders) and target.priors.learns("used2")

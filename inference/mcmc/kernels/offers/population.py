@@ -54,9 +54,8 @@ class PopulationStep:
         if self.learns_scales:
             floor, centre, strength = self.prior
             squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
-            scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[
-                leader
-            ]
+            freedom = strength + np.bincount(leader, counts)
+            scale = np.sqrt(squares / random.chisquare(freedom))[leader]
             shared.scale[:] = np.where(scale >= floor, scale, shared.scale)
             shared.prior_scale[:, 1:] = self._loading_scale(shared.feature[:, 1:])
         own[:] = np.where(on > 0, own, shared.scale * random.standard_normal(own.shape))
@@ -70,9 +69,7 @@ class PopulationStep:
     def _loading_scale(self, vectors: np.ndarray) -> float:
         """An exact draw under the cap, by inverting its distribution function."""
         centre, strength, cap = LOADING_PRIOR
-        squares, count = (
-            strength * centre**2 + (vectors.astype(float) ** 2).sum(),
-            strength + vectors.size,
-        )
+        squares = strength * centre**2 + (vectors.astype(float) ** 2).sum()
+        count = strength + vectors.size
         tail = special.chdtrc(count, squares / cap**2) * (1 - self.random.random())
         return float(np.sqrt(squares / special.chdtri(count, tail))) if tail else cap

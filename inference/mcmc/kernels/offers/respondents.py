@@ -115,7 +115,7 @@ class Respondents(Kernel):
                 SharedValues(*(x[chain] for x in of_chains)),
             )
             for _ in range(rounds):
-                if self.learns:
+                if self.learns and features:
                     population(shared, own.weight, own.vector, own.gate)
                 normals = random.standard_normal((users, 2 * features + k), np.float32)
                 uniforms = random.random((users, 2 + features + 3 * SWAPS), np.float32)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.chain import Kernel, Move
-from bpfis.inference.mcmc.kernels.offers.layout import ByKey, ChainScores, columns_of
+from bpfis.inference.mcmc.kernels.offers.layout import ByKey, ChainScores, columns_of, switches
 from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, copy_by_chain, normal_by_chain
 from bpfis.inference.mcmc.loops.partners import uses
 from bpfis.inference.mcmc.loops.sets import Block, Sets, hamiltonian
@@ -98,6 +98,40 @@ def _each_key(
         for j in range(width):
             weights[key, j] = block.weights[j]
     return accepted
+
+
+@dataclass(frozen=True, eq=False)
+class MeanWorths(Kernel):
+    """HMC on all the features' mean part-worths at once, with users' own weights held.
+
+    Where a brand goes with its price, neither mean can move far without the other.
+    """
+
+    @property
+    def updates(self) -> list[str]:
+        return ["feature"]
+
+    def __call__(self, state: State, step: Step) -> Move:
+        target, table = self.target, state.values["feature"]
+        cells, rows = target.batch.entries("cells"), ChainScores.of(target, state)
+        (chains, count), features = rows.scores.shape, len(table)
+        row, cell, x = cells.rows.numpy(), cells.columns.numpy(), cells.weights.numpy()
+        on, weights = switches(state, "gate", cells.width), copy_by_chain(table)
+        mean, scale = map(by_chain, target.prior(state, target.system.weights["feature"]))
+        normals = normal(torch.empty(chains, features), step.rng).numpy()
+        uniforms = uniform(torch.empty(chains, 2), step.rng).numpy()
+        block, accepted = Block.of(count, features), torch.zeros(chains)
+        block.rows[:] = np.arange(count)
+        for chain, sets in rows.each():
+            block.slopes[row, cell % features] = x * on[chain, cell]
+            block.weights[:features] = weights[chain, :, 0]
+            block.mean[:features] = mean[chain, :, 0]
+            block.precision[:features] = scale[chain, :, 0] ** -2
+            accepted[chain] = hamiltonian(
+                sets, block, count, features, normals[chain], uniforms[chain]
+            )
+            weights[chain, :, 0] = block.weights[:features]
+        return state.moved({"feature": by_key(weights)}, by_key(rows.scores)), accepted
 
 
 @dataclass(frozen=True, eq=False)
