@@ -37,10 +37,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
 }
 
-# Words in the name of a column of prices.
-PRICES = frozenset(
-    {"price", "cost", "fare", "fee", "premium", "rent", "toll", "preis", "prix", "precio"}
-)
+_PRICES = {"price", "cost", "fare", "fee", "premium", "rent", "toll", "preis", "prix", "precio"}
 
 NAME_THEM = "name the columns with `header=False, columns=`"
 NO_HEADER = f"the header is missing, so add one or {NAME_THEM}"
@@ -80,6 +77,10 @@ def words_of(column: Any) -> list[str]:
     """`tagID` gives tag and id. A name with no letters gives one empty word."""
     found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name_and_type(column)[0])
     return [word.lower() for word in found] or [""]
+
+
+def is_price(name: Any) -> bool:
+    return not _PRICES.isdisjoint(words_of(name))
 
 
 def match_column(frame: pd.DataFrame, names: Iterable[Any]) -> Any | None:

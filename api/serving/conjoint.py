@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bpfis.analysis.tables.part_worths import PartWorths, interval
-from bpfis.data.columns import PRICES, folded, match_column, words_of
+from bpfis.data.columns import folded, is_price, match_column
 from bpfis.data.errors import DataError, refuse
 from bpfis.data.tables.frames import Table, prepared
 from bpfis.fitting.attributes import RARE
@@ -53,7 +53,7 @@ def usual_price(fit: Fit) -> str | None:
     """The number that is called a price, or else the only one with a like name or a currency."""
     gated = set(fit.labels.features)
     numbers = [x for x in fit.encoding.fields if x.kind == "numeric" and x.column in gated]
-    found = [x.column for x in numbers if x.notation.free or PRICES & {*words_of(x.column)}]
+    found = [x.column for x in numbers if x.notation.free or is_price(x.column)]
     found = [name for name in found if folded(name) == "price"] or found
     return found[0] if len(found) == 1 else None
 

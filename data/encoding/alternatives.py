@@ -7,6 +7,7 @@ leaves two readings that would give different answers, it stops and asks.
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,8 +16,8 @@ import pandas as pd
 from bpfis.data.cells.dates import apparent_kind
 from bpfis.data.cells.numbers import try_numbers
 from bpfis.data.cells.values import NO_VALUE, distinct, key_of
-from bpfis.data.columns import PRICES, folded, words_of
-from bpfis.data.encoding.declining import empty
+from bpfis.data.columns import folded, is_price, words_of
+from bpfis.data.encoding.declining import empty, marked
 from bpfis.data.encoding.experiments import MOST_LEVELS
 from bpfis.data.encoding.interactions import Verdict
 from bpfis.data.encoding.pooled import Pooled
@@ -27,12 +28,15 @@ PLAIN = 1e-3  # a p-value
 # A level that is never chosen, where chance would have it chosen this often, is no mere dislike.
 NEVER = 15.0
 NEARLY_ALWAYS = 0.95
+RETEST = 0.75  # how often people repeat a choice among several
 
 _POSITIONS = {"alternative", "alt", "altern", "concept", "option", "opt", "profile", "position"}
 _POSITIONS |= {"rank", "slot"}
 _NUMBERING = {"", "id", "no", "nr", "num", "number", "index", "idx"}
 _AVAILABLE = {"available", "availability", "avail", "av", "offered", "shown", "instock", "stock"}
 _BUYING = {"buy", "purchase", "dual"}
+_LABELLED = Verdict("categorical", "the alternatives differ by it, so each has a worth")
+_CODES = Verdict("categorical", "codes: the choices follow no straight line along them")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +109,8 @@ def is_position(table: Alternatives, column: Any) -> bool:
     ):
         return False
     keys = map(key_of, distinct(table.frame[column])[1].tolist())
-    return all(re.fullmatch(r"\D*\d+|(.* )?\w|none", key, re.IGNORECASE) for key in keys)
+    plain = [bool(re.fullmatch(r"\D*\d+|(.* )?\w", key)) for key in keys]
+    return plain.count(False) <= (len(plain) > 2)  # one may say "none" in words
 
 
 def bookkeeping(
@@ -113,16 +118,18 @@ def bookkeeping(
 ) -> dict[Any, Verdict]:
     """Of the `columns` that vary within sets: those that count the rows, or name their designs."""
     found, labels = {}, [c for c in columns if not is_position(table, c)]
+    settled = settled | set(filter(is_price, labels))
     for column in (column for column in labels if column not in settled):
         values = table.numbers(column)
         size, low, high = (table.of_sets(values, how) for how in ("nunique", "min", "max"))
         in_turn = (size == table.of_sets(values, "size")) & (high - low == size - 1)
-        if in_turn.all() and not (values % 1).any() and low.nunique() > 3:
+        counts = in_turn.all() and not (values % 1).any()
+        if (counts or (values.diff()[1:] > 0).all()) and low.nunique() > 3:
             found[column] = Verdict("ignored", "it counts the rows")
     labels = [column for column in labels if study and column not in found]
     for column in sorted(labels, key=lambda column: -table.codes(column).nunique()):
         own, rest = table.codes(column), [c for c in labels if c != column and c not in found]
-        if column in settled or len(rest) < 2 or PRICES & {*words_of(column)}:
+        if column in settled or len(rest) < 2:
             continue
         values, others = table.numbers(column), pd.DataFrame({c: table.codes(c) for c in rest})
         fixed = others.groupby(own).nunique().max().max() == 1
@@ -131,9 +138,7 @@ def bookkeeping(
         if not (values % 1 != 0).any() and values.max() - values.min() < 2 * own.nunique():
             found[column] = Verdict("ignored", "it numbers the designs of the alternatives")
         elif 2 * own.nunique() < len(own):
-            doubt = (
-                "settles every other attribute, as an id does, so their worths cannot be told apart"
-            )
+            doubt = "settles every other attribute, as an id does, and so hides their worths"
             table.stop(column, doubt, "to learn items, name it with `item=`; ")
     return found
 
@@ -161,9 +166,34 @@ def refuse_answer(table: Alternatives, column: Any) -> None:
         if table.never_chosen(rows):
             other = "if it says which rows were offered, call it available and give those a 1; "
             table.stop(column, f"is {cell} only in rows that were not chosen, {doubt}", other)
+        repeats = table.chosen[rows].mean() >= max(RETEST, 2 * table.chance[rows].mean())
+        if codes.nunique() == 2 and (counts == 1).all() and rows.sum() >= 30 and repeats:
+            table.stop(column, f"marks one row of each set, and mostly the chosen one, {doubt}")
         asked = table.of_sets(codes >= 0, "max")
         if code >= 0 and asked.mean() < 0.5 and (counts[asked] == 1).all():
             table.stop(column, f"marks one row of a few sets, and is blank in the rest, {doubt}")
+
+
+def is_second_answer(table: Alternatives, column: Any, varying: list[Any]) -> bool:
+    """For a flag that is called none: whether it marks whole sets, and not their rows for none."""
+    rows = marked(table.frame, column)
+    in_some = 0 < table.of_sets(rows, "max").mean() < 1
+    kinds = [table.codes(other)[rows].nunique() for other in varying if other != column]
+    if table.varies(column) and not (in_some and sum(count > 1 for count in kinds) > 1):
+        return False
+    if table.varies(column) or table.codes(column)[rows].nunique() > 1:
+        other = "to use it, make it 1 in every row of the sets in which they would, and else 0; "
+        table.stop(column, "seems to say whether they would buy nothing", other)
+    return bool(rows.any())
+
+
+def refuse_twin(table: Alternatives, column: Any, others: list[Any]) -> None:
+    """An attribute that is there twice, as a code and as a label, would split its worth."""
+    codes = table.codes(column)
+    for other in (c for c in others if c != column and 1 < codes.nunique() <= MOST_LEVELS):
+        theirs = table.codes(other)
+        if codes.groupby([codes, theirs]).ngroups == codes.nunique() == theirs.nunique():
+            table.stop(column, f"only renames {other}, so their worths cannot be told apart")
 
 
 def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Verdict | None:
@@ -196,20 +226,12 @@ def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Ve
 def levels_or_amounts(
     table: Alternatives, columns: list[Any], open_: set[Any]
 ) -> tuple[dict[Any, Verdict], Pooled]:
-    """For those of `open_` that are small whole numbers, or positions; and the logit that judged.
-
-    Levels can stand for any amounts, so numbers from 1 to n stay amounts only if the choices show
-    a slope along them and nothing else.
-    """
-    blocks, coded, found = {}, [], {}
+    """For those of `open_` that may be codes, or are positions; and the logit that judged."""
+    blocks, coded, found = {}, {}, {}
     for column in columns:
         values, codes = table.numbers(column), table.codes(column)
-        counts = values.value_counts(dropna=False).sort_index()
-        from_start = counts.index.tolist() in ([*range(n, n + len(counts))] for n in (0, 1))
-        balanced = 3 <= len(counts) <= MOST_LEVELS and counts.min() >= counts.mean() / 5
-        if column in open_ and from_start and balanced and not PRICES & {*words_of(column)}:
-            coded.append(column)
-            codes = values
+        if column in open_ and not is_price(column) and len(usual := _possible_codes(values)):
+            coded[column], codes = usual, values.where(values.isin(usual))
         elif np.isfinite(values).all() and not is_position(table, column):
             apart = (values - table.of_sets(values, "median")).abs()
             far = apart[apart > 0].quantile(0.95) if apart.any() else 1.0
@@ -219,25 +241,36 @@ def levels_or_amounts(
             blocks[column] = pd.get_dummies(codes).to_numpy(float)
     pooled = Pooled(blocks, table.choice, table.chosen)
     for column in (column for column in blocks if column in open_):
-        steps = np.eye(blocks[column].shape[1])
         if is_position(table, column):
-            tied = pooled.explained_by(column)
-            if tied < 0.999 and (
-                tied > 0.25 or pooled.p_value(column, np.diff(steps, axis=0)) < PLAIN / 10
-            ):
-                found[column] = Verdict(
-                    "categorical", "the alternatives differ by it, so each has a worth"
-                )
-        elif column in coded:
-            slope = np.linspace(-1, 1, len(steps))[None]
-            if (
-                pooled.p_value(column, slope) > PLAIN
-                or pooled.p_value(column, np.diff(steps, 2, axis=0)) < PLAIN
-            ):
-                found[column] = Verdict(
-                    "categorical", "codes: the choices follow no straight line along them"
-                )
+            tied, steps = pooled.explained_by(column), np.eye(blocks[column].shape[1])
+            differ = pooled.p_value(column, np.diff(steps, axis=0)) < PLAIN / 10
+            if tied < 0.999 and (tied > 0.25 or differ):
+                found[column] = _LABELLED
+        elif column in coded and not _are_amounts(pooled, column, coded[column]):
+            found[column] = _CODES
     return found, pooled
+
+
+def _possible_codes(values: pd.Series) -> np.ndarray:
+    """The values in order, but for slips, if they are a few whole numbers that are all common."""
+    counts = values.value_counts().sort_index()
+    counts = counts[counts >= counts.max() / 5]
+    whole = not (counts.index % 1).any() and counts.sum() >= 0.99 * len(values)
+    return counts.index.to_numpy() if whole and 3 <= len(counts) <= MOST_LEVELS else np.zeros(0)
+
+
+def _are_amounts(pooled: Pooled, column: Any, values: np.ndarray) -> bool:
+    """Levels can stand for any amounts, so 1 to n must show a slope along them and nothing else.
+
+    Other numbers are amounts unless their worth plainly both rises and falls.
+    """
+    steps = np.eye(len(values))
+    if values[0] in (0, 1) and (np.diff(values) == 1).all():
+        slope, bends = np.linspace(-1, 1, len(steps))[None], np.diff(steps, 2, axis=0)
+        return pooled.p_value(column, slope) <= PLAIN <= pooled.p_value(column, bends)
+    rises = (later - earlier for earlier, later in combinations(steps, 2))
+    plain = (x for x in rises if pooled.p_value(column, x[None]) < PLAIN / len(steps))
+    return len({pooled.of(column) @ x > 0 for x in plain}) < 2
 
 
 def refuse_of_set(table: Alternatives, column: Any, pooled: Pooled, declinable: bool) -> None:

@@ -50,11 +50,11 @@ def _in_other_words(
         one, own = frame[rows][:1], ~(codes[~rows] == codes[rows].iloc[0]).any().to_numpy()
         filled = [at for at, column in enumerate(attributes) if not empty(one, [column])[0]]
         cells = [key_of(one[attributes[at]].iloc[0]) for at in filled]
-        # A word, a flag or a negative code can say "none". Any other number describes an offer.
+        # A word, a negative code, a flag or a last code can say "none". Other numbers are offers'.
         words = all(
             cell[0] == "-"
             or not NUMBER.fullmatch(cell)
-            or (cell == "1" and codes[at].nunique() == 2)
+            or cell in (str(codes[at].nunique() - 1), str(codes[at].nunique()))
             for at, cell in zip(filled, cells, strict=True)
         )
         once = np.bincount(choice, rows).max() == 1

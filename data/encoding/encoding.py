@@ -367,9 +367,9 @@ class Encoding:
     def _offers(self, frame: pd.DataFrame, answered: bool, fitting: bool = False) -> Interactions:
         """A study has no worth for a level that it never offered, so it refuses one."""
         frame = self.alternatives(frame, answered)
-        roles = self._ids_of(frame) | (
-            {"response": self.column(frame, "response")} if answered else {}
-        )
+        roles = self._ids_of(frame)
+        if answered:
+            roles["response"] = self.column(frame, "response")
         rules = replace(self.rules, skip_missing=answered and self.rules.skip_missing)
         read = read_offers(frame, roles, rules, fitting)
         for field in self.fields[: len(self.fields) - self.rules.declinable]:
@@ -379,24 +379,15 @@ class Encoding:
                 raise no_column(frame, f"column of the attribute {field.column!r}")
             if not self.has_items and (unknown := entries(field, read.frame, column).unknown):
                 rows = read.frame[column].map(key_of).str.contains(unknown[0], regex=False)
-                known = f"the model knows only {', '.join(field.values[:8])}" + ", ..." * (
-                    field.width > 8
-                )
-                refuse(
-                    read.frame,
-                    column,
-                    rows,
-                    "is {}, and ",
-                    known if field.values else "that is not one of its numbers",
-                )
+                known = ", ".join([*field.values[:8], *["..."] * (field.width > 8)])
+                advice = f"the model knows only {known}" if known else "that is no number"
+                refuse(read.frame, column, rows, "is {}, and ", advice)
         return read
 
     def alternatives(self, frame: pd.DataFrame, answered: bool = False) -> pd.DataFrame:
         """A later table of choice sets, with a row for each alternative."""
-        roles = {
-            role: self.column(frame, role) for role in ("user", "set", *["response"] * answered)
-        }
-        return as_long(frame, roles, self.rules)
+        roles = ["user", "set", *["response"] * answered]
+        return as_long(frame, {role: self.column(frame, role) for role in roles}, self.rules)
 
     def _ids_of(self, frame: pd.DataFrame) -> dict[str, Any]:
         """The columns of the user, the item and any choice set."""

@@ -61,9 +61,8 @@ class Found:
         if field is None or found is None:
             return self.skip(frame, column, note)
         if field.numeric and asked.choice_set is not None:
-            found = entries(
-                field := as_amount(field, frame, column, self.declinable), frame, column
-            )
+            field = as_amount(field, frame, column, self.declinable)
+            found = entries(field, frame, column)
             note = f"a typical step is {field.scale:.4g}" if field.kind == "numeric" else note
         if self.trials and side != "user" and (contrast := as_contrast(field, frame, column)):
             field, found = contrast, entries(contrast, frame, column)

@@ -79,14 +79,12 @@ class RowRules:
     words: dict[str, float] | None = None  # the numbers that a response's words stand for
     pause: float = 0.0  # where a log repeats: as in `Rows.gathered`
     # Of choice sets:
-    positions: Sequence[str] = ()  # the columns that only number the alternatives
+    positions: Sequence[str] = ()  # unused, but files of format version 3 hold it
     none_marker: str | None = None  # the column that says which rows are "none" options
     none_word: str | None = None  # by which it does so, if that is none of the usual ones
     none_if_empty: Sequence[str] = ()  # or those in which such a row has nothing
     open: bool = False  # a set with no such row can end with no choice
-    declines: str | None = (
-        None  # the flag of sets in which nothing would be taken, whatever the pick
-    )
+    declines: str | None = None  # the flag of sets in which not even the pick would be taken
     available: str | None = None  # the flag that is 0 in rows that were not offered
     wave: str | None = None  # the column that tells apart a user's sets of one name
     filled: Sequence[str] = ()  # the attributes that every offer must have

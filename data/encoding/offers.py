@@ -48,12 +48,8 @@ def read_offers(
     declined, kept, forced = np.zeros(sets), np.ones(sets, bool), np.zeros(len(frame), bool)
     if "response" in roles:
         chosen = _chosen(frame, roles["response"])
-        refuse(
-            frame,
-            roles["response"],
-            (chosen > 0) & ~real & ~none,
-            "is {}, in a row that was not offered",
-        )
+        absent = (chosen > 0) & ~real & ~none
+        refuse(frame, roles["response"], absent, "is {}, in a row that was not offered")
         picks = np.bincount(choice, chosen, sets)
         declined = np.bincount(choice, chosen * none, sets)
         declined[(picks == 0) & (nones == 0) & rules.open] = 1
@@ -178,9 +174,10 @@ def _copies(frame: pd.DataFrame, choice: np.ndarray) -> np.ndarray:
 
 def _chosen(frame: pd.DataFrame, column: Any) -> np.ndarray:
     values, textual, _ = try_numbers(frame, column)
-    refuse(frame, column, np.isnan(values) & ~textual, "is missing", SKIP)
+    advice = SKIP if (values == 0).any() else "; write 0 in the rows that were not chosen"
+    refuse(frame, column, np.isnan(values) & ~textual, "is missing", advice)
     other = textual | ((values != 0) & (values != 1))
-    advice = ""
+    advice = "; if it names the pick, add a column that names each row's alternative that way"
     if not textual.any() and {*np.unique(values)} == {-1, 0, 1}:
         advice = "; best-worst answers are not fitted, so to fit the best alone, set each -1 to 0"
     cause = "is {}, but each row is an alternative, chosen (1) or not (0)"

@@ -18,26 +18,26 @@ class Pooled:
     ) -> None:
         self.choice = choice
         self.owner = np.repeat(np.arange(len(blocks)), [x.shape[1] for x in blocks.values()])
-        self.columns, self.x = (
-            list(blocks),
-            np.hstack([np.zeros((len(choice), 0)), *blocks.values()]),
-        )
+        self.columns = list(blocks)
+        self.x = np.hstack([np.zeros((len(choice), 0)), *blocks.values()])
         picks, self.weights = self._sums(chosen), np.zeros(len(self.owner))
         for _ in range(STEPS):  # of Newton's method, none of which moves a score far
             raised = np.exp(self._centred(self.x @ self.weights).clip(-30, 30))
             chance = (raised / self._sums(raised))[:, None]
             apart = self.x - self._sums(chance * self.x)
-            curvature = apart.T @ (picks[:, None] * chance * apart) + RIDGE * np.eye(
-                len(self.owner)
-            )
-            self.covariance = np.linalg.inv(curvature)
+            curvature = apart.T @ (picks[:, None] * chance * apart)
+            self.covariance = np.linalg.inv(curvature + RIDGE * np.eye(len(curvature)))
             step = self.covariance @ (chosen @ apart - RIDGE * self.weights)
             self.weights += step / max(np.abs(step).max(initial=0) / 2, 1)
+
+    def of(self, column: Any) -> np.ndarray:
+        """Its terms' weights."""
+        return self.weights[self.owner == self.columns.index(column)]
 
     def p_value(self, column: Any, contrasts: np.ndarray) -> float:
         """Wald's, of some contrasts of a column's weights all being 0. contrasts: (count, terms)"""
         own = self.owner == self.columns.index(column)
-        found = contrasts @ self.weights[own]
+        found = contrasts @ self.of(column)
         spread = contrasts @ self.covariance[own][:, own] @ contrasts.T
         return float(special.chdtrc(len(contrasts), found @ np.linalg.solve(spread, found)))
 

@@ -142,10 +142,7 @@ def _judge_columns(
     frame, study = table.frame, roles["item"] == NO_ITEM
     typed = {column for column in free if folded(column) in asked.kinds}
     named = {column for column in free if folded(column) in map(folded, asked.context or ())}
-    used, settled = (
-        (free if asked.context is None else [c for c in free if c in named]),
-        typed | named,
-    )
+    used, settled = [c for c in free if asked.context is None or c in named], typed | named
     positions = [c for c in varying if c not in settled and alternatives.is_position(table, c)]
     found = dict.fromkeys(positions, _NUMBERS)
     found |= alternatives.bookkeeping(table, [c for c in varying if c in used], settled, study)
@@ -162,9 +159,11 @@ def _judge_columns(
         c for c in used if c not in found and c in varying and (single or offers.varies(c))
     ]
     filled = []
-    for column in attributes:
+    for column in reversed(attributes):
         if column not in settled:
             alternatives.refuse_answer(offers, column)
+        if column not in settled and study:
+            alternatives.refuse_twin(offers, column, [c for c in attributes if c not in settled])
         if column in typed:
             filled += [str(column)] * (not blank(offers.frame, column).any())
         elif verdict := alternatives.gaps(offers, column, [*attributes, *positions], study):
@@ -193,8 +192,8 @@ def _with_none(
     table: Alternatives, roles: dict[str, Any], rules: RowRules, varying: list[Any], free: list[Any]
 ) -> RowRules:
     frame, choice = table.frame, table.choice
-    for column in (c for c in free if folded(c) in declining.NONE_WORDS and not table.varies(c)):
-        if declining.marked(frame, column).any():
+    for column in (c for c in free if folded(c) in declining.NONE_WORDS):
+        if alternatives.is_second_answer(table, column, varying):
             return replace(rules, declines=str(column))
     items = [roles["item"]] * (roles["item"] != NO_ITEM)
     rules = replace(rules, **declining.none_rule(frame, [*varying, *items], choice))

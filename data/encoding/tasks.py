@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ def layout_of(frame: pd.DataFrame, roles: dict[str, Any]) -> dict[str, Any]:
         return {}
     others = [column for column in frame if column not in roles.values()]
     if sets.is_unique:
-        return {"wide": _wide_columns(frame, others, labels)}
+        wide = _wide_columns(frame, others, labels)
+        _refuse_unnamed(frame, roles["response"], others, wide)
+        return {"wide": wide}
     if picks.groupby(sets).nunique().max() == 1:
         names = [*others, *[roles["item"]] * (roles["item"] in frame)]
         for column in names:
@@ -62,7 +65,13 @@ def as_long(frame: pd.DataFrame, roles: dict[str, Any], rules: RowRules) -> pd.D
     if named is None or response is None:
         return frame
     picks, frame = _keys(frame[response]), frame.copy(deep=False)
-    frame[response] = np.where(picks.isna(), np.nan, picks == _keys(frame[named]))
+    labels = _keys(frame[named])
+    # Choosing nothing is a word, 0, or the number after the last alternative's.
+    number, last = pd.to_numeric(picks, "coerce"), pd.to_numeric(labels, "coerce").max()
+    stray = ((number < 0) | (number > last + 1)) & ~picks.isin(labels)
+    advice = "; make it 0 if they chose nothing, and leave it blank if they did not answer"
+    refuse(frame, response, stray.to_numpy(), "is {}, which names no alternative", advice)
+    frame[response] = np.where(picks.isna(), np.nan, picks == labels)
     return frame
 
 
@@ -73,13 +82,7 @@ def refuse_packed(frame: pd.DataFrame, advice: str = "") -> None:
         if texts and all(re.fullmatch(r"(\S+[-:][01][\s,;|]+)+\S+[-:][01]", x) for x in texts):
             cause = "is {}, a whole set of items with their clicks; give each item a row"
             how = ", as pandas' str.split and explode do, with its click in a column of its own"
-            refuse(
-                frame,
-                column,
-                frame[column].notna() & ~frame[column].notna().duplicated(),
-                cause,
-                how + advice,
-            )
+            refuse(frame, column, frame[column].notna(), cause, how + advice)
 
 
 def _keys(cells: pd.Series) -> pd.Series:
@@ -120,14 +123,29 @@ def _wide_columns(
     if max(stubs.values(), default=0) < 2 or len({label for _, label in found.values()}) < 2:
         return {}
     taken = {folded(column) for column in frame if str(column) not in found}
-    for stub in (
-        stub for stub in (*(x[0] for x in found.values()), ALTERNATIVE) if folded(stub) in taken
-    ):
+    needed = [*(stub for stub, _ in found.values()), ALTERNATIVE]
+    for stub in (stub for stub in needed if folded(stub) in taken):
         raise DataError(
             f"{source_of(frame)}: each row is a whole task, and its alternatives need the name "
             f"{stub!r}, which another column has; rename that one"
         )
     return found
+
+
+def _refuse_unnamed(
+    frame: pd.DataFrame, response: Any, columns: list[Any], wide: Collection[str]
+) -> None:
+    """Columns such as brand_3 and price_3 are an alternative's, though no answer names it."""
+    ends = (re.fullmatch(r"(.*\D)(\d+|(?<=[\s_.-])[A-Za-z])", str(c)) for c in columns)
+    parts = [match for match in ends if match]
+    stubs = Counter(match[1] for match in parts)
+    left = Counter(match[2] for match in parts if stubs[match[1]] > 1 and match[0] not in wide)
+    if labels := [label for label, count in left.items() if count > 1]:
+        raise DataError(
+            f"{source_of(frame)}: each row is a whole task, but {response} does not name the "
+            f"alternatives whose columns end in {' and '.join(labels)}; make each answer the "
+            "label in its alternative's columns, and drop those of one that nobody chose"
+        )
 
 
 def _pattern(label: str) -> str:

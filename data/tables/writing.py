@@ -51,8 +51,7 @@ def _inert(cell: object) -> object:
 def significant(table: pd.DataFrame, digits: int) -> pd.DataFrame:
     """Rounded to so many decimals, or for a small number to so many significant digits."""
 
-    def rounded(x: float) -> float:
-        return float(f"{x:.{digits}g}") if abs(x) < 1 else round(x, digits)
-
-    floats = table.select_dtypes("floating")
-    return table.assign(**{name: floats[name].map(rounded, na_action="ignore") for name in floats})
+    floats = table.select_dtypes("floating").astype(float)
+    zeros = -np.ceil(np.log10(floats.abs().where(floats != 0, 1).clip(1e-15, 1)))
+    scale = 10 ** (digits + zeros)
+    return table.assign(**(floats * scale).round() / scale + 0)  # adding 0 turns −0 into 0

@@ -96,6 +96,7 @@ def test_a_step_is_how_much_a_number_differs_where_it_does():
         ROWS.assign(price=ROWS["price"].map(lambda x: f"{5 * x:,}")),
         ROWS.assign(price=ROWS["price"].map(lambda x: f"${10 * x:,}")),
         ROWS.assign(record=ROWS.index + 501),
+        ROWS.assign(record=RANDOM.integers(1, 30, 900).cumsum()),
         ROWS.assign(line=ROWS.groupby("respondent").cumcount()),
         ROWS.assign(card=ROWS.groupby(["zoom", "price", "brand"]).ngroup()),
         ROWS.assign(seconds=of_sets(ROWS, RANDOM.random(300)), asc=1),
@@ -151,6 +152,7 @@ def _none_written(**cells):
         _none_written(brand="rien", zoom="rien", price="rien"),
         _none_written(brand=None, zoom=-99, price=-99),
         _none_written(brand=None).assign(sq=(WITH_NONE["brand"] == "none") * 1),
+        _none_written(brand=None, alternative="I would buy none of these"),
         WITH_NONE.assign(record=WITH_NONE.index, asc=(WITH_NONE["brand"] != "none") * 1),
     ],
 )
@@ -192,6 +194,24 @@ def test_numbers_from_1_to_n_are_amounts_only_along_a_line():
         table = rows.assign(chosen=chosen_by(np.array(worths)[rows["grade"] - 1]))
         assert {name for name in features(table) if "grade" in name} == wanted
     assert "grade" in features(rows, kinds={"grade": "numeric"})
+
+
+@pytest.mark.parametrize("codes", [(10, 20, 30), (-1, 0, 1), (1, 2, 4)])
+def test_other_numbers_are_levels_only_if_their_worth_rises_and_falls(codes):
+    place = np.random.default_rng(1).integers(3, size=900)
+    for worths, count in {(0, 2, 0): 3, (0, 2, 2): 1, (0, 0, 0): 1}.items():
+        table = ROWS.assign(grade=np.take(codes, place), chosen=chosen_by(np.take(worths, place)))
+        assert sum("grade" in name for name in features(table)) == count
+
+
+def test_codes_stay_levels_beside_a_slip_or_a_code_for_none():
+    codes = {"acme": 2, "bolt": 1, "core": 3, "none": 4}
+    slipped, with_none = (
+        x.assign(grade=x["brand"].map(codes)).drop(columns="brand") for x in (ROWS, WITH_NONE)
+    )
+    slipped.loc[5, "grade"] = 22
+    assert features(slipped) > {"grade=1", "grade=2", "grade=3"}
+    assert features(with_none) == {"grade=1", "grade=2", "grade=3", "zoom", "price", "none"}
 
 
 def test_numbered_alternatives_have_worths_where_they_differ():
@@ -239,6 +259,10 @@ WORTH = ROWS.groupby(SETS)["price"].transform("mean")
         ({"again": ROWS["chosen"].where(ROWS["task"] == 0)}, "again singles out the chosen row"),
         ({"kept": ROWS["chosen"].map({1: "x"})}, "kept is 'x' in hardly any but the chosen"),
         ({"again": LAST.where(ROWS["task"] == 0)}, "again marks one row of a few sets"),
+        ({"again": chosen_by(2.5 * ROWS["chosen"])}, "again marks one row of each set"),
+        ({"maker": pd.factorize(ROWS["brand"])[0]}, "maker only renames brand"),
+        ({"none": 1 + ROWS["task"] % 2}, "none seems to say whether they would buy nothing"),
+        ({"none": ROWS["chosen"] * (ROWS["task"] % 2)}, "make it 1 in every row of the sets"),
         ({"order": 3 - 2 * ROWS["chosen"] - LAST}, "order singles out the chosen row"),
         ({"keep": (WORTH < 200) * 1}, "keep seems to say whether they would buy"),
         (
@@ -270,6 +294,10 @@ def test_what_is_the_same_for_a_whole_set_must_be_settled_beside_none():
         (ROWS.assign(price=ROWS["price"].astype(str).mask(ROWS.index == 5, "12O")), "'12O', among"),
         (ROWS.assign(chosen=ROWS["chosen"] - LAST), "best-worst.*set each -1 to 0"),
         (ROWS.assign(task=ROWS["task"] % 8), "row 0: .*as where waves share numbers"),
+        (ROWS.assign(chosen=ROWS["chosen"].map({1: 1})), "write 0 in the rows that were not"),
+        (wide(ROWS).replace({"choice": {1: 0, 2: 1, 3: 2}}), "alternatives whose columns end in 3"),
+        (wide(ROWS).replace({"choice": {1: 0, 2: 1, 3: 1}}), "columns end in 1 and 2 and 3"),
+        (wide(ROWS).assign(choice=[1, 2, 3, -99] * 75), "row 3: choice is '-99', which names no"),
         (wide(ROWS).assign(task=1), "a whole task.*add a column that numbers the rows"),
         (wide(ROWS).rename(columns={"zoom_1": "a2_1"}), "'a2_1' could be of either"),
         (pd.DataFrame({"user": 1, "task": [1, 2], "shown": "N3-1 N4-0"}), "give each item a row"),
