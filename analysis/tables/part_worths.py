@@ -100,7 +100,7 @@ class PartWorths:
     def _split(self, users: Tensor) -> tuple[Tensor, ...]:
         features = self.posterior.design.features
         each = len(self.draws) * features * (1 + features + self.posterior.system.k)
-        return users.split(max(NUMBERS_AT_ONCE // each, 1))
+        return users.split(max(NUMBERS_AT_ONCE // max(each, 1), 1))
 
     @torch.no_grad()
     def _of(self, users: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,14 +115,12 @@ class PartWorths:
             found = effects(system.terms, scope, order)[0]
             return found * scope.selection(order) if system.selects else found
 
-        worths, sets, of_pairs = (
-            weights(1),
-            users[:0],
-            torch.zeros(0, len(self.draws)).to(users.device),
-        )
+        worths, sets = weights(1), users[:0]
+        of_pairs = worths[:0]
         if system.orders:
             sets, of_pairs = batch.keys["pair_cells"], weights(2)
             others = set_members(sets, size, 2).flip(0)
             for parent, other in zip(batch.parents(2), others, strict=True):
                 worths = worths.index_add(0, parent, of_pairs * self.attributes.usual[other, None])
-        return self.attributes.centred(worths).view(len(users), size, -1), sets, of_pairs
+        shape = len(users), size, len(self.draws)
+        return self.attributes.centred(worths).view(shape), sets, of_pairs

@@ -11,6 +11,8 @@ from bpfis.model.compiled import compiled
 LEAPS = 3
 # The part of an even chance in the reference of the mass matrix, which keeps it from vanishing.
 EVEN = 0.25
+# A stray number settles its set, where it then adds no curvature. It must not shorten every step.
+STEEP = np.float32(10)
 FAR = 300.0  # in log-odds: further than any score should move at once
 
 
@@ -140,7 +142,8 @@ def _mass(sets: Sets, block: Block, count: int, width: int) -> bool:
         for n in range(first, stop + (stop - first < size)):
             root = np.float32(np.sqrt(sets.picks[which] * (block.after[n] if n < stop else rest)))
             for j in range(lanes):
-                block.spread[used, j] = root * ((block.slopes[n, j] if n < stop else 0) - vector[j])
+                apart = (block.slopes[n, j] if n < stop else 0) - vector[j]
+                block.spread[used, j] = root * min(max(apart, -STEEP), STEEP)
             used += 1
         first = stop
     gram_of(block.spread, used, width, block.gram)
