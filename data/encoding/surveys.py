@@ -153,7 +153,7 @@ def _judge_columns(
 
     offers = table.where(~declining.is_none(frame, rules))
     single = pd.Index(offers.choice).is_unique
-    constant = (c for c in varying if offers.codes(c).nunique() == 1)
+    constant = (c for c in used if c not in found and offers.codes(c).nunique() == 1)
     found |= dict.fromkeys(constant, Verdict("ignored", "the same for every offer"))
     attributes = [
         c for c in used if c not in found and c in varying and (single or offers.varies(c))

@@ -108,8 +108,7 @@ def test_a_step_is_how_much_a_number_differs_where_it_does():
 def test_layouts_and_bookkeeping_leave_the_plain_table(table, tmp_path):
     table.to_csv(tmp_path / "study.csv", index=False)
     found = read(read_table(tmp_path / "study.csv"))
-    pd.testing.assert_frame_equal(found[list(read(ROWS))], read(ROWS), atol=1e-5)
-    assert set(found) - set(read(ROWS)) <= {"asc"}
+    pd.testing.assert_frame_equal(found, read(ROWS), check_like=True, atol=1e-5)
 
 
 def test_a_wide_table_keeps_its_none_and_its_alternatives_names():
