@@ -17,7 +17,7 @@ from bpfis.analysis.report.page import write_report
 from bpfis.analysis.tables.inference_data import inference_data, write_netcdf
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
-from bpfis.data.tables import write_csv
+from bpfis.data.tables import significant, write_csv
 from bpfis.serving.reporting import health
 from bpfis.storage import models
 from bpfis.studying.study import Findings, noting_warnings
@@ -119,7 +119,7 @@ def _write(
     }
     for name, table in tables.items():
         if table is not None:
-            write_csv(table.round(4), file(f"{name}.csv"))
+            write_csv(significant(table, 4), file(f"{name}.csv"))
     for name, figure in found.figures.items():
         for kind in formats:
             save_figure(figure, file(f"{name}.{kind}"))
