@@ -48,12 +48,12 @@ SHRUNK_RATE, QUIET_RATE = 1e-3, 1e-5
 ATTENDANCE_PRIOR, ATTENDED_PAIR_PRIOR = (1.0, 1.0), (0.05, 1.0)
 TYPICAL_ATTENDANCE = 0.8  # where the first starts
 # Respondents who are made to differ more than they do need larger part-worths to choose as they
-# did, so the scales of their differences have wide priors that reach down to nearly 0. Here are
-# a `ScalePrior`'s centre and strength: for own weights; and for features' vectors, with a cap.
-OWN_PRIOR, LOADING_PRIOR = (0.15, 2.0), (0.1, 2.0, 0.45)
+# did. So the scale of features' vectors is learned, and the prior of own weights' scales follows
+# it. Here are its `ScalePrior`'s centre and strength, and a cap.
+LOADING_PRIOR = (0.1, 2.0, 0.45)
 # Sampling weights exist because kinds of people differ, and a rare kind must not be drawn towards
 # the sample's majority. So a respondent's vector starts from this times the log of their weight.
-WEIGHT_SLOPE = 2.0
+WEIGHT_SLOPE = 4.0
 # Where many pairs matter, that prior gives way: its counts are multiplied and divided by e^density.
 # The density has an exponential prior with this mean, up to a cap.
 DENSITY_MEAN, MOST_DENSITY = 1.0, 4.0
@@ -75,8 +75,6 @@ class ScalePrior(NamedTuple):
     @classmethod
     def of(cls, system: System, site: Site) -> "ScalePrior":
         """For one of `system.tastes`. Where everything is on, no gate needs a floor."""
-        if system.likelihood.in_sets and site.space == "cells":
-            return cls(site.floor, *OWN_PRIOR)
         if not system.selects:
             return cls(0.0, site.scales[0], SCALE_STRENGTH[1])
         floor = site.floor * system.likelihood.floor_unit

@@ -16,7 +16,7 @@ class Attributes:
     centring: Tensor  # (features, features) takes off the mean of a categorical column's levels
     usual: Tensor  # (features,) their mean over what was offered
     none: int  # the feature that marks a "none" option, whose gate is always on; or −1
-    learns_scales: bool = True  # of how far users differ; or else chains leave those as they are
+    learns_spread: bool = True  # whether chains learn the scale of features' vectors
 
     def tied(self, gates: Tensor, dim: int = 0) -> Tensor:
         """With each cell given its leader's value."""

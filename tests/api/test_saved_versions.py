@@ -82,14 +82,10 @@ def test_a_model_of_choice_sets_gives_the_chances_stored_with_it(name):
 
 
 @pytest.mark.slow
-def test_an_update_keeps_the_scales_of_a_version_3_survey():
-    def scales(model):
-        return model.to_arviz(model.users[:1], chains=2, draws=8).posterior["scale"].to_numpy()
-
+def test_an_update_keeps_the_prior_of_a_version_3_survey():
     model, rows = bpfis.load(FIXTURES / "v3-survey.bpfis"), pd.read_csv(FIXTURES / "v3-survey.csv")
-    before = scales(model)
     model.update(rows.assign(task=rows["task"] + 100))
-    np.testing.assert_allclose(scales(model).mean((0, 1)), before.mean((0, 1)), rtol=0.05)
+    np.testing.assert_allclose(model._fit.posterior.hyper["feature/scale"][..., 1:], 0.33)
 
 
 def test_an_update_keeps_the_priors_that_a_version_2_file_was_fitted_under():

@@ -73,13 +73,14 @@ class World:
     def draw(self):
         """The sampler's values, the literal scores, the batch with its choices, and the trace."""
         batch, size = self.batch, self.batch.features
-        scale = self.scale("personal_weight", size)[self.model.design.gated_field]
+        centre, strength, cap = LOADING_PRIOR
+        drawn = centre * (strength / torch.distributions.Chi2(strength).sample((50,))).sqrt()
+        spread = float(drawn[drawn <= cap][0])
+        scale = self.scale("personal_weight", size)[self.model.design.gated_field] * spread / 0.33
         pair_scale = self.scale("personal_pair_weight", 1)
         story = Story(5, self.items, 2, heredity=self.model.system.heredity, slab="attendance")
         story = replace(story, likelihood="logit", weight_scale=scale, pair_scale=pair_scale)
-        centre, strength, cap = LOADING_PRIOR
-        drawn = centre * (strength / torch.distributions.Chi2(strength).sample((50,))).sqrt()
-        story = replace(story, loading_scale=float(drawn[drawn <= cap][0]))
+        story = replace(story, loading_scale=spread)
         prior_scale = self.values["feature/scale"][:, 0].clone()
         prior_scale[:, 1:] = story.loading_scale
         given = story, self.rows.user, self.rows.item, batch.entries("features").dense

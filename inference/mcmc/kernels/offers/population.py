@@ -27,7 +27,8 @@ class PopulationStep:
         self.leader, self.none, self.random = attributes.leader.numpy(), attributes.none, random
         self.prior = ScalePrior.of(system, system.weights["personal_weight"])
         self.column = target.priors.design.gated_field.numpy()
-        self.learns_scales = attributes.learns_scales
+        self.usual = system.likelihood.starting_scales["feature"][1]  # the scale of vectors
+        self.learns_spread = attributes.learns_spread and system.k > 0
         self.learns_rates = system.selects and target.priors.learns("gate")
 
     def __call__(
@@ -50,14 +51,14 @@ class PopulationStep:
         shared.feature[:] += shift
         own -= slopes @ shift.T
 
+        if self.learns_spread:
+            shared.prior_scale[:, 1:] = self._spread(shared)
+        floor, centre, strength = self.prior
+        centre *= shared.prior_scale[0, 1] / self.usual if self.learns_spread else 1
         counts = on.sum(0)
-        if self.learns_scales:
-            floor, centre, strength = self.prior
-            squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
-            freedom = strength + np.bincount(leader, counts)
-            scale = np.sqrt(squares / random.chisquare(freedom))[leader]
-            shared.scale[:] = np.where(scale >= floor, scale, shared.scale)
-            shared.prior_scale[:, 1:] = self._loading_scale(shared.feature[:, 1:])
+        squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
+        scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[leader]
+        shared.scale[:] = np.where(scale >= floor, scale, shared.scale)
         own[:] = np.where(on > 0, own, shared.scale * random.standard_normal(own.shape))
         if self.learns_rates:
             rates = random.beta(
@@ -66,10 +67,18 @@ class PopulationStep:
             shared.rate[:] = rates.clip(1e-6, 1 - 1e-6)[leader]
             shared.rate[self.none : self.none + 1] = 1
 
-    def _loading_scale(self, vectors: np.ndarray) -> float:
-        """An exact draw under the cap, by inverting its distribution function."""
+    def _spread(self, shared: SharedValues) -> float:
+        """The scale of features' vectors, by a Metropolis step.
+
+        It is proposed given those vectors, under its cap, and judged by own weights' scales.
+        """
         centre, strength, cap = LOADING_PRIOR
-        squares = strength * centre**2 + (vectors.astype(float) ** 2).sum()
-        count = strength + vectors.size
+        vectors, old = shared.feature[:, 1:].astype(float), float(shared.prior_scale[0, 1])
+        squares, count = strength * centre**2 + (vectors**2).sum(), strength + vectors.size
         tail = special.chdtrc(count, squares / cap**2) * (1 - self.random.random())
-        return float(np.sqrt(squares / special.chdtri(count, tail))) if tail else cap
+        new = float(np.sqrt(squares / special.chdtri(count, tail))) if tail else cap
+
+        centres = self.prior.centre / self.usual * np.array([[old], [new]])
+        ratios = (centres / shared.scale[np.unique(self.leader)]) ** 2
+        before, after = self.prior.strength / 2 * (np.log(ratios) - ratios).sum(1)
+        return new if self.random.exponential() > before - after else old
