@@ -148,7 +148,7 @@ def _add_reading(command: Parser, fits: bool = True, roles: bool = True) -> None
     group.add_argument("--choice-set", metavar="NAME", help=text)
     text = "leave out rows with this response; with no value, every number is a rating"
     group.add_argument("--unrated", type=float, nargs="*", metavar="VALUE", help=text)
-    text = "for implicit feedback: a column of counts or strengths, or of event types"
+    text = "implicit feedback's counts, strengths or event types; or a survey's sampling weights"
     group.add_argument("--weight-column", metavar="NAME", help=text)
     text = "what each event type in that column weighs"
     events: dict[str, Any] = {"type": event_weight, "nargs": "+", "metavar": "EVENT=WEIGHT"}
