@@ -11,7 +11,8 @@ from bpfis.analysis.evaluation.comparison import summarize
 from bpfis.analysis.metrics import of_choices
 from bpfis.data.cells.dates import moments
 from bpfis.data.encoding.interactions import Columns
-from bpfis.data.encoding.offers import judge_offers, numbered_sets
+from bpfis.data.encoding.offers import numbered_sets
+from bpfis.data.encoding.surveys import judge_offers
 from bpfis.data.errors import DataError
 from bpfis.data.splits import IN_TIME, PROTOCOLS
 from bpfis.data.tables.frames import Table, prepared
@@ -32,7 +33,7 @@ def evaluate_choices(
     if protocol == "cold-items":
         raise DataError("choice sets are held out whole, so the protocol cannot be cold-items")
     table = prepared(data, "interactions")
-    read = judge_offers(table, asked)
+    read = judge_offers(table, asked, features[0] is not None)
     frame, choice, chosen = numbered_sets(table, read)
     user, response = frame[read.roles["user"]].to_numpy(), read.roles["response"]
     sets = pd.DataFrame({"user": user, "item": choice, "timestamp": choice})

@@ -46,3 +46,12 @@ def _inert(cell: object) -> object:
     mark = "'" if FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else ""
     # Not every Python quotes a bare carriage return, and what follows one would start a new row.
     return mark + cell.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def significant(table: pd.DataFrame, digits: int) -> pd.DataFrame:
+    """Rounded to so many decimals, or for a small number to so many significant digits."""
+
+    floats = table.select_dtypes("floating").astype(float)
+    zeros = -np.ceil(np.log10(floats.abs().where(floats != 0, 1).clip(1e-15, 1)))
+    scale = 10 ** (digits + zeros)
+    return table.assign(**(floats * scale).round() / scale + 0)  # adding 0 turns −0 into 0

@@ -1,11 +1,13 @@
 """The two samplers, as lists of kernels chosen by what sites a system has."""
 
-from bpfis.inference.mcmc.chain import Kernel
+import torch
+
+from bpfis.inference.mcmc.chain import Chain, Kernel
 from bpfis.inference.mcmc.kernels.groups import Groups, GroupSwitch
 from bpfis.inference.mcmc.kernels.noise import ClickWeights, Noise, RowWeights
 from bpfis.inference.mcmc.kernels.offers.pairs import PairSwitches
 from bpfis.inference.mcmc.kernels.offers.respondents import Respondents
-from bpfis.inference.mcmc.kernels.offers.tables import PairMeans, TableStep
+from bpfis.inference.mcmc.kernels.offers.tables import MeanWorths, PairMeans, TableStep
 from bpfis.inference.mcmc.kernels.ordinal import Latent, Widths
 from bpfis.inference.mcmc.kernels.population import FEW, CommonTaste, Population
 from bpfis.inference.mcmc.kernels.priors import (
@@ -28,7 +30,10 @@ from bpfis.model.likelihoods.bernoulli import Bernoulli
 from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.batch import CELLS, ORDER
-from bpfis.model.terms.scoring import SELECTIONS, USED
+from bpfis.model.terms.scoring import SELECTIONS, USED, Values
+
+OPENING = 30  # sweeps
+MOST_DENSE = 10**7  # offers times features, for a step that holds them all
 
 
 def of_users(target: Target) -> list[Kernel]:
@@ -89,6 +94,20 @@ def of_everything(target: Target) -> list[Kernel]:
     return kernels
 
 
+def opening(target: Target, values: Values, seed: tuple[int, ...]) -> Values:
+    """Where a full chain starts, given a draw of the guide.
+
+    Among offers the guide can ignore attributes that cancel, and a weight that nobody attends to
+    wanders off, never to be found. So everyone starts by attending, to weights that fit that.
+    """
+    if not (target.likelihood.in_sets and target.system.selects and len(values["gate"])):
+        return values
+    kernel = TableStep(target, target.system.weights["feature"], "features")
+    chain = Chain(target, [kernel], values | {"gate": torch.ones_like(values["gate"])}, (*seed, 0))
+    chain.run(OPENING)
+    return chain.state.values
+
+
 def _among_offers(target: Target, learns: bool) -> list[Kernel]:
     """Users' own variables, or with `learns` everything. Gates come last, for the tally."""
     system, kernels = target.system, list[Kernel]()
@@ -96,6 +115,8 @@ def _among_offers(target: Target, learns: bool) -> list[Kernel]:
         wanted = site.space == "pair_cells" or (learns and not site.personal)
         if wanted and target.batch.entries(entries).entries:
             kernels.append(TableStep(target, site, entries))
+    dense = len(target.batch.entries("cells").lengths) * target.batch.features
+    kernels += [MeanWorths(target)] * (learns and 0 < dense <= MOST_DENSE)
     kernels += [Scales(target)] * (learns and "item" in system.weights)
     if system.orders and len(target.batch.keys["pairs"]):
         rates = learns and bool(system.used_orders) and target.priors.learns("used2")

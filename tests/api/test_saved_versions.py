@@ -81,6 +81,13 @@ def test_a_model_of_choice_sets_gives_the_chances_stored_with_it(name):
     np.testing.assert_allclose(found[["mean", "sd"]], stored[["mean", "sd"]], atol=1e-4)
 
 
+@pytest.mark.slow
+def test_an_update_keeps_the_prior_of_a_version_3_survey():
+    model, rows = bpfis.load(FIXTURES / "v3-survey.bpfis"), pd.read_csv(FIXTURES / "v3-survey.csv")
+    model.update(rows.assign(task=rows["task"] + 100))
+    np.testing.assert_allclose(model._fit.posterior.hyper["feature/scale"][..., 1:], 0.33)
+
+
 def test_an_update_keeps_the_priors_that_a_version_2_file_was_fitted_under():
     def shared(model):
         drawn = model.to_arviz(["u0"], chains=2, draws=8).posterior

@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from bpfis.inference.mcmc.target import Target
-from bpfis.model.priors import ATTENDANCE_PRIOR, ScalePrior
+from bpfis.model.priors import ATTENDANCE_PRIOR, LOADING_PRIOR, ScalePrior
 
 
 class SharedValues(NamedTuple):
     """Of one chain."""
 
     feature: np.ndarray  # (features, 1 + k)
+    prior_scale: np.ndarray  # (columns, 1 + k) of those
     scale: np.ndarray  # (features,) of own weights
     rate: np.ndarray  # (features,) of the gates; 1 where they stay on
 
@@ -19,15 +21,14 @@ class SharedValues(NamedTuple):
 class PopulationStep:
     """It works on one chain's arrays, in place: a step is too small to be worth a tensor's cost."""
 
-    def __init__(self, target: Target, precision: np.ndarray, random: np.random.Generator) -> None:
-        """precision: (features, 1 + k) of the features' prior."""
+    def __init__(self, target: Target, random: np.random.Generator) -> None:
         system, attributes = target.system, target.batch.attributes
         assert attributes is not None
         self.leader, self.none, self.random = attributes.leader.numpy(), attributes.none, random
-        self.prior, self.precision = (
-            ScalePrior.of(system, system.weights["personal_weight"]),
-            precision,
-        )
+        self.prior = ScalePrior.of(system, system.weights["personal_weight"])
+        self.column = target.priors.design.gated_field.numpy()
+        self.usual = system.likelihood.starting_scales["feature"][1]  # the scale of vectors
+        self.learns_spread = attributes.learns_spread and system.k > 0
         self.learns_rates = system.selects and target.priors.learns("gate")
 
     def __call__(
@@ -39,17 +40,21 @@ class PopulationStep:
         nothing, and are drawn afresh.
         """
         random, (features, width), leader = self.random, shared.feature.shape, self.leader
-        own, on = weight.reshape(-1, features), gate.reshape(-1, features)
+        own, on = (x.reshape(len(vector), features) for x in (weight, gate))
         slopes = np.column_stack([np.ones(len(vector)), vector[:, 1:]])
         weighted = (on / shared.scale**2).T[:, None] * slopes.T  # (features, 1 + k, users)
-        gram = weighted @ slopes + self.precision[..., None] * np.eye(width)
-        pull = weighted @ own.T[..., None] - (self.precision * shared.feature)[..., None]
+        precision = shared.prior_scale[self.column] ** -2
+        gram = weighted @ slopes + precision[..., None] * np.eye(width)
+        pull = weighted @ own.T[..., None] - (precision * shared.feature)[..., None]
         pull += np.linalg.cholesky(gram) @ random.standard_normal(pull.shape)
         shift = np.linalg.solve(gram, pull)[..., 0]
         shared.feature[:] += shift
         own -= slopes @ shift.T
 
+        if self.learns_spread:
+            shared.prior_scale[:, 1:] = self._spread(shared)
         floor, centre, strength = self.prior
+        centre *= shared.prior_scale[0, 1] / self.usual if self.learns_spread else 1
         counts = on.sum(0)
         squares = strength * centre**2 + np.bincount(leader, (on * own**2).sum(0))
         scale = np.sqrt(squares / random.chisquare(strength + np.bincount(leader, counts)))[leader]
@@ -61,3 +66,19 @@ class PopulationStep:
             )
             shared.rate[:] = rates.clip(1e-6, 1 - 1e-6)[leader]
             shared.rate[self.none : self.none + 1] = 1
+
+    def _spread(self, shared: SharedValues) -> float:
+        """The scale of features' vectors, by a Metropolis step.
+
+        It is proposed given those vectors, under its cap, and judged by own weights' scales.
+        """
+        centre, strength, cap = LOADING_PRIOR
+        vectors, old = shared.feature[:, 1:].astype(float), float(shared.prior_scale[0, 1])
+        squares, count = strength * centre**2 + (vectors**2).sum(), strength + vectors.size
+        tail = special.chdtrc(count, squares / cap**2) * (1 - self.random.random())
+        new = float(np.sqrt(squares / special.chdtri(count, tail))) if tail else cap
+
+        centres = self.prior.centre / self.usual * np.array([[old], [new]])
+        ratios = (centres / shared.scale[np.unique(self.leader)]) ** 2
+        before, after = self.prior.strength / 2 * (np.log(ratios) - ratios).sum(1)
+        return new if self.random.exponential() > before - after else old
