@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from bpfis.inference.mcmc.log import Log
 
 
-class Verdict(NamedTuple):
+class Convergence(NamedTuple):
     """How far full chains have converged."""
 
     passed: dict[str, list[int]]  # by what was judged: how many have converged, and of how many
@@ -44,7 +44,7 @@ class Posterior(ABC):
     # What the fit said of selections, as columns under `ORDER/`. It holds for its "users".
     tallies: Values = field(default_factory=dict, kw_only=True)
     # Of the chains that made it. A file of format version 1 has none.
-    verdict: Verdict | None = field(default=None, kw_only=True)
+    verdict: Convergence | None = field(default=None, kw_only=True)
     # For a study: the chains' sweeps, and the guide that they started from. They are not passed on
     # to any posterior that follows from this one.
     logs: list["Log"] = field(default_factory=list, init=False)

@@ -20,7 +20,7 @@ from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Draws, Posterior, Variational, Verdict
+from bpfis.inference.posterior import Convergence, Draws, Posterior, Variational
 from bpfis.isolation import out_of_memory
 from bpfis.model.slabs import OwnEmbedding
 from bpfis.model.sparse.design import Design, Observations
@@ -199,7 +199,7 @@ def _rebuilt(
     else:
         guide.restore(states[0])
         posterior = Variational.of(guide, rows, settings.seed)
-    verdict = meta["verdict"] and Verdict(**meta["verdict"])
+    verdict = meta["verdict"] and Convergence(**meta["verdict"])
     posterior = replace(posterior, tallies=tensors("tallies"), verdict=verdict)
     history = None
     if meta["history"] is not None:

@@ -22,7 +22,7 @@ from bpfis.inference.mcmc.grouping import GROUPED, renumbering
 from bpfis.inference.mcmc.tally import Tally, converged, tables_of
 from bpfis.inference.mcmc.target import Target
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Draws, Verdict
+from bpfis.inference.posterior import Convergence, Draws
 from bpfis.model.sparse.batch import CELLS, ORDER
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import run_means, spaced
@@ -99,7 +99,7 @@ class Record:
             self.draws.append(draw)
 
 
-def verdict_of(records: list[Record]) -> Verdict:
+def verdict_of(records: list[Record]) -> Convergence:
     """It judges the same means that predictions and tables give."""
     target, tallies = records[0].target, [x.tally for x in records if x.tally]
     unit, precise = target.likelihood.floor_unit, True
@@ -116,7 +116,9 @@ def verdict_of(records: list[Record]) -> Verdict:
     predicts, *others = (count >= (1 - TOLERATED) * of for count, of in passed.values())
     done = predicts and all(others)
     # Gates over shared weights stay on the side where they began, however long chains run.
-    return Verdict(passed, predicts, done, done and precise if target.system.tastes else predicts)
+    return Convergence(
+        passed, predicts, done, done and precise if target.system.tastes else predicts
+    )
 
 
 def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:

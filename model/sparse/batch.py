@@ -33,7 +33,7 @@ Keys = dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class CellLinks:
+class CellsOfOrder:
     """The cells of one order."""
 
     entries: Sparse  # (rows, cells), holding the product of the features' values
@@ -58,7 +58,7 @@ class Batch(Scored):
 
     query: Sparse  # (rows, queries)
     item: Sparse  # (rows, items)
-    cells: dict[int, CellLinks]
+    cells: dict[int, CellsOfOrder]
     features: int  # G
     response: Tensor | None
     exposure: Tensor | None
@@ -145,7 +145,7 @@ class Grid(Scored):
             if order in self.contexts:
                 values = taken.weights * self.contexts[order][taken.columns, query[taken.rows]]
                 taken = replace(taken, values=values)
-            cells[order] = CellLinks(
+            cells[order] = CellsOfOrder(
                 taken.renumbered(owner[taken.rows] * sets + taken.columns, self.owners * sets),
                 (each * features + self.members[order][:, None]).flatten(1),
                 torch.arange(sets, device=query.device).repeat(self.owners),
@@ -217,7 +217,7 @@ def make_batch(
         keys[SETS[order]], keys[CELLS[order]] = sets, own * size**order + sets[set_of]
         members[order] = torch.searchsorted(keys["features"], of_sets)
         parents = torch.searchsorted(keys["cells"], own * size + of_sets[:, set_of])
-        cells[order] = CellLinks(matrix.renumbered(cell, len(codes)), parents, set_of)
+        cells[order] = CellsOfOrder(matrix.renumbered(cell, len(codes)), parents, set_of)
     picks = Sparse.pick(query, queries), Sparse.pick(item, len(items))
     entries = {}
     if design.sittings and rows.time is not None:
