@@ -29,6 +29,10 @@ class PopulationStep:
         self.column = target.priors.design.gated_field.numpy()
         self.usual = system.likelihood.starting_scales["feature"][1]  # the scale of vectors
         self.learns_spread = attributes.learns_spread and system.k > 0
+        assert target.batch.sets is not None
+        if not system.k and target.batch.sets.width < 2 * len(target.batch.keys["users"]):
+            # One choice each cannot show that people differ, so they are taken to differ little.
+            self.prior = self.prior._replace(centre=LOADING_PRIOR[0])
         self.learns_rates = system.selects and target.priors.learns("gate")
 
     def __call__(
