@@ -19,7 +19,7 @@ from bpfis.data.cells.values import NO_VALUE, distinct, key_of
 from bpfis.data.columns import folded, is_price, words_of
 from bpfis.data.encoding.declining import empty, marked
 from bpfis.data.encoding.experiments import MOST_LEVELS
-from bpfis.data.encoding.interactions import Verdict
+from bpfis.data.encoding.interactions import Ruling
 from bpfis.data.encoding.pooled import Pooled
 from bpfis.data.errors import DataError, refuse, shown, source_of
 
@@ -35,8 +35,8 @@ _POSITIONS |= {"rank", "slot"}
 _NUMBERING = {"", "id", "no", "nr", "num", "number", "index", "idx"}
 _AVAILABLE = {"available", "availability", "avail", "av", "offered", "shown", "instock", "stock"}
 _BUYING = {"buy", "purchase", "dual"}
-_LABELLED = Verdict("categorical", "the alternatives differ by it, so each has a worth")
-_CODES = Verdict("categorical", "codes: the choices follow no straight line along them")
+_LABELLED = Ruling("categorical", "the alternatives differ by it, so each has a worth")
+_CODES = Ruling("categorical", "codes: the choices follow no straight line along them")
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ def is_position(table: Alternatives, column: Any) -> bool:
 
 def bookkeeping(
     table: Alternatives, columns: list[Any], settled: set[Any], study: bool
-) -> dict[Any, Verdict]:
+) -> dict[Any, Ruling]:
     """Of the `columns` that vary within sets: those that count the rows, or name their designs."""
     found, labels = {}, [c for c in columns if not is_position(table, c)]
     settled = settled | set(filter(is_price, labels))
@@ -125,7 +125,7 @@ def bookkeeping(
         in_turn = (size == table.of_sets(values, "size")) & (high - low == size - 1)
         counts = in_turn.all() and not (values % 1).any()
         if (counts or (values.diff()[1:] > 0).all()) and low.nunique() > 3:
-            found[column] = Verdict("ignored", "it counts the rows")
+            found[column] = Ruling("ignored", "it counts the rows")
     labels = [column for column in labels if study and column not in found]
     for column in sorted(labels, key=lambda column: -table.codes(column).nunique()):
         own, rest = table.codes(column), [c for c in labels if c != column and c not in found]
@@ -136,7 +136,7 @@ def bookkeeping(
         if not fixed or own.nunique() <= others.nunique().max():
             continue
         if not (values % 1 != 0).any() and values.max() - values.min() < 2 * own.nunique():
-            found[column] = Verdict("ignored", "it numbers the designs of the alternatives")
+            found[column] = Ruling("ignored", "it numbers the designs of the alternatives")
         elif 2 * own.nunique() < len(own):
             doubt = "settles every other attribute, as an id does, and so hides their worths"
             table.stop(column, doubt, "to learn items, name it with `item=`; ")
@@ -196,7 +196,7 @@ def refuse_twin(table: Alternatives, column: Any, others: list[Any]) -> None:
             table.stop(column, f"only renames {other}, so their worths cannot be told apart")
 
 
-def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Verdict | None:
+def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Ruling | None:
     """For a column with words among its numbers, or blanks. None if each cell must be filled."""
     cells, values = table.frame[column], table.numbers(column)
     amounts = values.notna().any() and not values.dropna().isin([0, 1]).all()
@@ -207,7 +207,7 @@ def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Ve
     words[words] = [key_of(x).lower() not in NO_VALUE - {"none"} for x in cells[words].tolist()]
     if words.any():
         if words.mean() >= COMMON and cells.nunique() <= MOST_LEVELS:
-            return Verdict("categorical", "words among numbers, so each value is a level")
+            return Ruling("categorical", "words among numbers, so each value is a level")
         levels = f"`kinds={{{str(column)!r}: 'categorical'}}`"
         advice = f"; correct it, or to make each value a level, pass {levels}"
         refuse(table.frame, column, words, "is {}, among numbers", advice)
@@ -217,15 +217,15 @@ def gaps(table: Alternatives, column: Any, others: list[Any], study: bool) -> Ve
             codes.nunique() <= MOST_LEVELS
             and pd.Series(missing).groupby(codes).nunique().max() == 1
         ):
-            return Verdict(None, "blank for the alternatives that it does not apply to")
+            return Ruling(None, "blank for the alternatives that it does not apply to")
     if not study or (missing.mean() >= COMMON and not amounts):
-        return Verdict(None, f"blank in {missing.sum():,} rows")
+        return Ruling(None, f"blank in {missing.sum():,} rows")
     return None
 
 
 def levels_or_amounts(
     table: Alternatives, columns: list[Any], open_: set[Any]
-) -> tuple[dict[Any, Verdict], Pooled]:
+) -> tuple[dict[Any, Ruling], Pooled]:
     """For those of `open_` that may be codes, or are positions; and the logit that judged."""
     blocks, coded, found = {}, {}, {}
     for column in columns:

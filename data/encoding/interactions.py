@@ -99,7 +99,7 @@ class RowRules:
         return bool(self.none_marker or self.none_if_empty or self.open or self.declines)
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     """What a table's choices say of one of its columns."""
 
     kind: str | None  # as in `kinds=`
@@ -121,7 +121,7 @@ class Interactions:
     weight: np.ndarray | None = None
     time: Any = None  # the column
     offers: Offers | None = None
-    verdicts: Mapping[Any, Verdict] = field(default_factory=dict)  # by column
+    verdicts: Mapping[Any, Ruling] = field(default_factory=dict)  # by column
 
     def ids(self, side: str) -> IdColumn:
         return self.items if side == "item" else self.users

@@ -16,7 +16,7 @@ from bpfis.data.encoding.interactions import (
     Columns,
     Interactions,
     RowRules,
-    Verdict,
+    Ruling,
     distinct_roles,
     with_time,
 )
@@ -30,7 +30,7 @@ _USUAL = {
     "response": ("chosen", "choice", "selected", "picked", "taken", "bought", *NAMES["response"]),
 }
 PANEL = 1.5  # sets for each user, on average
-_NUMBERS = Verdict("ignored", "it numbers the alternatives; give its kind to use it")
+_NUMBERS = Ruling("ignored", "it numbers the alternatives; give its kind to use it")
 _PARTS = {  # by field of `RowRules`
     "available": "it says which rows were offered",
     "wave": "it tells apart sets of one name",
@@ -65,7 +65,7 @@ def judge_offers(given: pd.DataFrame, asked: Columns, described: bool = False) -
     listed = item != NO_ITEM and asked.item is None and given[item].nunique() <= MOST_LEVELS
     verdicts = {}
     if listed and not described and all(alternatives.is_position(table, c) for c in varying):
-        verdicts[item] = Verdict("categorical", "a short list of items, with no other attribute")
+        verdicts[item] = Ruling("categorical", "a short list of items, with no other attribute")
         free, varying, roles = [*free, item], [*varying, item], roles | {"item": NO_ITEM}
     rules, found = _judge_columns(table, roles, rules, asked, free, varying)
     panel = len(np.unique(table.choice)) >= PANEL * table.frame[roles["user"]].nunique()
@@ -137,7 +137,7 @@ def _judge_columns(
     asked: Columns,
     free: list[Any],
     varying: list[Any],
-) -> tuple[RowRules, dict[Any, Verdict]]:
+) -> tuple[RowRules, dict[Any, Ruling]]:
     """`free` are the columns that have no part yet, and `varying` those that differ within sets."""
     frame, study = table.frame, roles["item"] == NO_ITEM
     typed = {column for column in free if folded(column) in asked.kinds}
@@ -149,12 +149,12 @@ def _judge_columns(
     varying = [column for column in varying if column not in found]
     rules = _with_none(table, roles, rules, varying, [c for c in free if c not in typed])
     parts = {getattr(rules, rule): note for rule, note in _PARTS.items()}
-    found |= {c: Verdict("ignored", parts[str(c)]) for c in frame if str(c) in parts}
+    found |= {c: Ruling("ignored", parts[str(c)]) for c in frame if str(c) in parts}
 
     offers = table.where(~declining.is_none(frame, rules))
     single = pd.Index(offers.choice).is_unique
     constant = (c for c in used if c not in found and offers.codes(c).nunique() == 1)
-    found |= dict.fromkeys(constant, Verdict("ignored", "the same for every offer"))
+    found |= dict.fromkeys(constant, Ruling("ignored", "the same for every offer"))
     attributes = [
         c for c in used if c not in found and c in varying and (single or offers.varies(c))
     ]
@@ -184,7 +184,7 @@ def _judge_columns(
             _check_of_users(offers, column, roles, asked)
         elif study and not single and not timed:
             alternatives.refuse_of_set(offers, column, pooled, rules.declinable)
-            found[column] = Verdict("ignored", "it never differs within a set")
+            found[column] = Ruling("ignored", "it never differs within a set")
     return rules, found
 
 
