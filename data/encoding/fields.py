@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,6 +48,7 @@ CODE_WORDS = frozenset(_CODE_NOUNS.split())
 _AMOUNT_WORDS = frozenset({"n", "num", "count", "is", "has"})
 _ROW_NUMBERS = ("index", "level0", "rowname", "rownames", "rownumber", "rowid", "indexlevel0")
 _ZERO_PADDED = re.compile(r"0\d{2,}")
+_FULL_STOP = re.compile(r"(?<=[^\W\d_])\.$")  # after a word
 _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
 _PARSERS = {"date": try_dates, "time": try_times}
 
@@ -86,7 +88,8 @@ class Field:
 
 def spelling(value: str) -> str:
     """What the spellings of one category share: `Sci-Fi`, `sci fi` and `SciFi`."""
-    return _BETWEEN_LETTERS.sub("", value).casefold()
+    plain = " ".join(unicodedata.normalize("NFKC", value).split())
+    return _FULL_STOP.sub("", _BETWEEN_LETTERS.sub("", plain)).casefold()
 
 
 class Entries(NamedTuple):

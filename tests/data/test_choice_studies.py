@@ -9,6 +9,7 @@ from offers import chosen_by, survey
 
 from bpfis import DataError
 from bpfis.data.encoding import Encoding
+from bpfis.data.encoding.fields import spelling
 from bpfis.data.tables import read_table
 
 SETS = ["respondent", "task"]
@@ -329,3 +330,8 @@ def test_a_respondent_has_one_weight():
     with pytest.raises(DataError, match=r"row 3: weight is .* another weight"):
         read(table.assign(weight=1 + table["task"]), weight="weight")
     assert "weight" in features(ROWS.assign(weight=RANDOM.random(900)))
+
+
+@pytest.mark.parametrize("typed", ["16\xa0GB", "16 GB.", "16  GB", "\uff11\uff16 GB"])
+def test_a_level_that_is_typed_another_way_is_that_level(typed):
+    assert spelling(typed) == spelling("16 GB") != spelling("1.6 GB")
