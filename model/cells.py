@@ -106,8 +106,8 @@ class Plates:
 
     @contextmanager
     def __call__(self, space: str) -> Iterator[None]:
-        if not self.sizes[space]:  # Pyro has no empty plate
-            with poutine.block(), self.constants:
+        if not self.sizes[space]:  # Pyro has no empty plate, and cannot check an empty Beta
+            with poutine.block(), dist.validation_enabled(False), self.constants:
                 yield
             return
         if space not in self.plates:

@@ -161,7 +161,7 @@ def test_every_tensor_is_on_the_datas_device_and_can_be_repeated(name, planted, 
     monkeypatch.setattr("bpfis.model.compiled.DEVICES", ())  # as on a GPU
     with Placement() as placement, Nondeterministic() as refused:
         on_host = [(training, "_refine"), (FullChains, "__init__"), (FullChains, "posterior")]
-        on_host += [(FullChains, "verdict"), *((x, "by_gibbs") for x in (update, fold_in, summary))]
+        on_host += [(x, "by_gibbs") for x in (update, fold_in, summary)]
         for owner, work in on_host:
             monkeypatch.setattr(owner, work, placement.excusing(getattr(owner, work), refused))
         whole_path(planted, name, "cpu") if name in FITS else conjoint_path("cpu")

@@ -129,6 +129,19 @@ def test_a_horseshoe_predicts_real_ratings_as_the_normal_does(real_data):
     assert model.pair_inclusion()["effect"].abs().max() < 10
 
 
+@pytest.mark.parametrize("slab", ["personal", Spiky()], ids=str)
+@pytest.mark.parametrize("tags", [0, 1])
+def test_the_story_runs_on_rows_with_no_pair_or_no_feature(slab, tags):
+    told = world()
+    model = bpfis.Recommender(slab=slab, refine=None, epochs=3, progress=False)
+    items = told.items[told.items["tags"].str.len() == tags]["item"]
+    rows = told.train[told.train["item"].isin(items)]
+    programs = model.fit(told.train, told.items if tags else None).to_pyro(rows)
+    draws = Predictive(programs.model, guide=programs.guide, num_samples=200, parallel=True)()
+    gap = draws["score"].mean(0).flatten().numpy() - model.predict(programs.rows)["mean"]
+    assert gap.abs().mean() < 0.2
+
+
 def test_one_that_is_not_personal_keeps_the_embedding_model():
     slab = type("Old", (Heavy,), {"personal": False})()
     model = bpfis.Recommender(**QUICK | {"slab": slab, "sweeps": None})
