@@ -15,7 +15,7 @@ from bpfis.analysis.plots import inclusion_heatmap
 from bpfis.analysis.tables.inference_data import container
 from bpfis.analysis.tables.selections import IN_UNITS, NAMES, discoveries
 from bpfis.fitting.fit import listed
-from bpfis.inference.columns import NEGLIGIBLE, Moments, moments, own_columns
+from bpfis.inference.columns import NEGLIGIBLE, Moments, moments, own_columns, rows_of
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.design import set_members
 from bpfis.serving.programs import Programs
@@ -195,11 +195,8 @@ def _sparse(programs: Programs) -> dict[int, _Layout]:
     for order, space in {1: "features", 2: "pairs"}.items():
         members = set_members(batch.keys[space].cpu(), batch.features, order).numpy()
         user = (batch.keys[CELLS[order]] // batch.features**order).cpu().numpy()
-        cells = batch.cells[order]
-        rows = cells.entries.columns.bincount(minlength=len(user))
-        layouts[order] = _layout(
-            labels.users[user], labels.features[members], cells.set_of.cpu(), rows
-        )
+        set_of, rows = batch.cells[order].set_of.cpu(), rows_of(batch, order)
+        layouts[order] = _layout(labels.users[user], labels.features[members], set_of, rows)
     return layouts
 
 

@@ -33,4 +33,7 @@ def upgraded(
         "updates": curves.pop("updates", 0),
         "stamp": curves.pop("fit", ""),
     }
-    return meta | records | {"curves": curves}, arrays
+    rules = dict(meta["encoding"]["rules"])
+    rules.pop("positions", None)  # the columns that number alternatives, which only its fit needed
+    encoding = meta["encoding"] | {"rules": rules}
+    return meta | records | {"curves": curves, "encoding": encoding}, arrays

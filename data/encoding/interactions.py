@@ -79,7 +79,6 @@ class RowRules:
     words: dict[str, float] | None = None  # the numbers that a response's words stand for
     pause: float = 0.0  # where a log repeats: as in `Rows.gathered`
     # Of choice sets:
-    positions: Sequence[str] = ()  # unused, but files of format version 3 hold it
     none_marker: str | None = None  # the column that says which rows are "none" options
     none_word: str | None = None  # by which it does so, if that is none of the usual ones
     none_if_empty: Sequence[str] = ()  # or those in which such a row has nothing

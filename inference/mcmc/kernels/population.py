@@ -96,7 +96,7 @@ class CommonTaste(Kernel):
         target, order = self.target, ORDER[self.site.space]
         cells, on = target.batch.cells[order], target.scope(state).selection(order)
         shared, own = (state.values[site.name] for site in (self.site, self.own))
-        member = torch.nn.functional.one_hot(cells.set_of.long(), len(shared)).float()
+        member = target.once(("member", order), lambda: torch.eye(len(shared))[cells.set_of])
         design = cells.entries @ ((1 - on)[..., None] * member[:, None])  # (rows, chains, sets)
         response, weight = target.working(state, step)
         (loc, scale), (own_loc, own_scale) = (target.prior(state, x) for x in (self.site, self.own))
