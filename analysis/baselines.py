@@ -10,8 +10,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.optimize import minimize
 
-from bpfis.analysis.evaluation.ranking import Scorer
-from bpfis.analysis.metrics import rmse
+from bpfis.analysis.metrics import Scorer, rmse
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 

@@ -3,12 +3,16 @@
 Ranks start at 1. A rank of NaN is a miss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
+
+Scorer = Callable[[Sequence[Any], Sequence[Any]], np.ndarray]
+"""User ids, item ids -> scores: (users, items). Higher is better."""
 
 LIKED = 0.7  # how far up the scale a liked rating is: 4 stars of 5, or 8 of 10
 # Up to ten in halves is a scale of levels. A few strays, up to the most, do not change that.

@@ -18,27 +18,20 @@ from bpfis.data.encoding.strengths import Weight
 from bpfis.data.tables.frames import Table
 from bpfis.fitting import folding, forgetting, planning, updating
 from bpfis.fitting.checkpoint import discard
-from bpfis.fitting.fit import Fit, listed
+from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_tables
 from bpfis.isolation import isolated
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.slabs import Slab
 from bpfis.model.terms.networks import Interaction
-from bpfis.serving import (
-    audience,
-    conjoint,
-    groups,
-    lists,
-    neighbours,
-    predictions,
-    selections,
-    vectors,
-)
+from bpfis.serving import audience, conjoint, groups, lists, neighbours, selections, vectors
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.programs import Programs
 from bpfis.serving.reporting import report_data
 from bpfis.settings import Settings
 from bpfis.storage import models
-from bpfis.storage.shards import files, homes
+from bpfis.storage import shards as stored
+from bpfis.storage.shards import Saved
 
 # One for each model, held while it changes. They are kept outside it, so that it can be copied.
 _LOCKS: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
@@ -242,7 +235,7 @@ class Recommender:
         `known_item` are False where the answer rests on features and the population alone.
         For ordinal ratings, `probabilities` adds a column for each level: `p_1`, `p_2` and so on.
         """
-        return predictions.predict(self._fit, pairs, level, probabilities)
+        return kind_of(self._fit).predict(pairs, level, probabilities)
 
     @isolated()
     def recommend(
@@ -312,10 +305,7 @@ class Recommender:
     @isolated()
     def log_density(self, rows: pd.DataFrame) -> np.ndarray:
         """The log probability, or density, of each held-out row's response; or of each set's."""
-        fit = self._fit
-        if fit.likelihood.chooses:
-            raise ValueError("log_density is for ratings and clicks; judge choices by their ranks")
-        return predictions.log_density(fit, rows)
+        return kind_of(self._fit).log_density(rows)
 
     @isolated()
     def scores(
@@ -328,8 +318,8 @@ class Recommender:
     ) -> np.ndarray:
         """A (users, items) array of `recommend`'s column `score`, or of the one named."""
         fit = self._fit
-        asked = fit.encoding.items if items is None else listed(items)
-        return predictions.scores(fit, listed(users), asked, context, rank_by)
+        asked = fit.encoding.items if items is None else items
+        return kind_of(fit).scores(users, asked, context, rank_by)
 
     @isolated()
     def explain(
@@ -433,7 +423,7 @@ class Recommender:
         still says who had which item and when. docs/serving.md lists what it can then do.
         For a shard, `path` is the folder that holds all the shards' files.
         """
-        models.save(models.for_serving(self._fit) if serving else self._fit, path)
+        stored.save(models.for_serving(self._fit) if serving else self._fit, path)
 
 
 def holding(fit: Fit, progress: bool = True) -> Recommender:
@@ -463,7 +453,7 @@ def load(
 ) -> Recommender:
     """Open a saved model. One that was fitted with a part of your own needs that part again."""
     parts = {"interaction": interaction, "likelihood": likelihood, "slab": slab}
-    return holding(models.load(path, device, **parts))
+    return holding(stored.load(path, device, **parts))
 
 
 def shards(
@@ -473,11 +463,11 @@ def shards(
 
     With no `users`, that is all whom it knows. `options` go to `load`.
     """
-    paths, asked = files(path), None if users is None else listed(users)
-    home = None if asked is None else homes(asked.tolist(), len(paths))
-    for number, file in enumerate(paths):
-        if asked is None:
-            yield (model := load(file, **options)), model.users
-            del model
-        elif len(theirs := asked[home == number]):
-            yield load(file, **options), theirs
+    return opened(Saved.of_shards(path), users, **options)
+
+
+def opened(saved: Saved, users: Any, **options: Any) -> Iterator[tuple[Recommender, pd.Index]]:
+    for file, theirs in saved.shared_out(users).items():
+        model = load(file, **options)
+        yield model, model.users if theirs is None else theirs
+        del model

@@ -132,11 +132,9 @@ def compare(
     asked, tables = next(iter(priors.values())), (item_features, user_features)
     data = reading.read(asked, reading.whole(train), *tables, validation=validation, **columns)
     rows = reading.held_out(asked, data, test, "test", columns.get("unrated"))
-    given, job = (
-        material.Material("", "", data, rows, rows),
-        job_for(asked, data, interaction, progress),
-    )
-    return _of_recommenders(compare_fits(priors, given, job, rows), progress)
+    given = material.Material("", "", data, rows, rows)
+    found = compare_fits(priors, given, job_for(asked, data, interaction, progress))
+    return _of_recommenders(found, progress)
 
 
 def _planned(

@@ -201,7 +201,7 @@ class Settings:
 
         value, names = getattr(self, name), {"likelihood": LIKELIHOODS, "slab": SLABS}[name]
         if name == "likelihood" and value in RATED:
-            return part(names, value)(self.user_noise, self.heavy_tails and not self.preset)
+            return part(names, value)(self.user_noise, self.heavy_tails)
         if name == "slab" and self.personal:
             own = None if isinstance(value, str) else value
             return part(names, "personal")(self.floor, self.pair_floor, own)

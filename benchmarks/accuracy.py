@@ -25,7 +25,7 @@ from tuning import best_of
 
 import bpfis
 from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
-from bpfis.analysis.evaluation.ranking import Scorer
+from bpfis.analysis.metrics import Scorer
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError

@@ -21,7 +21,7 @@ import bpfis
 from bpfis.analysis.baselines import own_frequency
 from bpfis.analysis.evaluation import as_table, summarize
 from bpfis.analysis.evaluation.occasions import rank_next_occasion
-from bpfis.analysis.evaluation.ranking import Scorer
+from bpfis.analysis.metrics import Scorer
 from bpfis.data import datasets
 from bpfis.data.splits import Split, next_occasion
 

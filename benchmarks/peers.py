@@ -21,7 +21,7 @@ from scipy import linalg, sparse
 
 from bpfis.analysis import baselines
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
-from bpfis.analysis.evaluation.ranking import Scorer
+from bpfis.analysis.metrics import Scorer
 from bpfis.data.splits import Split
 
 Predictor = Callable[[pd.DataFrame], np.ndarray]

@@ -30,7 +30,7 @@ from bpfis.inference.posterior import Posterior
 from bpfis.model.heredity import HEREDITIES
 from bpfis.planted import Planted, feature_names
 from bpfis.serving.groups import membership
-from bpfis.serving.predictions import log_density
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.selections import inclusion
 from bpfis.settings import Settings
 from bpfis.studies.comparison import BY_PARENTS, judge
@@ -169,7 +169,7 @@ def groups(seed: int) -> Figures:
     held, figures = ratings.groupby("user").cumcount() >= np.where(few, 10, 50), {}
     for count, refine in ((None, "auto"), (4, "auto"), (4, None)):
         model = fitted(ratings[~held], planted.items, seed=seed, groups=count, refine=refine)
-        found = {"log density, 10 rows": log_density(model, ratings[held & few]).mean()}
+        found = {"log density, 10 rows": kind_of(model).log_density(ratings[held & few]).mean()}
         if count:
             group = membership(model, model.known(None))["probability"].to_numpy()
             group, truth = (

@@ -13,15 +13,14 @@ from torch import Tensor
 from bpfis.data.columns import folded
 from bpfis.data.encoding import Encoding
 from bpfis.data.errors import DataError
+from bpfis.fitting import preset
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons import clusters
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.preset import PairGuide, PaperGuide
-from bpfis.model import names, systems
+from bpfis.model import names
 from bpfis.model.generative import Model
-from bpfis.model.likelihoods.normal import Normal
 from bpfis.model.priors import TYPICAL_ATTENDANCE, TYPICAL_RATE, Priors
-from bpfis.model.rng import generator_for, seeded
+from bpfis.model.rng import seeded
 from bpfis.model.slabs import Designed
 from bpfis.model.sparse.batch import SETS, Keys
 from bpfis.model.sparse.design import Design, Observations
@@ -41,22 +40,7 @@ def system_for(settings: Settings, interaction: Interaction | None, items: bool 
     if grouped and not personal:
         raise ValueError("groups need personal selections: the model bp-fm or bp-nfm")
     if settings.preset:
-        own = interaction is not None or not isinstance(settings.likelihood, str)
-        if settings.likelihood == "ordinal":
-            raise ValueError("`preset='paper'` has a Normal likelihood, not an ordinal one")
-        extended = grouped or settings.learn_rates or settings.order > 2
-        if (
-            settings.model not in ("bp-fm", "bp-nfm", "fm", "nfm")
-            or extended
-            or settings.pairs == "pooled"
-            or own
-        ):
-            raise ValueError(
-                "`preset='paper'` needs the model bp-fm, bp-nfm, fm or nfm, with no groups, "
-                "learned rates, triples, pooled pairs, interaction or likelihood of your own"
-            )
-        recipe = replace(systems.PAPER, selections=recipe.selections)
-        likelihood = Normal(user_noise=False)
+        recipe, likelihood = preset.parts(settings, recipe, interaction)
     if interaction is not None and (recipe.network or not recipe.embeddings):
         raise ValueError("interaction needs a model with embeddings, and no network of its own")
 
@@ -208,12 +192,7 @@ def empty_guide(
     )
     model = Model(system, priors)
     guide = Guide(model, priors.start(model.system), {}, {})
-    if settings.preset:
-        with seeded(settings.seed):
-            pairs = PairGuide(design.features, settings.k, "nfm" in settings.model)
-        guide = PaperGuide(model, guide.hyper, {}, {}, pairs)
-        for name in model.system.weights:
-            guide.hyper[f"{name}/scale"].fill_(1)
+    guide = preset.guide_for(guide, settings) if settings.preset else guide
     for module in guide.modules().values():
         module.to(design.device).eval().requires_grad_(False)
     return guide
@@ -226,15 +205,3 @@ def over(guide: Guide, keys: Keys) -> Guide:
         return replace(guide, keys=keys)
     priors = replace(priors, sets={order: keys[SETS[order]] for order in system.used_orders})
     return replace(guide, model=Model(system, priors), hyper=priors.start(system), keys=keys)
-
-
-def training_rows(settings: Settings, rows: Observations, items: int) -> Observations:
-    """The paper turns implicit feedback into ratings: 1, and 0 for as many unseen items."""
-    if not settings.preset or rows.response is not None:
-        return rows
-    rng = generator_for(rows.user.device, settings.seed)
-    drawn = torch.randint(items, rows.item.shape, generator=rng, device=rows.item.device)
-    unseen = ~torch.isin(rows.user * items + drawn, rows.user * items + rows.item)
-    ones = torch.ones(len(rows), device=drawn.device)
-    negatives = replace(rows, item=drawn, response=1 - ones).take(unseen.nonzero()[:, 0])
-    return replace(rows, response=ones).then(negatives).by_user()

@@ -21,7 +21,7 @@ from bpfis.data.atomic import clear_scratch
 from bpfis.data.errors import DataError
 from bpfis.inference.errors import FitError
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.svi.team import Team, exchanging
+from bpfis.inference.team import Team, exchanging
 
 VERSION = 6
 LATEST, TURNS = "latest", ("turn-0", "turn-1")

@@ -61,19 +61,13 @@ class Fit:
                 "without them; use the full model"
             )
 
-    def require_items(self, call: str) -> None:
-        if not self.encoding.has_items:
-            rest = "alternatives have only attributes; use predict or shares on a table of offers"
-            rest = "trials have none; use predict" if self.encoding.feedback.trials else rest
-            raise DataError(f"{call} needs items, and this model's {rest}")
-
     @property
     def catalogue(self) -> Catalogue:
         """Of all items."""
 
         def compute() -> Catalogue:
             items = torch.arange(len(self.encoding.items), device=self.device)
-            return Catalogue(self.posterior, items, self.in_score)
+            return Catalogue(self.posterior, items)
 
         return self.once("catalogue", compute)
 
@@ -87,30 +81,11 @@ class Fit:
         return self.tensorizer.fitted(self.settings.own("likelihood"))
 
     @property
-    def in_score(self) -> History | None:
-        """The history, where it adds to the score. For ratings it says what gets rated instead."""
-        return self.history if self.likelihood.chooses else None
-
-    @property
-    def choosing(self) -> History | None:
-        return None if self.likelihood.chooses else self.history
-
-    @property
     def tables_follow_scores(self) -> bool:
         """Not after mean-field SVI, whose own probabilities are too rough for tables."""
         settings = self.settings  # an older file's guide is mean-field, and was tempered
         structured = settings.structured(self.posterior.system) and settings.kl_weight == 1
         return self.posterior.sampled or structured
-
-    @property
-    def repeats(self) -> bool:
-        """Whether it has learned its users' habits."""
-        return bool(self.history and self.history.tuned.habits)
-
-    @property
-    def chances(self) -> tuple[str, ...]:
-        """The columns that lists have beside the score. They are ordered by the last."""
-        return ("choose", "like", "chance") if self.choosing else ("chance",) * self.repeats
 
     @cached_property
     def labels(self) -> Labels:

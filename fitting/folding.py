@@ -14,11 +14,9 @@ from torch import Tensor
 from bpfis.data.cells.dates import is_clock
 from bpfis.data.encoding import Encoding, Tables
 from bpfis.data.encoding.fields import Field
-from bpfis.data.errors import refuse
-from bpfis.data.tables.frames import prepared
-from bpfis.fitting import assembly, planning
+from bpfis.fitting import assembly, planning, preset
 from bpfis.fitting.fit import Fit
-from bpfis.fitting.reading import check_responses, check_scale
+from bpfis.fitting.possible import Possible
 from bpfis.fitting.widening import widened
 from bpfis.inference import fold_in
 from bpfis.inference.posterior import Posterior
@@ -34,8 +32,12 @@ def with_rows(
     fit.require_whole("fold_in")
     grown, new = with_data(fit, rows, item_features, user_features)
     users = new.user.unique()
-    if rows is not None and len(strays := unknown_levels(fit, new)):
-        _check_levels(fit, prepared(rows, "rows"), strays)
+    for stray in unknown_levels(fit, new)[:1]:
+        warnings.warn(
+            f"rows: the model has no level {stray:g}, so until an `update` such a rating counts as "
+            f"the nearest of {_possible(fit).in_words()}",
+            stacklevel=4,
+        )
     posterior = with_users(grown, users[~_slight(fit, grown, users)])
     if _redescribed(fit.encoding, grown.encoding):
         return replace(grown, posterior=posterior.untallied())
@@ -67,25 +69,23 @@ def with_data(
     user_features: Tables,
     widens: Callable[[Field], bool] | None = None,
 ) -> tuple[Fit, Observations]:
-    """The fit over more data, from which it has yet to learn; and the new rows."""
-    rows = None if rows is None else prepared(rows, "rows")
-    encoding, encoded = fit.encoding.add(rows, item_features, user_features, widens)
+    """The fit over more data, from which it has yet to learn; and the new rows.
+
+    An update says which fields it `widens`, and may bring new levels too.
+    """
+    check = _possible(fit, updates=widens is not None)
+    encoding, encoded = fit.encoding.add(rows, item_features, user_features, widens, check)
     if wider := len(encoding.features) > len(fit.encoding.features):
         fit = widened(fit, encoding)
     old, settings, tensorizer, device = fit.posterior, fit.settings, fit.tensorizer, fit.device
-    check_responses(settings, encoding, rows, "rows")
     new = _completed(tensorizer.observations(encoding, encoded, device), old.rows).by_user()
-    if encoding.feedback.graded and fit.likelihood.standardised and len(encoded):
-        assert old.rows.response is not None
-        ends = tensorizer.in_units(torch.stack(old.rows.response.aminmax()).cpu().numpy())
-        check_scale(encoding, rows, encoded, np.array(tensorizer.levels or ends))
     every, encoding = _merged(replace(fit, encoding=encoding), new)
 
     new_features = wider or item_features is not None or user_features is not None
     # Columns that are merged into the rows describe new users and items too.
     sides = ((e.user_features.nnz, e.item_features.nnz) for e in (encoding, fit.encoding))
     new_features |= len(set(sides)) > 1
-    if new_features or len(encoding.items) > old.design.items or tensorizer.ids is not None:
+    if new_features or len(encoding.items) > old.design.items:
         design = tensorizer.design(encoding, device)
     else:
         design = old.design.with_users(len(encoding.users))
@@ -102,7 +102,7 @@ def with_users(fit: Fit, users: Tensor) -> Posterior:
 
 
 def mean_field(fit: Fit) -> fold_in.MeanField:
-    rows = partial(assembly.training_rows, fit.settings, items=fit.posterior.design.items)
+    rows = partial(preset.training_rows, fit.settings, items=fit.posterior.design.items)
     return fold_in.MeanField(planning.steps_of(fit.settings), rows)
 
 
@@ -115,7 +115,7 @@ def _merged(fit: Fit, new: Observations) -> tuple[Observations, Encoding]:
     again, others = (old.take(mask.nonzero()[:, 0]) for mask in (theirs, ~theirs))
     both = again.then(new)
     rows = fit.tensorizer.rows(encoding, both).gathered(encoding.rules.pause)
-    if not feedback.responds and not encoding.shard:
+    if rows.response is None and not encoding.shard:
         held = np.arange(len(rows)) < len(again)
         log = encoding.with_spare(rows.where(held)).then(rows.where(~held))
         encoding = replace(encoding, spare=feedback.spare(log))
@@ -146,14 +146,9 @@ def unknown_levels(fit: Fit, rows: Observations) -> np.ndarray:
     return found[~np.isin(found, units.levels)]
 
 
-def _check_levels(fit: Fit, rows: pd.DataFrame, strays: np.ndarray) -> None:
-    levels, read = fit.tensorizer.levels, fit.encoding.interactions(rows)
-    listed, rating = ", ".join(f"{level:g}" for level in levels), np.asarray(read.response)
-    cause = f"is {{}}, beyond the model's levels of {listed}"
-    beyond = (rating < levels[0]) | (rating > levels[-1])
-    refuse(read.frame, read.roles["response"], beyond, cause, "; `update` adds a level")
-    warnings.warn(
-        f"rows: the model has no level {strays[0]:g}, so until an `update` such a rating counts as "
-        f"the nearest of {listed}",
-        stacklevel=5,
-    )
+def _possible(fit: Fit, updates: bool = False) -> Possible:
+    units, response = fit.tensorizer, fit.posterior.rows.response
+    if response is None or not fit.likelihood.standardised:
+        return Possible(fit.settings)
+    scale = units.levels or tuple(units.in_units(torch.stack(response.aminmax()).cpu().numpy()))
+    return Possible(fit.settings, scale, bool(units.levels) and not updates)

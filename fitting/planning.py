@@ -1,5 +1,6 @@
 """The plan of a fit: every setting that the user left open, from the feedback and its size."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.encoding.feedback import CHOICE_SETS, RATINGS, Feedback
-from bpfis.fitting import memory
+from bpfis.fitting import memory, preset
 from bpfis.fitting.assembly import gibbs_needs, system_for
+from bpfis.fitting.tensorizer import few_levels
 from bpfis.inference.chains import DRAWS
 from bpfis.inference.structured.users import SIZE
-from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan
+from bpfis.inference.team import Team
 from bpfis.model.slabs import OwnEmbedding, Slab
 from bpfis.model.sparse.batch import SETS
 from bpfis.model.sparse.design import Design, Observations
@@ -46,11 +48,13 @@ def resolved(
             "`history=True` is for implicit feedback, or for ratings under the normal or the "
             "ordinal likelihood, without a preset"
         )
+    if asked.preset:
+        asked, stars = _filled(replace(asked, **preset.OFF), preset.DEFAULTS), False
     plain = asked.model == "bp-fm" and not (
         interaction is not None or asked.preset or asked.share_selections
     )
     defaults = {"history": lists, "slab": "personal" if plain else "embedding"} | feedback.defaults
-    if stars and not asked.preset:
+    if stars:
         defaults["likelihood"] = "ordinal"
     settings = _filled(asked, defaults)
     if not plain and isinstance(settings.slab, Slab) and settings.personal:
@@ -61,6 +65,29 @@ def resolved(
     if settings.refine == "auto" and (gibbs_needs(settings, system) or system.pooled):
         return replace(settings, refine=None)
     return settings
+
+
+def for_data(
+    asked: Settings, encoding: Encoding, rows: Rows, interaction: Interaction | None, team: Team
+) -> tuple[Settings, list[str]]:
+    """`resolved`, as some rows suggest; and notes for the user. It warns of idle settings."""
+    feedback, notes = encoding.feedback, list[str]()
+    stars = feedback.graded and few_levels(rows, team.holders)
+    settings = resolved(asked, feedback, interaction, stars)
+    personal = encoding.rules.panel or encoding.has_items
+    if settings.model == "bp-fm" and feedback.in_sets and not personal:
+        notes.append(
+            "One choice from each person cannot show their tastes, so the model is linear."
+        )
+        settings = replace(settings, model="linear")
+    plain = asked.k is None and interaction is None
+    if plain and all(team.gather(are_conditions(settings, encoding, rows))):
+        settings = replace(settings, k=0)
+    for sentence in asked.idle(settings, system_for(settings, interaction)):
+        warnings.warn(sentence, stacklevel=6)
+    if rows.weight is not None and not (settings.history or feedback.in_sets):
+        warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=6)
+    return settings, notes
 
 
 def are_conditions(settings: Settings, encoding: Encoding, rows: Rows) -> bool:
@@ -151,14 +178,13 @@ def sized(
         defaults: dict[str, Any] = {"learning_rate": SIZE, "batch_size": size}
         settings = replace(settings, kl_weight=1.0)
     else:
-        defaults = {"learning_rate": 0.1, "kl_weight": 0.0} if settings.preset else {}
         defaults = {
             "learning_rate": 0.25,
             "kl_weight": feedback.kl_weight,
             "epochs": 5 if settings.refine else feedback.epochs,  # chains need only a start
             # The same on every device: fewer steps in an epoch would cost accuracy.
             "batch_size": min(max(count // 5, 2048), feedback.most_in_batch),
-        } | defaults
+        }
     return Sized(_filled(settings, defaults), kept, notes)
 
 

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from bpfis.analysis.metrics import on_levels
 from bpfis.data.cells.values import distinct
 from bpfis.data.encoding import Encoding, Rows, Tables
-from bpfis.data.errors import DataError, refuse
+from bpfis.data.errors import DataError
 from bpfis.data.tables.frames import Table, prepared
 from bpfis.data.tables.partitions import Partitions, hashes
-from bpfis.inference.svi.team import Team
+from bpfis.fitting.possible import Possible
+from bpfis.inference.team import Team
 from bpfis.settings import Settings
-
-FAR = 3.0  # how many times their range a later rating may lie beyond ratings that have no levels
 
 
 class Encoded(NamedTuple):
@@ -55,11 +53,8 @@ def read(
         kinds = {str(settings.segments): "categorical", **(kinds or {})}
     feedback = "auto" if settings.likelihood == "auto" else settings.own("likelihood").feedback
     unrated = columns["unrated"] = _unrated(settings, columns.get("unrated"))
-    ratings = prepared(ratings, "ratings")
-    encoding, rows = Encoding.fit(
-        ratings, item_features, user_features, feedback=feedback, kinds=kinds, **columns
-    )
-    check_responses(settings, encoding, ratings, "ratings")
+    columns |= {"feedback": feedback, "kinds": kinds, "check": Possible(settings)}
+    encoding, rows = Encoding.fit(ratings, item_features, user_features, **columns)
     if validation is None:
         return Encoded(encoding, rows, None)
     validation = prepared(validation, "validation")
@@ -74,13 +69,11 @@ def _unrated(settings: Settings, unrated: Any) -> Any:
 
 def held_out(settings: Settings, data: Encoded, table: Table, label: str, unrated: Any) -> Rows:
     """The rows of `table` that count by the rules of `data`, less those that it trains on."""
-    (encoding, rows, _), table = data, prepared(table, label)
-    held = encoding.validation(table, rows, label)
-    check_responses(settings, encoding, table, label)
-    if encoding.feedback.graded and _unrated(settings, unrated) != []:
-        levels, counts = np.unique(np.asarray(rows.response), return_counts=True)
-        check_scale(encoding, table, held, levels if on_levels(counts) else levels[[0, -1]])
-    return held
+    (encoding, rows, _), scale = data, ()
+    if rows.response is not None and _unrated(settings, unrated) != []:
+        levels, counts = np.unique(rows.response, return_counts=True)
+        scale = tuple(levels if on_levels(counts) else levels[[0, -1]])
+    return encoding.validation(table, rows, label, Possible(settings, scale))
 
 
 def read_shard(
@@ -100,59 +93,19 @@ def read_shard(
         common = read(settings, sample, item_features, user_features, **columns).encoding
         # An item's first row may be one that does not count, such as one with no rating.
         items = sample[common.column(sample, "item")].dropna().drop_duplicates()
-        encoding, rows = common.sharded(team.rank, team.size, items).add(own)
+        encoding, check = common.sharded(team.rank, team.size, items), Possible(settings)
+        encoding, rows = encoding.add(own, check=check)
         rows = encoding.feedback.without_repeats(rows)
         if not len(rows):
             raise DataError(f"{folder.source}: it has too few users for {team.size} workers")
-        check_responses(settings, encoding, own, "ratings")
         if validation is None:
             return Encoded(encoding, rows, None)
         held = prepared(validation, "validation")
         codes, users = distinct(held[encoding.column(held, "user")])
         held = held[hashes([*users.tolist(), None])[codes] % team.size == team.rank]
-        check_responses(settings, encoding, held, "validation")
-        return Encoded(encoding, rows, encoding.validation(held, rows))
+        return Encoded(encoding, rows, encoding.validation(held, rows, check=check))
 
     encoding, rows, held_out = team.agreed(encoded)
     if encoding.timed and not all(team.gather(rows.time is not None)):
         encoding, rows = replace(encoding, timed=False), replace(rows, time=None)
     return Encoded(encoding, rows, held_out)
-
-
-def check_responses(settings: Settings, encoding: Encoding, rows: Table, label: str) -> None:
-    """Refuse a response that the likelihood cannot give. Reading has checked the defaults'."""
-    defaults = ("auto", "ordinal", encoding.feedback.defaults["likelihood"])
-    if rows is None or settings.likelihood in defaults:
-        return
-    likelihood = settings.own("likelihood")
-    if likelihood.chooses:
-        return
-    read = encoding.interactions(prepared(rows, label))
-    possible = likelihood.check(torch.tensor(read.response, device="cpu")).numpy()
-    cause = f"is {{}}, which the likelihood {type(likelihood).__name__} cannot give"
-    refuse(read.frame, read.roles["response"], ~possible, cause)
-
-
-def check_scale(encoding: Encoding, table: Table, rows: Rows, scale: np.ndarray) -> None:
-    """Refuse later ratings that are off the fitted `scale`: its levels, or just its two ends.
-
-    `rows` are those of `table`, which is read again only to find the line.
-    """
-    low, high = scale[0], scale[-1]
-    if len(scale) > 2:
-        # Few rows may not have shown the ends of a scale of five or of ten.
-        low = min(low, np.diff(scale).min()) if high <= 10 else low
-        high = 5 if 3 < high < 5 else 10 if 7 < high < 10 else high
-    else:
-        reach = FAR * (high - low or max(abs(high), 1))
-        low, high = low - reach, high + reach
-
-    def off(ratings: Any) -> np.ndarray:
-        code = (scale[0] >= 0) & (ratings < 0) & (ratings % 1 == 0)
-        return code | (ratings < low) | (ratings > high)
-
-    if off(rows.response).any():
-        read = encoding.interactions(table)
-        cause = f"is {{}}, off the scale of the fitted ratings, {scale[0]:g} to {scale[-1]:g}"
-        advice = "; leave such rows out, as a fit with `unrated=` does, or fit again with them"
-        refuse(read.frame, read.roles["response"], off(read.response), cause, advice)

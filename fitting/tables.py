@@ -1,7 +1,6 @@
 """A whole fit, from the user's tables: its workers, its number of groups and its checkpoint."""
 
 import os
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +9,13 @@ import pandas as pd
 import torch
 
 from bpfis.data.encoding import Tables
-from bpfis.fitting import assembly, planning, reading
+from bpfis.fitting import planning, reading
 from bpfis.fitting.checkpoint import Checkpoint, TeamCheckpoint, discard, fingerprint
 from bpfis.fitting.devices import choose_device, readied, worker_device
 from bpfis.fitting.fit import Fit
-from bpfis.fitting.tensorizer import few_levels
 from bpfis.fitting.training import Job, train
 from bpfis.inference.errors import Diverged
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.inference.validation import Validation
 from bpfis.isolation import isolated
 from bpfis.model.terms.networks import Interaction
@@ -66,24 +64,9 @@ def job_for(
 
 def fit_job(asked: Settings, job: Job, checkpoint: str | os.PathLike[str] | None = None) -> Fit:
     """A fit of tables that have been read."""
-    data, team, interaction = job.data, job.team, job.interaction
-    stars = data.encoding.feedback.graded and few_levels(data.rows, team.holders)
-    settings = planning.resolved(asked, data.encoding.feedback, interaction, stars)
-    if (
-        settings.model == "bp-fm"
-        and data.encoding.feedback.in_sets
-        and not (data.encoding.rules.panel or data.encoding.has_items)
-    ):
-        job.say("One choice from each person cannot show their tastes, so the model is linear.")
-        settings = replace(settings, model="linear")
-    plain = asked.k is None and interaction is None
-    if plain and all(team.gather(planning.are_conditions(settings, data.encoding, data.rows))):
-        settings = replace(settings, k=0)
-    for sentence in asked.idle(settings, assembly.system_for(settings, interaction)):
-        warnings.warn(sentence, stacklevel=5)
-    if data.rows.weight is not None and not (settings.history or data.encoding.feedback.in_sets):
-        warnings.warn("`weight=` has no effect here: it needs `history=True`.", stacklevel=5)
-    job.say(data.encoding.columns.to_string(index=False))
+    (encoding, rows, _), team = job.data, job.team
+    settings, notes = planning.for_data(asked, encoding, rows, job.interaction, team)
+    job.say("\n".join([*notes, encoding.columns.to_string(index=False)]))
     if settings.groups == "auto":
         settings = replace(settings, groups=_best_groups(settings, job))
     identity = _identity(settings, job) if checkpoint is not None or team.sharded else ""
@@ -144,7 +127,6 @@ def _best_groups(settings: Settings, job: Job) -> int:
         fit = train(trial, trial, quiet)
         held_out = fit.observations(validation)
         held_out = held_out.take((held_out.item >= 0).nonzero()[:, 0])
-        likelihood = None if fit.likelihood.chooses else fit.likelihood
-        losses[groups] = Validation(held_out, likelihood, job.team, False)(fit.posterior)
+        losses[groups] = Validation(held_out, fit.likelihood, job.team, False)(fit.posterior)
         job.say(f"{groups} groups: validation loss {losses[groups]:.4f}")
     return min(losses, key=losses.__getitem__)

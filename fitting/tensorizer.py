@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.sparse import csr_array, diags_array, eye_array, hstack
+from scipy.sparse import csr_array, diags_array, eye_array
 
 from bpfis.analysis.metrics import MOST_LEVELS, on_levels
 from bpfis.analysis.tables.labels import TWIN_SEPARATOR
@@ -17,7 +17,7 @@ from bpfis.data.encoding import Encoding, Rows
 from bpfis.data.errors import DataError
 from bpfis.fitting import attributes, twins
 from bpfis.inference.addons.profiles import Profiles
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.design import Design, Observations
@@ -41,7 +41,6 @@ class Tensorizer:
     gated: np.ndarray  # feature codes in the model's order: items', users', then the context's
     centre: float  # the model sees (response - centre) / spread
     spread: float
-    ids: tuple[int, int] | None = None  # how many items and users have their id gated too
     levels: tuple[float, ...] = ()  # of ordinal ratings, in the user's units
     shares: tuple[float, ...] = ()  # of the rows, at each level
     sittings: tuple[float, ...] = ()  # their lengths in seconds
@@ -54,6 +53,7 @@ class Tensorizer:
     usual: np.ndarray | None = None  # for choice sets, as in `Attributes`
     crossed: int = 0  # as in `Design`. Those features are always on too, against items' vectors.
     reluctance: np.ndarray | None = None  # as in `Design`
+    has_sides: ClassVar[bool] = True  # features that are always on
 
     @classmethod
     def choose(cls, encoding: Encoding, rows: Rows, settings: Settings, team: Team) -> "Tensorizer":
@@ -62,7 +62,7 @@ class Tensorizer:
             gated, constant, usual = attributes.chosen(encoding, rows, settings)
             return cls(gated, 0.0, 1.0, constant=constant, usual=usual)
         chosen = cls._gating(encoding, rows, settings, team)
-        if settings.preset or not encoding.feedback.graded:
+        if not encoding.feedback.graded:
             return chosen
         if settings.likelihood == "ordinal":
             levels, counts = _levels(rows, team)
@@ -90,15 +90,11 @@ class Tensorizer:
 
         A user's own features are the same in all their rows, so their embedding would absorb a
         gate. Under the softmax the context's terms cancel in the same way, but for its pairs with
-        items' features. The paper's preset gates every feature all the same, and the ids too.
+        items' features.
 
         A feature that nearly every row has would take users' biases for a taste, so a gate needs
         rows without its feature too.
         """
-        units = _units(rows, team) if settings.own("likelihood").standardised else (0.0, 1.0)
-        if settings.preset:
-            gated = _in_model_order(encoding, np.arange(len(encoding.features)))
-            return cls(gated, *units, (len(encoding.items), len(encoding.users)))
         side, numeric = (encoding.features[name].to_numpy() for name in ("side", "numeric"))
         crosses = not encoding.feedback.responds and settings.personal
         eligible = (side == "item") | (
@@ -142,7 +138,7 @@ class Tensorizer:
         gated, merged = ranked[:count], merged[np.isin(merged[:, 1], ranked[:count])]
         left_out: dict[str, Any] = {"merged": merged, "constant": np.flatnonzero(constant)}
         crossed = int((side[gated] == "context").sum()) * crosses
-        gated, column = _in_model_order(encoding, gated), _column_codes(encoding)
+        gated, column = in_model_order(encoding, gated), _column_codes(encoding)
         place = pd.Index(gram_codes).get_indexer(gated)
         usual = twins.baselines(
             csr_array(gram)[place][:, place], total, np.where(numeric, -1, column)[gated]
@@ -151,7 +147,7 @@ class Tensorizer:
         left_out["reluctance"] = (
             RELUCTANCE * users * usual.astype(np.float32) if usual.any() else None
         )
-        return cls(gated, *units, **left_out, crossed=crossed)
+        return cls(gated, *units_of(rows, settings, team), **left_out, crossed=crossed)
 
     def renumbered(self, codes: np.ndarray) -> "Tensorizer":
         """For an encoding in which each feature has another code."""
@@ -160,11 +156,7 @@ class Tensorizer:
 
     def with_users(self, encoding: Encoding, kept: np.ndarray) -> tuple["Tensorizer", np.ndarray]:
         """For only the users whom a mask marks; and a mask of the gated features that stay."""
-        if self.ids is None:
-            return self, np.ones(len(self.gated), bool)
-        items, users = self.ids[0], kept[: self.ids[1]]
-        stays = np.append(np.ones(items + len(self.gated), bool), users)[self._places(encoding)]
-        return replace(self, ids=(items, int(users.sum()))), stays
+        return self, np.ones(len(self.gated), bool)
 
     def side(self, encoding: Encoding) -> np.ndarray:
         """The codes of the features that are always on."""
@@ -175,7 +167,7 @@ class Tensorizer:
 
     def units(self, encoding: Encoding) -> np.ndarray | None:
         """If any gated feature is a number: how many of its own units each one's 1 stands for."""
-        if self.ids is not None or not encoding.features["numeric"].to_numpy()[self.gated].any():
+        if not encoding.features["numeric"].to_numpy()[self.gated].any():
             return None
         each = (np.resize(x.scale, x.width) / SECONDS.get(x.kind, 1) for x in encoding.fields)
         return np.concatenate(list(each))[self.gated]
@@ -196,22 +188,9 @@ class Tensorizer:
         names = every[self.gated]
         for place, (twin, _, sign) in zip(self._twin_places(), self.merged, strict=True):
             names[place] += f"{TWIN_SEPARATOR}{'not ' if sign < 0 else ''}{every[twin]}"
-        if self.ids is None:
-            return names
-        items = [f"item={item}" for item in encoding.items[: self.ids[0]]]
-        users = [f"user={user}" for user in encoding.users[: self.ids[1]]]
-        return np.concatenate([np.array(items, object), names, np.array(users, object)])[
-            self._places(encoding)
-        ]
+        return names
 
-    def _places(self, encoding: Encoding) -> np.ndarray:
-        """The model's order of [item ids, features, user ids]: user ids go before the context."""
-        assert self.ids is not None
-        context = (encoding.features["side"].to_numpy()[self.gated] == "context").astype(int)
-        kinds = np.concatenate([np.zeros(self.ids[0]), context, np.zeros(self.ids[1])])
-        return np.argsort(kinds, kind="stable")
-
-    def _merged(self, encoding: Encoding, matrix: csr_array) -> csr_array:
+    def _gated(self, encoding: Encoding, matrix: csr_array, side: str) -> csr_array:
         """The gated columns. A later item may have only some of some twins, and gets that share."""
         numeric, (twin, first, sign) = encoding.features["numeric"].to_numpy(), self.merged.T
         alike = (sign > 0) & ~numeric[twin] & ~numeric[first]
@@ -226,24 +205,17 @@ class Tensorizer:
             .sorted_indices()
         )
 
-    def _gated(self, encoding: Encoding, matrix: csr_array, side: str) -> csr_array:
-        if self.ids is None:
-            return self._merged(encoding, matrix)
-        matrix = _columns(matrix, self.gated)
-        items, users = (
-            eye_array(matrix.shape[0], count)
-            if side == mine
-            else csr_array((matrix.shape[0], count))
-            for mine, count in zip(("item", "user"), self.ids, strict=True)
-        )
-        return _columns(csr_array(hstack([items, matrix, users])), self._places(encoding))
+    def _codes(self, encoding: Encoding) -> np.ndarray:
+        """The feature of each of the model's gated columns."""
+        return self.gated
+
+    def _fields(self, encoding: Encoding) -> np.ndarray:
+        return pd.factorize(_column_codes(encoding)[self.gated])[0]
 
     def design(self, encoding: Encoding, device: torch.device) -> Design:
         side = self.side(encoding)
         column = _column_codes(encoding)
-        gated_field = pd.factorize(column[self.gated])[0]
-        if self.ids is not None:
-            gated_field = np.zeros(len(self.gated) + sum(self.ids), int)
+        gated_field = self._fields(encoding)
         usual = self.usual
         return Design(
             _sparse(self._gated(encoding, encoding.item_features, "item"), device),
@@ -302,10 +274,7 @@ class Tensorizer:
 
     def rows(self, encoding: Encoding, rows: Observations) -> Rows:
         """The inverse of `observations`, with the response left in the model's units."""
-        gated = self.gated
-        if self.ids is not None:
-            gated = np.concatenate([np.zeros(self.ids[0], int), gated, np.zeros(self.ids[1], int)])
-            gated = gated[self._places(encoding)]
+        gated = self._codes(encoding)
         context = csr_array((len(rows), len(encoding.features)), dtype=np.float32)
         for matrix, codes in ((rows.gated, gated), (rows.side, self.side(encoding)))[
             bool(self.crossed) :
@@ -354,7 +323,10 @@ def _sittings(rows: Rows, team: Team) -> tuple[float, ...]:
     return tuple(kept)
 
 
-def _units(rows: Rows, team: Team) -> tuple[float, float]:
+def units_of(rows: Rows, settings: Settings, team: Team) -> tuple[float, float]:
+    """The centre and the spread of the response."""
+    if not settings.own("likelihood").standardised:
+        return 0.0, 1.0
     assert rows.response is not None
     count = team.total(len(rows))
     centre = float(team.total(rows.response.sum()) / count)
@@ -367,7 +339,7 @@ def _column_codes(encoding: Encoding) -> np.ndarray:
     return pd.factorize(encoding.features["side"] + "/" + encoding.features["field"])[0]
 
 
-def _in_model_order(encoding: Encoding, codes: np.ndarray) -> np.ndarray:
+def in_model_order(encoding: Encoding, codes: np.ndarray) -> np.ndarray:
     rank = encoding.features["side"].map({"item": 0, "user": 1, "context": 2}).to_numpy(int)
     return codes[np.lexsort((codes, rank[codes]))]
 

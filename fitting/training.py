@@ -12,22 +12,20 @@ from tqdm import tqdm
 
 from bpfis.data.encoding.feedback import RATINGS
 from bpfis.data.errors import DataError
-from bpfis.fitting import assembly, planning
+from bpfis.fitting import assembly, planning, preset
 from bpfis.fitting.checkpoint import Checkpoint
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.reading import Encoded
 from bpfis.fitting.tensorizer import Tensorizer
-from bpfis.inference.addons.cold_items import with_cold_items
 from bpfis.inference.addons.profiles import Profiles
 from bpfis.inference.chains import DRAWS, FullChains
+from bpfis.inference.mean_field import MeanFieldFit
 from bpfis.inference.nesting import nested, under
 from bpfis.inference.posterior import Posterior, Variational
-from bpfis.inference.structured.choice_rates import with_learned_rates
 from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import SOLO, Team
-from bpfis.inference.svi.trainer import Trainer
+from bpfis.inference.team import SOLO, Team
 from bpfis.inference.validation import Validation
 from bpfis.model.sparse.batch import Keys
 from bpfis.model.sparse.design import Observations
@@ -63,17 +61,18 @@ class Job:
 
 def prepare(
     settings: Settings, job: Job
-) -> tuple[Settings, Tensorizer, Observations, Trainer | StructuredFit]:
+) -> tuple[Settings, Tensorizer, Observations, MeanFieldFit | StructuredFit]:
     """Everything up to the first step, from resolved settings."""
     (encoding, encoded, _), device = job.data, job.device
     holders = job.team.holders
-    tensorizer = Tensorizer.choose(encoding, encoded, settings, holders)
+    kind = preset.PaperTensorizer if settings.preset else Tensorizer
+    tensorizer = kind.choose(encoding, encoded, settings, holders)
     rows = tensorizer.observations(encoding, encoded, device).by_user()
     if job.team.sharded:
         counts = rows.item.bincount(minlength=len(encoding.items))
         tensorizer = replace(tensorizer, elsewhere=holders.sum(counts) - counts)
     design = assembly.with_groups(settings, encoding, tensorizer.design(encoding, device), rows)
-    if settings.who_rated and encoding.feedback is RATINGS and not settings.preset:
+    if settings.who_rated and encoding.feedback is RATINGS:
         tensorizer = replace(tensorizer, profiles=Profiles.fit(rows, design, holders))
     system = assembly.system_for(settings, job.interaction, encoding.has_items)
     settings, sets, notes = planning.sized(
@@ -87,7 +86,7 @@ def prepare(
     _describe(settings, guide, rows, job)
 
     assert settings.batch_size and settings.learning_rate
-    trainer: Trainer | StructuredFit
+    trainer: MeanFieldFit | StructuredFit
     if settings.structured(guide.model.system):
         batches = batches_of(guide.model, rows, settings.batch_size, job.team)
         guide = _started(guide, keys_of(guide.model, batches, job.team), rows, holders)
@@ -102,19 +101,17 @@ def prepare(
         trainer = StructuredFit(
             Variational.of(guide, rows, settings.seed), batches, course, job.team
         )
-        trainer.validate = _validation(settings, job, tensorizer, guide)
+        trainer.check = _validation(job, tensorizer, guide)
         return settings, tensorizer, rows, trainer
-    training = assembly.training_rows(settings, rows, design.items)
+    training = preset.training_rows(settings, rows, design.items)
     if settings.history and not encoding.feedback.responds and job.data.validation is None:
         # The history's strength is judged on the rest.
         training = set_aside(rows, settings.seed, encoding.feedback.repeats)[0]
     blocks = Blocks(guide.model, training, settings.batch_size, job.team)
     guide = _started(guide, blocks.keys, training, holders)
     guide.initialise(settings.seed)
-    trainer = Trainer(guide, blocks, planning.steps_of(settings))
-    if (check := _validation(settings, job, tensorizer, guide)) is not None:
-        trainer.validate = lambda guide: check(Variational.of(guide, rows, settings.seed))
-        trainer.margin, trainer.stride = check.margin, check.stride
+    start, check = Variational.of(guide, rows, settings.seed), _validation(job, tensorizer, guide)
+    trainer = MeanFieldFit(start, blocks, planning.steps_of(settings), check)
     return settings, tensorizer, rows, trainer
 
 
@@ -139,21 +136,12 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
             bar.update()
         bar.total = bar.n
     curves = _curves(trainer, settings, tensorizer, job.team.holders.total(len(rows)))
-    check = _validation(settings, job, tensorizer, trainer.guide)
-    posterior: Posterior
-    if isinstance(trainer, StructuredFit):
-        settings, posterior = replace(settings, epochs=len(curves)), trainer.posterior()
-    else:
-        guide = trainer.guide.collected(job.team)
-        guide = with_cold_items(guide, guide.model.design.item_counts(rows))
-        posterior = Variational.of(guide, rows, settings.seed)
-        posterior = with_learned_rates(posterior, len(curves), job.team.holders)
-        del guide
-    slow = bool(trainer.guide.modules())
+    settings = replace(settings, epochs=settings.epochs or len(curves))
+    posterior: Posterior = trainer.posterior()
+    check, slow = trainer.check, bool(trainer.guide.modules())
     # A study reports on the guide that its chains start from, where that was fitted to the end.
-    starts = [posterior] * bool(
-        job.traced and settings.refine and isinstance(trainer, StructuredFit)
-    )
+    reported = job.traced and settings.refine and settings.structured(posterior.system)
+    starts = [posterior] if reported else []
     of_svi = trainer.state() if job.checkpoint else {}
     del trainer  # chains on large data need the room
     if settings.refine:
@@ -216,27 +204,23 @@ def _describe(settings: Settings, guide: Guide, rows: Observations, job: Job) ->
         )
 
 
-def _validation(
-    settings: Settings, job: Job, tensorizer: Tensorizer, guide: Guide
-) -> Validation | None:
+def _validation(job: Job, tensorizer: Tensorizer, guide: Guide) -> Validation | None:
     if job.data.validation is None:
         return None
     rows = _held_out(job, tensorizer)
     if job.team.size > 1:
         rows = rows.of_users(guide.keys["users"])
-    responds = job.data.encoding.feedback.responds
-    if not responds:
+    if rows.response is None:
         rows = rows.take((rows.item >= 0).nonzero()[:, 0])
     if not job.team.sum(rows.user.new_tensor(len(rows))):
         if job.data.encoding.feedback.repeats:
             return None
         raise DataError("validation: none of its rows has a user and an item that can be scored")
-    likelihood = guide.model.system.likelihood if responds else None
-    return Validation(rows, likelihood, job.team, bool(guide.modules()))
+    return Validation(rows, guide.model.system.likelihood, job.team, bool(guide.modules()))
 
 
 def _curves(
-    trainer: Trainer | StructuredFit, settings: Settings, units: Tensorizer, rows: int
+    trainer: MeanFieldFit | StructuredFit, settings: Settings, units: Tensorizer, rows: int
 ) -> pd.DataFrame:
     curves = pd.DataFrame(trainer.records, columns=["elbo", "validation", "temperature"])
     curves.insert(0, "epoch", range(1, len(curves) + 1))
@@ -247,8 +231,7 @@ def _curves(
     else:
         likelihood = trainer.guide.model.system.likelihood
         curves["validation"] = likelihood.loss_in_units(curves["validation"], units.spread)
-    kept = trainer.best_epoch if isinstance(trainer, Trainer) else len(curves)
-    curves.attrs = {"metric": likelihood.metric, "best_epoch": kept}
+    curves.attrs = {"metric": likelihood.metric, "best_epoch": trainer.best_epoch}
     return curves
 
 

@@ -32,9 +32,9 @@ def updated(
     settings, before = fit.settings, {role: fit.row_counts(role) for role in ("user", "item")}
 
     def widens(field: Field) -> bool:
-        """The preset has no place for a feature without a gate, and a new segment has no rates."""
+        """A model may have no place for a feature without a gate; a new segment has no rates."""
         segments = field.side == "user" and folded(field.column) == folded(settings.segments or "")
-        return not settings.preset and not segments
+        return fit.tensorizer.has_sides and not segments
 
     fit, new = folding.with_data(fit, rows, item_features, user_features, widens)
     if (data := _outgrown(fit)) is not None:
@@ -79,6 +79,6 @@ def _outgrown(fit: Fit) -> Encoded | None:
     rows = encoding.with_spare(units.rows(encoding, held))
     if (feedback := encoding.feedback.settled(rows)) is encoding.feedback:
         return None
-    rules = replace(encoding.rules, pause=rows.pause())
+    rules = replace(encoding.rules, pause=feedback.pause(rows))
     encoding = replace(encoding, feedback=feedback, rules=rules, spare=None)
     return Encoded(encoding, feedback.without_repeats(rows.gathered(rules.pause)), None)

@@ -89,13 +89,8 @@ class _Rates(Kernel):
 def covers(posterior: Posterior) -> bool:
     system, sampled = posterior.system, isinstance(posterior, Draws)
     pairs = [*system.orders] == [2] and len(posterior.keys.get("pairs", ())) > 0
-    return (
-        sampled
-        and pairs
-        and system.selects
-        and bool(system.tastes)
-        and not system.likelihood.in_sets
-    )
+    conjugate = system.likelihood.conjugate
+    return sampled and pairs and system.selects and bool(system.tastes) and conjugate
 
 
 def coin_rates(fit: Posterior, starts: list[Heredity]) -> Tensor:

@@ -61,7 +61,7 @@ class FullChains:
         self.device, start = start.design.device, moved(start, HOST)
         first, self.rows, self.seed = _target(start), start.rows, start.seed
         usual, most = (WARM_UP, FIRST_CHECK), DRAWS
-        if start.system.likelihood.in_sets:
+        if not start.system.likelihood.from_means:
             sites = start.system.sites.values()
             numbers = sum(len(first.batch.keys[x.space]) * max(x.width, 1) for x in sites)
             usual, most = SWEEPS_OF_SETS, min(max(MOST_NUMBERS // numbers, DRAWS), DRAWS_OF_SETS)

@@ -12,8 +12,8 @@ from bpfis.inference.mcmc.users import users_chain
 from bpfis.inference.posterior import Marginals, Posterior, Variational
 from bpfis.inference.structured.alone import Alone, groups_of, stretches
 from bpfis.inference.svi.blocks import Blocks
-from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.team import SOLO
 from bpfis.inference.threads import side_by_side
 from bpfis.model.sparse.batch import PERSONAL
 from bpfis.model.sparse.design import Observations

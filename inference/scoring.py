@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import add
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,14 +17,6 @@ from bpfis.model.terms.scoring import Scope, Values
 
 # About how many numbers the largest tensor of a chunk holds.
 CHUNK = 1 << 22
-
-
-class Addend(Protocol):
-    """Something outside the model that adds to its scores, given the `past` rows of the fit."""
-
-    def row_scores(self, rows: Observations, past: Observations) -> Tensor: ...
-
-    def grid_scores(self, past: Observations, users: Tensor, items: Tensor) -> Tensor: ...
 
 
 def batches(posterior: Posterior, rows: Observations, draws: int) -> Iterator[Batch]:
@@ -45,13 +36,12 @@ def _mean_score(posterior: Posterior, batch: Batch | Grid, values: list[Values])
 
 
 @torch.no_grad()
-def row_scores(posterior: Posterior, rows: Observations, addend: Addend | None = None) -> Tensor:
+def row_scores(posterior: Posterior, rows: Observations) -> Tensor:
     """(rows,): the score at each member's mean, averaged over members."""
     parts = [torch.zeros(0, device=rows.user.device)]
     for batch in batches(posterior, rows, posterior.averaged.members):
         parts.append(posterior.system.score(batch, posterior.stacked_means(batch.keys)).mean(1))
-    total = torch.cat(parts)
-    return total + addend.row_scores(rows, posterior.rows) if addend and len(rows) else total
+    return torch.cat(parts)
 
 
 @torch.no_grad()
@@ -69,7 +59,6 @@ class Catalogue:
 
     posterior: Posterior
     items: Tensor
-    addend: Addend | None = None
     _memo: dict = field(default_factory=dict, init=False)
 
     @cached_property
@@ -125,8 +114,6 @@ class Catalogue:
                     scope = self.scope(part, posterior.system.orders)
                     scores = grid_scores(posterior.system.terms, scope)
             scores = scores.view(len(self.items), len(part))
-            if self.addend:
-                scores += self.addend.grid_scores(posterior.rows, part.user, self.items)
             yield slice(start, start + len(part)), scores, scope
 
     def _places(self, queries: int) -> tuple[Tensor, Tensor]:

@@ -31,10 +31,10 @@ WARM_UP = 20
 PRIOR_WIDTH = 8  # prior draws made at once
 
 Trace = dict[str, np.ndarray]  # each (chains, draws, values), in the model's units
-Source = Literal["logs", "gibbs", "steps", "guide"]
+Origin = Literal["logs", "gibbs", "steps", "guide"]
 
 
-def source_of(posterior: Posterior, logged: bool = False) -> Source:
+def source_of(posterior: Posterior, logged: bool = False) -> Origin:
     """The best way to draw its users. Only if `logged` may that be its own chains' sweeps."""
     if logged and posterior.logs:
         return "logs"
@@ -59,12 +59,7 @@ class Tracer:
 
         # The paper's preset fits implicit feedback to negatives that are not kept: no response.
         self.observed, self.points = rows.response, torch.arange(len(rows), device=users.device)
-        self.outcome = None  # what is observed of a choice that falls on each row
-        if self.likelihood.chooses:
-            self.outcome = posterior.item_counts[rows.item].float().log()
-        elif self.likelihood.in_sets:
-            sets = rows.sets.columns
-            self.outcome = 1 + self.points - torch.searchsorted(sets, sets)
+        self.outcome = self.likelihood.outcomes(rows, posterior.item_counts)
         if self.outcome is not None:
             self.points = chosen_rows(self.batch)
             self.observed = self.outcome[self.points]
@@ -79,7 +74,7 @@ class Tracer:
         best = rows.argsort(descending=True, stable=True)[:MAX_PAIRS]
         return self.batch.keys["pairs"][best[rows[best] > 0]]
 
-    def from_posterior(self, source: Source, chains: int, draws: int, most: int) -> Trace:
+    def from_posterior(self, source: Origin, chains: int, draws: int, most: int) -> Trace:
         if source == "logs":
             return self.by_logs(self.posterior.logs)
         if source == "gibbs":

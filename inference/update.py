@@ -16,8 +16,8 @@ from bpfis.inference.chains import continued
 from bpfis.inference.posterior import Draws, Posterior, Variational
 from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of, keys_of
 from bpfis.inference.svi.blocks import Blocks
-from bpfis.inference.svi.team import SOLO
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.team import SOLO
 from bpfis.model.priors import slope_posterior
 from bpfis.model.sparse.design import Design, Observations
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue, row_scores
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.sparse.design import Observations
 
@@ -15,20 +15,19 @@ from bpfis.model.sparse.design import Observations
 class Validation:
     """Lower is better, so NDCG comes negated. Each worker scores its own users."""
 
-    def __init__(
-        self, rows: Observations, likelihood: Likelihood | None, team: Team, slow: bool
-    ) -> None:
-        """With no likelihood the rows are choices, and are ranked.
+    def __init__(self, rows: Observations, likelihood: Likelihood, team: Team, slow: bool) -> None:
+        """Rows with no response are choices, and are ranked.
 
         A `slow` model, one that scores row by row, ranks fewer rows among fewer items.
         """
-        limit = (200 if slow else 2000) if likelihood is None else 200_000
+        self.likelihood = None if rows.response is None else likelihood
+        limit = (200 if slow else 2000) if self.likelihood is None else 200_000
         every = -(-len(rows) * team.size // limit) or 1
         number = torch.arange(len(rows), device=rows.user.device)
         number = number if rows.choice is None else rows.sets.columns
         self.rows = rows.take((number % every == 0).nonzero()[:, 0])
-        self.likelihood, self.team, self.items = likelihood, team, 500 if slow else 5000
-        self.stride = 1 if likelihood else 3  # ranking costs a third of an epoch
+        self.team, self.items = team, 500 if slow else 5000
+        self.stride = 1 if self.likelihood else 3  # ranking costs a third of an epoch
         self.count = int(team.sum(rows.user.new_tensor(len(self.rows))))
 
     def margin(self, loss: float) -> float:

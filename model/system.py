@@ -92,8 +92,8 @@ class System:
     @property
     def points(self) -> dict[str, float]:
         """The numbers that every row shares, and the scale of each one's Normal prior."""
-        cancels = self.likelihood.chooses or self.likelihood.in_sets
-        return ({} if cancels else {"offset": OFFSET_SCALE}) | self.likelihood.points
+        offset = {"offset": OFFSET_SCALE} if self.likelihood.has_level else {}
+        return offset | self.likelihood.points
 
     @property
     def spaces(self) -> list[str]:
@@ -104,19 +104,15 @@ class System:
     def scope(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Scope:
         return Scope(batch, values, self.heredity, memo)
 
+    def uses(self, site: Site) -> Iterator[tuple[Lookup, Sum]]:
+        """Each lookup of a site, with what its term multiplies it by."""
+        for term in self.terms:
+            for mine, others in ((term.left, term.right), (term.right, term.left)):
+                yield from ((x, others) for x in mine if x.site == site)
+
     def partners(self, site: Site, source: str) -> Sum:
         """All that the terms multiply a site's embeddings by, where it is read from `source`."""
-        sides = [
-            x for term in self.terms for x in ((term.left, term.right), (term.right, term.left))
-        ]
-        wanted = (site, source)
-        return tuple(
-            y
-            for mine, others in sides
-            for x in mine
-            if (x.site, x.source) == wanted
-            for y in others
-        )
+        return tuple(y for x, others in self.uses(site) if x.source == source for y in others)
 
     def score(self, batch: Batch | Grid, values: Values, memo: dict | None = None) -> Tensor:
         """(rows, ...); or for a grid, which takes no network, (items, queries)."""

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse, find, order_by, take
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.model.rng import generator_for, uniform
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import order_by, spaced, sums_by

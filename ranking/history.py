@@ -22,11 +22,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import sums_by
 from bpfis.ranking.ease import Ease
-from bpfis.ranking.habits import returns_of
 
 MAX_LOG_WEIGHT = 3.0
 PRIOR_ROWS = 3.0  # which hold a rare item's rise near 0
@@ -79,16 +78,18 @@ class History:
     ) -> "History":
         """`average` has the model's scores of all items for an unknown user, for `crowd`."""
         share, rise = popularity(tuned, rows, items, team)
-        history = cls(ease, tuned, share, rise, crowd=crowd_of(share, average))
-        if not tuned.habits:
-            return history
+        return cls(ease, tuned, share, rise, crowd=crowd_of(share, average))
+
+    def with_habits(
+        self, rows: Observations, returns: Tensor | None, team: Team = SOLO
+    ) -> "History":
+        """Only a log that repeats has `returns`."""
+        if returns is None:
+            return self
         ones = torch.ones(len(rows), device=rows.user.device)
-        means = team.sum(torch.cat([rows.gated.T @ ones, rows.side.T @ ones])) / team.total(
-            len(rows)
-        )
-        return replace(
-            history, returns=returns_of(rows, items, team), context=means if means.any() else None
-        )
+        sums = team.sum(torch.cat([rows.gated.T @ ones, rows.side.T @ ones]))
+        means = sums / team.total(len(rows))
+        return replace(self, returns=returns, context=means if means.any() else None)
 
     def chosen(self, past: Observations, users: Tensor) -> Tensor:
         """(popular, users): what each of their choices weighs. `past` is sorted by user."""

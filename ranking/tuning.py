@@ -12,13 +12,13 @@ from torch import Tensor
 
 from bpfis.inference.posterior import Posterior
 from bpfis.inference.scoring import Catalogue
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.model.rng import generator_for
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spaced, sums_by
 from bpfis.ranking import habits
 from bpfis.ranking.ease import Cooccurrence
-from bpfis.ranking.history import History, HistorySettings, crowd_of, later_rows, popularity
+from bpfis.ranking.history import History, HistorySettings, later_rows, popularity
 
 # How many held-out rows are ranked, and among how many popular items; and for a network.
 SIZES = {False: (2000, 3000), True: (200, 500)}
@@ -100,12 +100,12 @@ def fit_history(
     tuned = START["repeats" if repeats else "choices" if rows.response is None else "ratings"]
     tuned = replace(tuned, power=POWER * (rows.response is not None or rows.weight is not None))
     tuned = replace(tuned, crowd=rows.response is None)
-    if repeats:
-        returns = habits.returns_of(rows, items, team)
+    returns = habits.returns_of(rows, items, team) if repeats else None
+    if returns is not None:
         tuned = replace(tuned, **team.gather(habits.learned(rows, returns, posterior.seed))[0])
     held = held.take((held.item >= 0).nonzero()[:, 0])
     if team.gather(len(held))[0] < FEWEST:
-        return refreshed(replace(tuned, **CAUTIOUS), posterior, team)
+        return refreshed(replace(tuned, **CAUTIOUS), posterior, team, returns)
     most, among = SIZES[slow and rows.response is None]
     held = held.take(spaced(torch.arange(len(held), device=held.user.device), most))
     counts = Cooccurrence.of(past, items, team, ordered=past.time is not None and not repeats)
@@ -114,19 +114,24 @@ def fit_history(
         search = _Search(posterior, past, held, among, counts)
         tuned = search.best(tuned, None if whole else _trend(rows, items))
         if whole and team.size == 1:
-            return History.of(search.history(tuned).ease, tuned, rows, items, team, search.average)
-    return refreshed(team.gather(tuned)[0], posterior, team)
+            return search.history(tuned).with_habits(rows, returns)
+    return refreshed(team.gather(tuned)[0], posterior, team, returns)
 
 
 @torch.no_grad()
-def refreshed(tuned: HistorySettings, posterior: Posterior, team: Team = SOLO) -> History:
+def refreshed(
+    tuned: HistorySettings, posterior: Posterior, team: Team = SOLO, returns: Tensor | None = None
+) -> History:
     """The history of its rows, as of the latest, under settings that are already chosen."""
     rows, items = posterior.rows, posterior.design.items
     if tuned.trend and rows.time is not None:
         tuned = replace(tuned, now=max(team.gather(float(rows.time.max()))))
     counts = Cooccurrence.of(rows, items, team, ordered=bool(tuned.transitions))
     ease = counts.solved(tuned.penalty, tuned.penalty_per_user, tuned.transitions)
-    return History.of(ease, tuned, rows, items, team, _average(posterior) if tuned.crowd else None)
+    if tuned.habits and returns is None:
+        returns = habits.returns_of(rows, items, team)
+    average = _average(posterior) if tuned.crowd else None
+    return History.of(ease, tuned, rows, items, team, average).with_habits(rows, returns, team)
 
 
 def _average(posterior: Posterior) -> Tensor:
@@ -218,8 +223,7 @@ class _Search:
 
     def history(self, tuned: HistorySettings) -> History:
         ease = self.solved(tuned.penalty, tuned.penalty_per_user, tuned.transitions)
-        share, rise = popularity(tuned, self.past, self.posterior.design.items)
-        return History(ease, tuned, share, rise, crowd=crowd_of(share, self.average))
+        return History.of(ease, tuned, self.past, self.posterior.design.items, average=self.average)
 
     def best(self, start: HistorySettings, trend: dict[str, Any] | None = None) -> HistorySettings:
         """`trend` holds its settings, where they are not to be chosen on these rows."""

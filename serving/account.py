@@ -15,17 +15,17 @@ from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import Catalogue
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import spaced
-from bpfis.serving import chances
-from bpfis.serving.predictions import in_context
-from bpfis.serving.reasons import completed, model_terms
+from bpfis.serving.queries import in_context
+from bpfis.serving.scores import panel
 
 PANEL, REFERENCE = 200, 500  # users who stand for all, and rows whose items do
 NAMED_ITEMS = 8  # of the user's, for one score
 
 
-@torch.no_grad()
-def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFrame:
-    """Columns row, term, kind, probability and contribution. Each row's add up to its score.
+def regrouped(
+    fit: Fit, rows: Observations, terms: pd.DataFrame, features: pd.DataFrame
+) -> pd.DataFrame:
+    """Columns row, term, kind, probability and contribution, which add up as the model's `terms`.
 
     | Kind | Contribution |
     |---|---|
@@ -33,26 +33,22 @@ def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFram
     | item | Their score for this item, less that |
     | user | This user's score for the average item, less that, and less their own tastes |
     | feature, pair, triple | What the user's own taste for it adds |
-    | user × item | The rest of the model's terms; for choices, less what the user's items get |
-    | history, trend, scale | As in `explain` |
+    | user × item | The rest of the model's terms |
 
     `features` is the table of `inclusion` for the users of `rows`.
     """
-    terms = model_terms(fit, rows)
-    if not len(rows) or fit.likelihood.in_sets:  # where no part of a feature counts for everyone
-        return terms.drop(columns="population")
     own = terms[terms["kind"].isin(KINDS.values()) & terms["population"].notna()]
     own = own.assign(contribution=own["contribution"] - own["population"])
     own = own.drop(columns="population")
     if not fit.tables_follow_scores:
         own = own.assign(probability=np.nan)
 
-    panel, reference = chances.panel(fit, PANEL), spaced(fit.posterior.rows.item, REFERENCE)
-    average = _scores(fit, panel, reference).mean()
+    everyone, reference = panel(fit, PANEL), spaced(fit.posterior.rows.item, REFERENCE)
+    average = _scores(fit, everyone, reference).mean()
     (items, item), (users, user) = (
         np.unique(codes.cpu().numpy(), return_inverse=True) for codes in (rows.item, rows.user)
     )
-    appeal = _scores(fit, panel, fit.codes(items)).mean(1) - average
+    appeal = _scores(fit, everyone, fit.codes(items)).mean(1) - average
     level = _scores(fit, fit.codes(users), reference).mean(0) - average
     level -= _tastes_in(fit, reference, features)[users]
     parts = {"baseline": np.full(len(rows), average), "item": appeal[item], "user": level[user]}
@@ -62,8 +58,7 @@ def account(fit: Fit, rows: Observations, features: pd.DataFrame) -> pd.DataFram
         pd.DataFrame({"row": range(len(rows)), "term": kind, "kind": kind, "contribution": amount})
         for kind, amount in parts.items()
     )
-    terms = completed(fit, rows, pd.concat([*general, own], ignore_index=True), NAMED_ITEMS, terms)
-    return terms.sort_values("row", kind="stable", ignore_index=True)
+    return pd.concat([*general, own], ignore_index=True)
 
 
 def _scores(fit: Fit, users: Tensor, items: Tensor) -> np.ndarray:

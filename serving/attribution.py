@@ -12,8 +12,10 @@ from torch import Tensor
 
 from bpfis.fitting.fit import Fit
 from bpfis.model.sparse.design import Observations
+from bpfis.model.sparse.matrix import take
 from bpfis.model.terms import ids
 from bpfis.model.terms.grid import vectors_by_level
+from bpfis.model.terms.scoring import Scope
 
 NEAREST, SHARPNESS = 5, 4
 ROWS_AT_ONCE = 512
@@ -27,29 +29,35 @@ class Behind(NamedTuple):
     amount: Tensor  # in the score; or for ratings, in the item's appeal
     of_embeddings: Tensor  # the part of `p_u · q_i` that is among the amounts
     trend: Tensor
-    popularity: Tensor  # what counts beside the amounts: for choices, only a newcomer has any
 
     @property
     def total(self) -> Tensor:
         return torch.zeros_like(self.trend).index_add_(0, self.row, self.amount.float())
 
 
+class Cited(NamedTuple):
+    """What a short reason may say of `found`."""
+
+    found: Behind
+    verb: str  # what the user did to their items
+    nameable: Tensor  # of each source
+    popularity: Tensor  # of each row's item, where that counts beside the amounts
+
+
 def behind(fit: Fit, rows: Observations, embeddings: Tensor | None = None) -> Behind:
     """`embeddings` has each row's `p_u · q_i`, if that is to be shared out too."""
     past, history, none = fit.posterior.rows, fit.history, torch.zeros(len(rows), device=fit.device)
     embeddings = none if embeddings is None else embeddings
-    parts, trend, popularity = [_resembling(fit, rows.user, rows.item, embeddings)], none, none
+    parts, trend = [_resembling(fit, rows.user, rows.item, embeddings)], none
     shared_out = embeddings - embeddings.index_fill(0, parts[0][0], 0)
     if history:
         parts += [history.terms(rows, past)] if history.tuned.strength else []
         trend = history.trend(past, rows.user, rows.item)
-        popularity = history.of_items(history.share, rows.item)
-        popularity = popularity if fit.choosing else history.crowded(past, rows.user, rows.item)
     row, item, amount = (torch.cat(column) for column in zip(*parts, strict=True))
     size = len(fit.encoding.items)
     keys, place = (row * size + item).unique(return_inverse=True)
     amount = amount.new_zeros(len(keys)).index_add_(0, place, amount)
-    return Behind(keys // size, keys % size, amount, shared_out, trend, popularity)
+    return Behind(keys // size, keys % size, amount, shared_out, trend)
 
 
 def _resembling(fit: Fit, user: Tensor, item: Tensor, amount: Tensor) -> tuple[Tensor, ...]:
@@ -72,6 +80,13 @@ def _resembling(fit: Fit, user: Tensor, item: Tensor, amount: Tensor) -> tuple[T
         row, place = (weight > 0).nonzero().unbind(1)
         parts.append((rows[row], had[nearest[row, place]], shares[row, place]))
     return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+
+def products_of(scope: Scope, query: Tensor, item: Tensor) -> Tensor:
+    """(rows,): the term `user × item` of `explain`."""
+    users = take(scope.batch.sums["users"] @ scope.values["user"], query)
+    products = (users * take(scope.values["item"], item))[..., 1:].sum(-1)
+    return products.view(len(item), -1).mean(1)
 
 
 def has_embeddings(fit: Fit) -> bool:

@@ -17,7 +17,8 @@ from bpfis.data.errors import DataError, refuse
 from bpfis.data.tables.frames import Table, prepared
 from bpfis.fitting.attributes import RARE
 from bpfis.fitting.fit import Fit
-from bpfis.serving import offers
+from bpfis.serving.kinds.offers import chances_in_sets
+from bpfis.serving.kinds.table import kind_of
 
 STRAY = 0.01  # of a number's distances from its median, the share that are left out of its range
 
@@ -27,7 +28,7 @@ def part_worths(fit: Fit, users: Any, price: str | None, level: float) -> pd.Dat
     draws = worths.population[None] if codes is None else worths.of(codes)
     if fit.labels.units is not None:
         draws = draws / draws.new_tensor(fit.labels.units)[:, None]
-    columns = {"attended": _attended(fit, codes)} | _summary("part_worth", draws, level)
+    columns = {"attended": _attended(fit, worths, codes)} | _summary("part_worth", draws, level)
     if price is not None:
         (place,) = fit.feature_codes(price).tolist()
         if not fit.encoding.features["numeric"].iloc[fit.tensorizer.gated[place]]:
@@ -46,7 +47,8 @@ def part_worths(fit: Fit, users: Any, price: str | None, level: float) -> pd.Dat
 
 
 def has_attributes(fit: Fit) -> bool:
-    return fit.likelihood.in_sets and len(fit.tensorizer.gated) > fit.encoding.rules.declinable
+    studied = kind_of(fit).worths() is not None
+    return studied and len(fit.tensorizer.gated) > fit.encoding.rules.declinable
 
 
 def usual_price(fit: Fit) -> str | None:
@@ -72,7 +74,7 @@ def importance(fit: Fit, users: Any, level: float) -> pd.DataFrame:
     shares = torch.nn.functional.normalize(torch.stack(ranges, 1), 1, 1)
     if codes is None:  # of those who attend to anything
         shares = torch.nn.functional.normalize(worths.averaged(shares), 1, 0)[None]
-    columns = {"attended": _attended(fit, codes)[:, leaders]} | _summary(
+    columns = {"attended": _attended(fit, worths, codes)[:, leaders]} | _summary(
         "importance", shares, level
     )
     return _table(fit, codes, {"attribute": names[leaders.cpu().numpy()]}, columns)
@@ -98,7 +100,7 @@ def shares(fit: Fit, market: Table, users: Any, level: float) -> pd.DataFrame:
     one, each = fit.observations(encoded), torch.arange(len(codes), device=fit.device)
     rows = one.take(torch.arange(len(one), device=fit.device).repeat(len(codes)))
     whose = each.repeat_interleave(len(one))
-    chances = torch.cat(list(offers.chances(fit, replace(rows, user=codes[whose], choice=whose))))
+    chances = torch.cat(list(chances_in_sets(fit, replace(rows, user=codes[whose], choice=whose))))
     chances = chances.float().view(len(codes), len(one), -1)
     mean = (
         worths.averaged(chances)
@@ -116,7 +118,7 @@ def shares(fit: Fit, market: Table, users: Any, level: float) -> pd.DataFrame:
 
 
 def _asked(fit: Fit, call: str, users: Any, level: float) -> tuple[PartWorths, Tensor | None]:
-    if not fit.likelihood.in_sets:
+    if (worths := kind_of(fit).worths()) is None:
         raise ValueError(f"{call} is for a model that was fitted with `choice_set=`")
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; it must be above 0 and below 1")
@@ -125,8 +127,6 @@ def _asked(fit: Fit, call: str, users: Any, level: float) -> tuple[PartWorths, T
         raise DataError(
             f"{call} needs attributes, and this log has only items; use scores or shares"
         )
-    worths = fit.selections().totals
-    assert isinstance(worths, PartWorths)
     return worths, None if users is None else fit.known(users)
 
 
@@ -161,10 +161,8 @@ def _offered(fit: Fit, column: Tensor) -> Tensor:
     return fit.once(("offered", int(column.int().argmax())), compute)
 
 
-def _attended(fit: Fit, codes: Tensor | None) -> Tensor:
+def _attended(fit: Fit, worths: PartWorths, codes: Tensor | None) -> Tensor:
     """(users or 1, features): each one's probability; or its mean, the share who attend."""
-    worths = fit.selections().totals
-    assert isinstance(worths, PartWorths)
     users = worths.panel if codes is None else codes
     found = torch.ones(len(users), fit.posterior.design.features, device=fit.device)
     if fit.posterior.system.selects:

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from bpfis.fitting.fit import Fit
 from bpfis.inference.columns import NEGLIGIBLE
-from bpfis.inference.scoring import row_scores
 from bpfis.model.sparse.design import Observations
-from bpfis.model.sparse.matrix import take
 from bpfis.model.terms.grid import grid_amounts
 from bpfis.model.terms.scoring import Scope
-from bpfis.serving.attribution import Behind, behind, has_embeddings
-from bpfis.serving.chances import Scores, least_liked
-from bpfis.serving.occasions import habits_in_words
+from bpfis.serving.attribution import Cited
+from bpfis.serving.kinds.kind import Kind
+from bpfis.serving.kinds.table import kind_of
+from bpfis.serving.scores import Scores
 
 ROWS_AT_ONCE = 2048
 RISING = 0.7  # the trend about doubles the item's chance
@@ -27,33 +26,27 @@ LEAST_LIKED = 0.2  # the share of a history's pull that liked items need, to be 
 def headlines(scores: Scores, row: Tensor, query: Tensor, order: str) -> list[str]:
     """For some (item, query) places of `scores`. `order` is the column that ranked them."""
     fit, found, scope = scores.fit, list[str](), scores.scope
-    if scope is None and not fit.settings.preset:  # whose ids are features, and which has no grid
+    if scope is None and "items" in fit.posterior.system.spaces:  # or ids are features
         users = Observations.of(fit.posterior.design, scores.user, scores.user)
         scope = fit.catalogue.scope(users, range(0))
     for start in range(0, len(row), ROWS_AT_ONCE):
         part = slice(start, start + ROWS_AT_ONCE)
         user, item = scores.user[query[part]], scores.items[row[part]]
-        lines = _headlines(fit, scope, query[part], user, item, order)
-        habits = habits_in_words(fit, user, item) if fit.repeats else lines
-        found += [habit or line for habit, line in zip(habits, lines, strict=True)]
+        found += _headlines(kind_of(fit), scope, query[part], user, item, order)
     return found
 
 
 def _headlines(
-    fit: Fit, scope: Scope | None, query: Tensor, user: Tensor, item: Tensor, order: str
+    kind: Kind, scope: Scope | None, query: Tensor, user: Tensor, item: Tensor, order: str
 ) -> list[str]:
+    fit, pairs = kind.fit, Observations.of(kind.fit.posterior.design, user, item)
     named: list[list[str] | None] = [[] for _ in range(len(user))]
-    tastes, chooses, rising = [""] * len(user), fit.likelihood.chooses, [False] * len(user)
+    tastes, rising, verb = [""] * len(user), [False] * len(user), ""
     if scope is not None and order != "choose":
         tastes = _tastes(fit, scope, query, user, item)
-    if scope is not None and (chooses or order in ("choose", "chance")):
-        embeddings = _embeddings(scope, query, item) if chooses and has_embeddings(fit) else None
-        found = behind(fit, Observations.of(fit.posterior.design, user, item), embeddings)
-        named, rising = _named(fit, user, found), (found.trend > RISING).tolist()
-    verb = "chose" if chooses else "liked" if fit.whole else "rated"
-    by_rating = fit.encoding.feedback.graded and order in ("score", "like")
-    usual = "well rated by others" if by_rating else "popular with others"
-    lines, counts = [], fit.row_counts("item")[item].tolist()
+    if scope is not None and (cited := kind.cited(scope, query, pairs, order)):
+        named, rising, verb = _named(fit, cited), (cited.found.trend > RISING).tolist(), cited.verb
+    usual, lines, counts = kind.usual_reason(order), [], fit.row_counts("item")[item].tolist()
     for items, taste, rows, rises in zip(named, tastes, counts, rising, strict=True):
         parts = [f"{verb} {' and '.join(items)}"] if items else []
         parts += [f"favour {taste}"] * bool(taste)
@@ -65,49 +58,25 @@ def _headlines(
             lines.append(
                 "on the rise" if rises else usual if rows else "new, and judged by its features"
             )
-    return lines
+    return [habit or line for habit, line in zip(kind.habits(pairs), lines, strict=True)]
 
 
-def _named(fit: Fit, user: Tensor, found: Behind) -> list[list[str] | None]:
+def _named(fit: Fit, cited: Cited) -> list[list[str] | None]:
     """The titles of the user's items that count most for each row; of ratings, only liked ones.
 
     None where the user's items count, but not those that they liked.
     """
-    amounts = [Counter[int]() for _ in range(len(user))]
-    cited = found.amount * _liked(fit, user[found.row], found.item)
-    for row, item, amount in zip(
-        *(x.tolist() for x in (found.row, found.item, cited)), strict=True
-    ):
+    found, least = cited.found, LEAST_SHARE * cited.popularity
+    amounts = [Counter[int]() for _ in range(len(least))]
+    sources = (x.tolist() for x in (found.row, found.item, found.amount * cited.nameable))
+    for row, item, amount in zip(*sources, strict=True):
         amounts[row][item] = amount
-    least = LEAST_SHARE * found.popularity * bool(fit.choosing)  # it counts beside the items
     named: list[list[str] | None] = []
     for of_row, pull, floor in zip(amounts, found.total.tolist(), least.tolist(), strict=True):
         best = of_row.most_common(NAMED) if pull > floor else []
         titles = [fit.labels.titles[j] for j, x in best if x >= LEAST_SHARE * best[0][1]]
         named.append(None if best and of_row.total() <= LEAST_LIKED * pull else titles)
     return named
-
-
-def _embeddings(scope: Scope, query: Tensor, item: Tensor) -> Tensor:
-    """(rows,): the term `user × item` of `explain`."""
-    users = take(scope.batch.sums["users"] @ scope.values["user"], query)
-    products = (users * take(scope.values["item"], item))[..., 1:].sum(-1)
-    return products.view(len(item), -1).mean(1)
-
-
-def _liked(fit: Fit, user: Tensor, item: Tensor) -> Tensor:
-    """Whether each user liked an item of theirs. A copy for serving has only its own estimate."""
-    if fit.likelihood.chooses or not len(user):
-        return torch.ones_like(user, dtype=torch.bool)
-    past, size = fit.posterior.rows, fit.posterior.design.items
-    rows = past.take(past.index_of(user.unique())[1])
-    keys, wanted = rows.user * size + rows.item, user * size + item
-    rows = rows.take(torch.isin(keys, wanted).nonzero()[:, 0])
-    response = rows.response if fit.whole else row_scores(fit.posterior, rows)
-    least = (least_liked(fit) - fit.tensorizer.centre) / fit.tensorizer.spread
-    assert response is not None
-    # An item that was rated in several contexts must have been liked in each.
-    return ~torch.isin(wanted, (rows.user * size + rows.item)[response < least - 1e-4])
 
 
 def _tastes(fit: Fit, scope: Scope, query: Tensor, user: Tensor, item: Tensor) -> list[str]:

@@ -15,9 +15,9 @@ from bpfis.data.tables.frames import is_frame, prepared
 from bpfis.fitting.fit import Fit, listed
 from bpfis.inference.scoring import top
 from bpfis.model.sparse.matrix import Sparse
-from bpfis.serving import chances
 from bpfis.serving.headlines import headlines
-from bpfis.serving.predictions import Context, has_rows, in_context
+from bpfis.serving.kinds.table import kind_of
+from bpfis.serving.queries import Context, has_rows, in_context
 
 Items: TypeAlias = Iterable[Any] | pd.DataFrame | None
 
@@ -36,12 +36,13 @@ def recommend(
 ) -> pd.DataFrame:
     """`draw` numbers the draw of the posterior to rank by; None ranks by the mean."""
     check_count("k", k)
-    fit.require_items("recommend")
+    kind = kind_of(fit)
+    kind.require_items("recommend")
     if include_seen not in (False, True, "only"):
         raise ValueError(f"include_seen is {include_seen!r}; it must be false, true or 'only'")
     encoding, posterior = fit.encoding, fit.posterior
-    user, order = encoding.user_codes(users), chances.order_of(fit, rank_by)
-    names = ("score", *fit.chances)
+    user, order = encoding.user_codes(users), kind.order_of(rank_by)
+    names = kind.scored.names
     allowed, only = _item_lists(fit, candidates, users, required=True)
     barred, never = _item_lists(fit, exclude, users, required=False)
     items = torch.arange(len(encoding.items), device=fit.device) if allowed is None else allowed
@@ -59,7 +60,7 @@ def recommend(
     queries, nothing = in_context(fit, user, user, context), items[:0]
     found = [(nothing, nothing, nothing, *[nothing.double()] * len(names))]
     because: list[str] = []
-    for span, scores in chances.chunks(fit, queries, items, draw):
+    for span, scores in kind.chunks(queries, items, draw):
         part = scores.ordering(order)
         positions = torch.arange(span.start, span.stop, device=fit.device)
         if only is not None:
@@ -76,7 +77,7 @@ def recommend(
             part = torch.full_like(part, -torch.inf).index_put_(had, part[had])
         column, row, rank = top(part, min(k, len(items)))
         values = scores.columns(names, (row, column))
-        found.append((column + span.start, items[row], rank, *values))
+        found.append((column + span.start, items[row], rank, *(values[name] for name in names)))
         because += headlines(scores, row, column, order) if reasons else []
     position, item, ranks, score, *rest = (
         torch.cat(part).cpu().numpy() for part in zip(*found, strict=True)

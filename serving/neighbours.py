@@ -16,7 +16,8 @@ from torch import Tensor
 from bpfis.data.errors import check_count
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import CHUNK, top
-from bpfis.serving import chances
+from bpfis.serving.kinds.table import kind_of
+from bpfis.serving.scores import panel
 
 PANEL, PANEL_CELLS, DIMENSIONS = 1000, 1 << 25, 64
 # A direction's weight is this power of its size. Below 1, broad tastes drown fine ones less.
@@ -37,7 +38,7 @@ class _Space:
 def similar(fit: Fit, role: str, ids: Any, k: int) -> pd.DataFrame:
     """`role` is "item" or "user"."""
     check_count("k", k)
-    fit.require_items(f"similar_{role}s")
+    kind_of(fit).require_items(f"similar_{role}s")
     encoding, codes = fit.encoding, fit.codes_of(role, ids)
     space = fit.once(("space of", role), lambda: _space(fit, role))
     found = []
@@ -64,10 +65,10 @@ def _space(fit: Fit, role: str) -> _Space:
     every = torch.arange(len(counts[role]), device=fit.device)
     size, tastes = min(PANEL, max(PANEL_CELLS // len(every), 2 * DIMENSIONS)), None
     if role == "item":
-        scores = chances.orderings(fit, chances.panel(fit, size), every)
+        scores = kind_of(fit).orderings(panel(fit, size), every)
     else:
         popular = counts["item"].argsort(descending=True, stable=True)[:size].sort().values
-        scores = chances.orderings(fit, every, popular).T
+        scores = kind_of(fit).orderings(every, popular).T
     scale = float(scores.abs().max())
     # What is left is neither an item's popularity nor a user's general level.
     scores -= scores.mean(0)

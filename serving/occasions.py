@@ -1,6 +1,8 @@
 """Where a log repeats: the chance that an item is in a user's next occasion, be it old or new."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,37 +13,51 @@ from bpfis.fitting.fit import Fit
 from bpfis.model.sparse.design import Observations
 from bpfis.model.sparse.matrix import Sparse, find
 from bpfis.ranking.habits import Occasions
+from bpfis.serving.scores import Scores, Spots, at
 
 PERIODS = {"days": 86_400, "weeks": 604_800, "months": 2_629_800}
 RECENT, FEWEST = 12, 4  # periods, over which "most" is judged
 
 
-def log_chances_next(fit: Fit, queries: Observations, items: Tensor, raw: Tensor) -> Tensor:
-    """(items, queries). `raw` has their scores, and `items` are sorted.
+class NextOccasion(Scores):
+    """A user's usual number of new items is shared out by a softmax of the scores.
 
-    A user's usual number of new items is shared out by a softmax of the scores. An old item has
-    the chance of their habit, whose odds a context changes as it does the item's share of choices.
+    An old item has the chance of their habit, whose odds a context changes as it does the item's
+    share of choices.
     """
-    history, size = fit.history, len(fit.encoding.items)
-    assert history is not None and history.returns is not None
-    tuned = history.tuned
-    had = Occasions(fit.posterior.rows, queries.user).had(tuned, history.returns)
-    every = raw if len(items) == size and bool(items[0] >= 0) else _scores(fit, queries)
-    log_odds = had.log_odds
-    if history.context is not None:
-        # Shares are the model's own. With the history's pull, one item could have nearly all.
-        pull = history.grid_scores(fit.posterior.rows, queries.user, fit.catalogue.items)
-        usually = _scores(fit, _in_context(queries, history.context))
-        now, usual = ((x - pull).log_softmax(0) for x in (every, usually))
-        log_odds = log_odds + (now - usual)[had.item, had.whose]
-    unseen = (tuned.sharpness * every).index_put_((had.item, had.whose), raw.new_tensor(-torch.inf))
-    expected = tuned.sharpness * raw + (had.new.log() - unseen.logsumexp(0)).nan_to_num(posinf=0)
-    expected = expected - softplus(expected - had.most + 1e-3)
-    place, wanted = find(items, had.item)
-    return logsigmoid(expected.index_put_((place[wanted], had.whose[wanted]), log_odds[wanted]))
+
+    names = ("score", "chance")
+
+    def ordering(self, name: str) -> Tensor:
+        return super().ordering(name) if name == "score" else self._chance
+
+    def columns(self, names: Collection[str], spots: Spots = None) -> dict[str, Tensor]:
+        chance = {"chance": at(self._chance, spots).double().exp()} if "chance" in names else {}
+        return super().columns(names, spots) | chance
+
+    @cached_property
+    def _chance(self) -> Tensor:
+        fit, history, queries, raw = self.fit, self.fit.history, self.queries, self.raw
+        assert history is not None and history.returns is not None
+        past, catalogue, sharpness = fit.posterior.rows, fit.catalogue, history.tuned.sharpness
+        had = Occasions(past, self.user).had(history.tuned, history.returns)
+        every, log_odds = raw, had.log_odds
+        partly = len(self.items) != len(catalogue.items) or bool(self.items[0] < 0)
+        if partly or history.context is not None:
+            pull = history.grid_scores(past, self.user, catalogue.items)
+            every = _of_model(fit, queries) + pull if partly else raw
+        if history.context is not None:
+            # Shares are the model's own. With the history's pull, one item could have nearly all.
+            usual = _of_model(fit, _in_context(queries, history.context)).log_softmax(0)
+            log_odds = log_odds + ((every - pull).log_softmax(0) - usual)[had.item, had.whose]
+        unseen = (sharpness * every).index_put_((had.item, had.whose), raw.new_tensor(-torch.inf))
+        expected = sharpness * raw + (had.new.log() - unseen.logsumexp(0)).nan_to_num(posinf=0)
+        expected = expected - softplus(expected - had.most + 1e-3)
+        place, wanted = find(self.items, had.item)
+        return logsigmoid(expected.index_put_((place[wanted], had.whose[wanted]), log_odds[wanted]))
 
 
-def _scores(fit: Fit, queries: Observations) -> Tensor:
+def _of_model(fit: Fit, queries: Observations) -> Tensor:
     return torch.cat([scores for _, scores in fit.catalogue.chunks(queries)], 1)
 
 

@@ -11,8 +11,8 @@ from bpfis.analysis.tables import explanation
 from bpfis.fitting.fit import Fit
 from bpfis.model.sparse.design import Observations
 from bpfis.ranking.history import History
-from bpfis.serving import chances
 from bpfis.serving.attribution import behind
+from bpfis.serving.scores import shown
 
 HISTORY_TERMS = 5  # the fewest items to name
 
@@ -21,35 +21,11 @@ def model_terms(fit: Fit, rows: Observations) -> pd.DataFrame:
     return explanation.explain(fit.selections("gibbs" if fit.whole else "guide"), rows)
 
 
-@torch.no_grad()
-def completed(
-    fit: Fit,
-    rows: Observations,
-    terms: pd.DataFrame,
-    most: float,
-    of_model: pd.DataFrame | None = None,
-) -> pd.DataFrame:
-    """The model's `terms`, and those that make them add up to the score that `recommend` shows.
-
-    At most `most` of the user's items are named for a row. Where `terms` have been regrouped,
-    `of_model` has the model's own.
-    """
-    frames = [terms]
-    if fit.tensorizer.levels:
-        frames.append(_onto_scale(fit, rows, frames[0]))
-    if fit.likelihood.chooses and len(rows):
-        joint = (terms if of_model is None else of_model).query("kind == 'user × item'")
-        frames = _with_choices(fit, rows, terms, joint["contribution"].to_numpy(), most)
+def joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([one for one in frames if len(one)] or frames[:1], ignore_index=True)
 
 
-@torch.no_grad()
-def reasons(fit: Fit, rows: Observations) -> pd.DataFrame:
-    """The terms of the score, and for ratings of the chance of choosing; the largest first."""
-    frame = completed(fit, rows, model_terms(fit, rows), math.inf)
-    if fit.choosing and len(rows):
-        frames = [frame.assign(choose=0.0), *_choosing(fit, fit.choosing, rows)]
-        frame = pd.concat([one for one in frames if len(one)], ignore_index=True)
+def largest_first(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame.fillna({"contribution": 0.0, "choose": 0.0})
     sizes = [-frame[name].abs() for name in ("choose", "contribution") if name in frame]
     order = np.lexsort((*sizes, frame["kind"] != "baseline", frame["row"]))
@@ -64,11 +40,11 @@ def _frame(kind: str, term: object, row: Tensor | None = None, **amounts: Tensor
     return frame.astype({"term": object, "kind": object})
 
 
-def _onto_scale(fit: Fit, rows: Observations, terms: pd.DataFrame) -> pd.DataFrame:
+def onto_scale(fit: Fit, rows: Observations, terms: pd.DataFrame) -> pd.DataFrame:
     """Terms add up on an open scale. This is what bending their sum onto the levels changes."""
     units, total = fit.tensorizer, terms.groupby("row")["contribution"].sum().to_numpy()
     raw = torch.tensor((total - units.centre) / units.spread, device=fit.device)
-    bend = (chances.shown(fit, rows, raw) - raw) * units.spread
+    bend = (shown(fit, rows, raw) - raw) * units.spread
     return _frame("scale", "rating scale", contribution=bend)
 
 
@@ -83,7 +59,7 @@ def _largest(terms: pd.DataFrame, column: str, others: str, most: float) -> list
     return [terms[~small], rest.assign(term=others, kind="history")]
 
 
-def _with_choices(
+def with_choices(
     fit: Fit, rows: Observations, terms: pd.DataFrame, embeddings: np.ndarray, most: float
 ) -> list[pd.DataFrame]:
     """`terms`, with what the history adds. The embeddings' part goes to the user's items too."""
@@ -92,13 +68,16 @@ def _with_choices(
     names = "chose " + fit.labels.titles[found.item.cpu().numpy()]
     named = _frame("history", names, found.row, contribution=found.amount)
     frames = [terms, *_largest(named, "contribution", "other choices", most)]
-    if fit.history and fit.history.tuned.trend:
+    if not fit.history:
+        return frames
+    if fit.history.tuned.trend:
         frames.append(_frame("trend", "recent popularity", contribution=found.trend))
-    (new,) = found.popularity.nonzero().T
-    return [*frames, _frame("popularity", "popularity", new, contribution=found.popularity[new])]
+    crowd = fit.history.crowded(fit.posterior.rows, rows.user, rows.item)
+    (new,) = crowd.nonzero().T
+    return [*frames, _frame("popularity", "popularity", new, contribution=crowd[new])]
 
 
-def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
+def of_choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFrame]:
     """The chance of being chosen, shared out in proportion to what gives the item its appeal."""
     past, choose = fit.posterior.rows, torch.empty(len(rows), device=fit.device)
     for part in torch.arange(len(rows), device=fit.device).split(1000):
@@ -108,7 +87,7 @@ def _choosing(fit: Fit, history: History, rows: Observations) -> list[pd.DataFra
         logs = history.log_choose(past, users, items, fit.posterior.design.items)
         choose[part] = logs[item, user].exp()
     found = behind(fit, rows)
-    pull, share = found.total.clamp_min(0), found.popularity
+    pull, share = found.total.clamp_min(0), history.of_items(history.share, rows.item)
     unit, counts = choose / (share + pull), pull[found.row] > 0
     row, item, amount = found.row[counts], found.item[counts], found.amount[counts]
     names = "rated " + fit.labels.titles[item.cpu().numpy()]

@@ -14,10 +14,10 @@ from bpfis.inference.summary import CHUNK
 from bpfis.inference.user_rows import user_chunks
 from bpfis.model.sparse.batch import SETS
 from bpfis.serving import conjoint, groups
-from bpfis.serving.account import account
-from bpfis.serving.chances import least_liked
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.lists import recommend
-from bpfis.serving.predictions import in_context
+from bpfis.serving.queries import in_context
+from bpfis.serving.scores import least_liked
 from bpfis.serving.selections import inclusion, pairs_or_none
 
 # The report samples at most this many chunks, users and (user, feature) cells.
@@ -59,7 +59,7 @@ def report_data(fit: Fit, users: Any = None, unlisted: pd.DataFrame | None = Non
         triples=tables.get(3),
         population=pd.concat(map(partial(_population, fit), tables, tables.values())),
         selects=fit.posterior.system.selects,
-        liked=least_liked(fit) if fit.choosing else None,
+        liked=least_liked(fit) if "like" in kind_of(fit).scored.names else None,
         by_guide=fit.selections().judged and not fit.tables_follow_scores,
         held_out=unlisted is not None,
         recommendations=lists,
@@ -88,7 +88,7 @@ def _lists(
         unlisted = unlisted[unlisted["user"].isin(users)].rename(columns=encoding.roles)
     lists = recommend(fit, users, exclude=unlisted, reasons=True)
     codes = encoding.user_codes(lists["user"]), encoding.item_codes(lists["item"])
-    terms = account(fit, in_context(fit, *codes, None), features)
+    terms = kind_of(fit).account(in_context(fit, *codes, None), features)
     ids = lists[["user", "item"]].iloc[terms.pop("row")].reset_index(drop=True)
     return lists.assign(title=fit.labels.titles[codes[1]]), pd.concat([ids, terms], axis=1)
 

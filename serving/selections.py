@@ -8,8 +8,9 @@ import pandas as pd
 from bpfis.data.encoding.feedback import NO_ITEM
 from bpfis.data.errors import DataError
 from bpfis.fitting.fit import Fit
-from bpfis.serving.predictions import Context, has_rows, in_context
-from bpfis.serving.reasons import reasons
+from bpfis.serving.kinds.table import kind_of
+from bpfis.serving.queries import Context, has_rows, in_context
+from bpfis.serving.reasons import largest_first
 
 
 def inclusion(
@@ -48,14 +49,11 @@ def explain(fit: Fit, user: Any, item: Any, context: Context) -> pd.DataFrame:
     if item_code[0] < 0:
         raise DataError(f"the model does not know the item {item!r}; add it with fold_in")
     rows = in_context(fit, user_code, item_code, context)
-    frame = reasons(fit, rows).drop(columns="row")
-    if (
-        fit.encoding.feedback.trials and not fit.encoding.has_items
-    ):  # its stand-in is the same for all
+    frame = largest_first(kind_of(fit).explained(rows)).drop(columns="row")
+    if not fit.encoding.has_items:  # their stand-in is the same for all
         absent = frame["kind"].isin(["item", "user × item"])
-        frame.loc[frame["kind"] == "baseline", "contribution"] += frame["contribution"][
-            absent
-        ].sum()
+        shared = frame["contribution"][absent].sum()
+        frame.loc[frame["kind"] == "baseline", "contribution"] += shared
         frame = frame[~absent].reset_index(drop=True)
     frame.attrs["known_user"] = bool(has_rows(fit, "user", rows.user)[0])
     return frame

@@ -11,7 +11,8 @@ from torch import Tensor
 from bpfis.data.errors import check_count
 from bpfis.fitting.fit import Fit
 from bpfis.inference.scoring import top
-from bpfis.serving import chances
+from bpfis.serving.kinds.table import kind_of
+from bpfis.serving.scores import panel
 
 PANEL, PANEL_CELLS, USERS_AT_ONCE = 2000, 1 << 26, 256
 # Scores are multiplied by this before the softmax. The higher, the more the top of a list counts.
@@ -22,20 +23,20 @@ JUDGED, TOP, FETCHED = 500, 10, 50
 @torch.no_grad()
 def vectors(fit: Fit, dimensions: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     check_count("dimensions", dimensions)
-    fit.require_items("vectors")
+    kind_of(fit).require_items("vectors")
     encoding = fit.encoding
     users, items = (
         torch.arange(len(x), device=fit.device) for x in (encoding.users, encoding.items)
     )
 
     def table(some: Tensor) -> Tensor:
-        scores = chances.orderings(fit, some, items)
+        scores = kind_of(fit).orderings(some, items)
         return torch.nn.functional.normalize((SHARPNESS * scores).softmax(0), dim=0)
 
-    panel = table(chances.panel(fit, min(PANEL, max(PANEL_CELLS // len(items), 2 * dimensions))))
-    variance, axes = torch.linalg.eigh((panel.T @ panel).double())
+    sample = table(panel(fit, min(PANEL, max(PANEL_CELLS // len(items), 2 * dimensions))))
+    variance, axes = torch.linalg.eigh((sample.T @ sample).double())
     kept = min(dimensions, int((variance > 1e-6 * variance[-1]).sum()))
-    basis = panel @ (axes[:, -kept:] * variance[-kept:].rsqrt()).flip(1).float()
+    basis = sample @ (axes[:, -kept:] * variance[-kept:].rsqrt()).flip(1).float()
     of_users = torch.cat([table(some).T @ basis for some in users.split(USERS_AT_ONCE)])
     frames = []
     for role, ids, found in (("user", encoding.users, of_users), ("item", encoding.items, basis)):
@@ -56,8 +57,8 @@ def _agreement(fit: Fit, of_users: Tensor, of_items: Tensor) -> dict[str, float]
         return column * len(items) + row
 
     hits = {TOP: list[Tensor](), FETCHED: list[Tensor]()}
-    for users in chances.panel(fit, JUDGED).split(USERS_AT_ONCE):
-        exact = best(users, chances.orderings(fit, users, items), TOP)
+    for users in panel(fit, JUDGED).split(USERS_AT_ONCE):
+        exact = best(users, kind_of(fit).orderings(users, items), TOP)
         for k, found in hits.items():
             found.append(torch.isin(exact, best(users, of_items @ of_users[users].T, k)))
     return {f"top_10_in_{k}": float(torch.cat(found).float().mean()) for k, found in hits.items()}

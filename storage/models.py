@@ -1,7 +1,6 @@
 """Saved models. docs/reference.md describes the format."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from bpfis.data.errors import DataError
 from bpfis.fitting import assembly
 from bpfis.fitting.devices import choose_device, readied
 from bpfis.fitting.fit import Fit
+from bpfis.fitting.preset import PaperTensorizer
 from bpfis.fitting.redacting import holders, redacted
 from bpfis.fitting.tensorizer import Tensorizer
 from bpfis.inference.addons.profiles import Profiles
@@ -28,7 +28,7 @@ from bpfis.model.sparse.matrix import Sparse
 from bpfis.ranking.ease import Ease
 from bpfis.ranking.history import History, HistorySettings
 from bpfis.settings import Settings
-from bpfis.storage import shards, version1, version2, version3
+from bpfis.storage import version1, version2, version3
 
 VERSION = 4
 SCALES = ("levels", "shares", "sittings")
@@ -90,7 +90,7 @@ def save(fit: Fit, path: archive.Path) -> None:
         "own": _own(fit.interaction, fit.settings.likelihood, fit.settings.slab),
         "encoding": encoding,
         "units": {"centre": tensorizer.centre, "spread": tensorizer.spread},
-        "gated_ids": tensorizer.ids,
+        "gated_ids": tensorizer.ids if isinstance(tensorizer, PaperTensorizer) else None,
         "crossed": tensorizer.crossed,
         **{name: getattr(tensorizer, name) for name in SCALES},
         "members": len(states),
@@ -104,7 +104,6 @@ def save(fit: Fit, path: archive.Path) -> None:
         "updates": fit.updates,
         "stamp": fit.stamp,
     }
-    path = shards.file_of(path, *fit.encoding.shard) if fit.encoding.shard else path
     arrays |= {name: getattr(tensorizer, name) for name in FEATURES}
     arrays |= {name: x for name in OPTIONAL if (x := getattr(tensorizer, name)) is not None}
     archive.write(path, "model", VERSION, meta, arrays, fit.stamp)
@@ -120,10 +119,6 @@ def _own(interaction: Any = None, likelihood: Any = None, slab: Any = None) -> d
 def load(path: archive.Path, device: str, **parts: Any) -> Fit:
     """`parts` are the user's own interaction, likelihood and slab, where it needs them."""
     place = readied(choose_device(device))
-    if any(Path(path).glob(shards.PATTERN)):
-        raise DataError(
-            f"{path}: this model is in shards; name one of its files, or go through bpfis.shards"
-        )
     meta, arrays = archive.read(path, "model", VERSION)
     try:
         if meta["version"] == 1:
@@ -173,7 +168,8 @@ def _rebuilt(
     scales |= {name: arrays.get(name) for name in OPTIONAL}
     scales["crossed"] = meta.get("crossed", 0)
     scales["kept_sets"] = {int(order): keys for order, keys in tensors("kept_sets").items()}
-    tensorizer = Tensorizer(ids=ids, profiles=profiles, **scales)
+    scales["profiles"] = profiles
+    tensorizer = PaperTensorizer(ids=ids, **scales) if ids else Tensorizer(**scales)
     if encoding.shard:
         tensorizer = replace(tensorizer, elsewhere=torch.from_numpy(arrays["elsewhere"]).to(device))
     design, columns = tensorizer.design(encoding, device), tensors("rows")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bpfis.fitting import preset
 from bpfis.model.priors import logit
 
 
@@ -36,4 +37,6 @@ def upgraded(
     rules = dict(meta["encoding"]["rules"])
     rules.pop("positions", None)  # the columns that number alternatives, which only its fit needed
     encoding = meta["encoding"] | {"rules": rules}
-    return meta | records | {"curves": curves, "encoding": encoding}, arrays
+    settings = meta["settings"]  # which under the preset named parts that it never had
+    settings = settings | preset.OFF if settings["preset"] else settings
+    return meta | records | {"settings": settings, "curves": curves, "encoding": encoding}, arrays

@@ -14,6 +14,7 @@ from bpfis.analysis.tables.selections import FDR, NAMES, discoveries
 from bpfis.fitting.fit import Fit
 from bpfis.fitting.tables import fit_job, job_for
 from bpfis.model.sparse.batch import SETS
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.selections import inclusion
 from bpfis.studies.material import Material, shuffled
 from bpfis.studies.replication import replicated, share_agreeing
@@ -128,11 +129,7 @@ def _doubt(fit: Fit, users: pd.Index, figures: dict[str, Any]) -> str:
         seen = cells.loc[evidence(cells) >= FEW_ROWS, "user"].nunique()
         some = f"only {seen:,}" if seen else "none"
         few = f"{some} of {len(users):,} users have {FEW_ROWS} rows of any one feature"
-        if fit.likelihood.in_sets:
-            return "no user clearly attends to any attribute"
-        return "no user clearly differs from the rest on any feature" + (
-            f", and {few}" if 2 * seen < len(users) else ""
-        )
+        return kind_of(fit).nothing_found(f", and {few}" if 2 * seen < len(users) else "")
     if (false := sum(figures.get("control", {}).values())) >= MOST_IN_CONTROL * found:
         return f"it makes {_many(found)}, but {false:,} from features of the wrong items"
     if figures["not_converged"] >= MOST_UNSETTLED:

@@ -20,7 +20,8 @@ from bpfis.inference import pair_rates, summary
 from bpfis.inference.user_rows import user_chunks
 from bpfis.model.heredity import Heredity
 from bpfis.model.slabs import Slab
-from bpfis.serving import groups, predictions
+from bpfis.serving import groups
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion
 from bpfis.settings import PI1, SWAPPED, Settings
@@ -129,14 +130,14 @@ def _parts(prior: Settings) -> dict[str, str]:
     return {"slab": str(prior.slab), "heredity": prior.rule.name} | named
 
 
-def compare_fits(
-    priors: dict[str, Settings], material: Material, job: Job, judged: Rows
-) -> Comparison:
-    """The verdict is on the rows `judged`. Only the first prior's chains are logged."""
+def compare_fits(priors: dict[str, Settings], material: Material, job: Job) -> Comparison:
+    """Only the first prior's chains are logged."""
     fits: dict[str, Fit] = {}
     for name, prior in priors.items():
         fits[name] = fit_job(prior, replace(job, traced=0) if fits else job)
-    found = judge(fits, judged)
+    # Validation rows train no weight, and with them a verdict has twice the rows.
+    twice = kind_of(fits[name]).judges_on_validation
+    found = judge(fits, material.held_out if twice else material.test)
     details = [accuracy(fit, material) | _selected(fit) | _by_parents(fit) for fit in fits.values()]
     return replace(found, table=found.table.join(pd.DataFrame(details)))
 
@@ -147,7 +148,7 @@ def judge(models: dict[str, Fit], test: Rows) -> Comparison:
     Among heredities that those leave level, the one that the training rows point to is the best.
     """
     densities = pd.DataFrame(
-        {n: predictions.log_densities(fit, fit.observations(test)) for n, fit in models.items()}
+        {n: kind_of(fit).log_densities(fit.observations(test)) for n, fit in models.items()}
     )
     user = test.user if test.choice is None else test.user[np.diff(test.choice, prepend=-1) != 0]
     scored = np.isfinite(densities).all(axis=1).to_numpy()

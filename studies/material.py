@@ -14,13 +14,11 @@ from bpfis.data.datasets import Dataset
 from bpfis.data.encoding import Encoding, Rows, Tables
 from bpfis.data.encoding.shapes import feature_tables
 from bpfis.data.errors import DataError, source_of
-from bpfis.data.splits import Split, leave_one_out, random_split
+from bpfis.data.splits import PROTOCOLS, Split
 from bpfis.data.tables.frames import Table
 from bpfis.fitting import reading
 from bpfis.fitting.reading import Encoded
 from bpfis.settings import Settings
-
-TRIALS = 5  # with so many rows for each (user, item), single rows are held out
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +31,10 @@ class Material:
 
     @property
     def split(self) -> Split:
-        """In codes, and without the users and items that have none."""
+        """As a `Judge` takes it, in codes. A frame's index numbers the rows that it is from."""
         _, train, validation = self.data
         first, last = _frame(train), _frame(self.test)
-        frames = (first, first[:0] if validation is None else _frame(validation), last)
-        return Split(*(x[(x["user"] >= 0) & (x["item"] >= 0)] for x in frames))
+        return Split(first, first[:0] if validation is None else _frame(validation), last)
 
     @property
     def unlisted(self) -> pd.DataFrame:
@@ -94,18 +91,10 @@ def _divided(
     without_leaks: Callable[[pd.DataFrame], Encoded],
     seed: int,
 ) -> Material:
-    # A log supports so many claims of each user that two of their items could not judge them.
     feedback = first.encoding.feedback
-    protocol = random_split if feedback.responds or feedback.repeats else leave_one_out
+    units = pd.DataFrame({"user": first.rows.user, "item": feedback.held_together(first.rows)})
     try:
-        frame = _frame(first.rows)
-        if first.rows.choice is not None:  # a choice set is held out whole, as an item is
-            frame = frame.assign(item=first.rows.choice)
-        elif feedback.trials or (
-            feedback.responds and len(frame) >= TRIALS * len(pd.unique(first.rows.pairs()))
-        ):
-            frame = frame.assign(item=frame.index)  # or a user would lose a whole condition
-        split = protocol(frame, seed)
+        split = PROTOCOLS[feedback.protocol](units, seed)
     except DataError as error:
         raise DataError(f"{name}: a study holds rows out, but {error}") from None
     train, validation, test = (
@@ -134,8 +123,11 @@ def shuffled(data: Encoded, seed: int) -> Encoded:
 
 
 def _frame(rows: Rows) -> pd.DataFrame:
-    frame = pd.DataFrame({"user": rows.user, "item": rows.item})
-    return frame if rows.response is None else frame.assign(rating=rows.response)
+    item = rows.item if rows.choice is None else rows.choice
+    frame = pd.DataFrame({"user": rows.user, "item": item})
+    if rows.response is None:  # a stranger's choice, or that of an unknown item, has no rank
+        return frame[(rows.user >= 0) & (item >= 0)]
+    return frame.assign(rating=rows.response)
 
 
 def _in_ids(encoding: Encoding, rows: Rows) -> pd.DataFrame:

@@ -16,17 +16,16 @@ import pandas as pd
 
 from bpfis.analysis import plots
 from bpfis.analysis.baselines import popularity
-from bpfis.analysis.evaluation import as_table, rank_held_out, ranking_metrics, summarize
-from bpfis.analysis.evaluation.ranking import Scorer
+from bpfis.analysis.evaluation import as_table, ranking_metrics, summarize
+from bpfis.analysis.evaluation.judges import Answers
+from bpfis.analysis.evaluation.sources import Source
 from bpfis.data import datasets
 from bpfis.data.atomic import replacing
 from bpfis.data.errors import DataError
-from bpfis.data.splits import leave_one_out
 from bpfis.data.tables import write_csv
-from bpfis.fitting.fit import Fit, listed
 from bpfis.fitting.tables import fit_tables
 from bpfis.model.names import SYSTEMS as MODELS
-from bpfis.serving.predictions import scores
+from bpfis.serving.kinds.table import kind_of
 from bpfis.settings import Settings
 from bpfis.studies import showcase
 from bpfis.studies.outputs import save_figure
@@ -118,13 +117,10 @@ def _small(data: datasets.Dataset) -> datasets.Dataset:
     )
 
 
-def _scorer(fit: Fit) -> Scorer:
-    return lambda users, items: scores(fit, listed(users), listed(items), None)
-
-
 def _run_seed(plan: Experiments, data: datasets.Dataset, systems: list[str], seed: int) -> None:
-    split = leave_one_out(data.interactions, seed)
-    items, users = data.features(split.held_out)
+    source = Source(data.interactions, dataset=data)
+    judge, items, users = source.fold("leave-one-out", seed, plan.max_users)
+    split = judge.split
     for k in plan.sizes:
         for system in (s for s in systems if k == plan.sizes[0] or s in SIZED):
             path, settings = plan.path(data.name, system, k, seed), SYSTEMS[system]
@@ -141,12 +137,13 @@ def _run_seed(plan: Experiments, data: datasets.Dataset, systems: list[str], see
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".* has no effect")
                     fit = fit_tables(asked, split.train, items, theirs, validation=split.validation)
-                scorer, curves = _scorer(fit), fit.curves
+                scorer, curves = kind_of(fit).scores, fit.curves
             if (system, k, seed) == ("bp-fm", plan.sizes[0], plan.seeds[0]):
                 held_out = fit.encoding.pairs(split.held_out)
                 figure = showcase.case_study(fit, *showcase.choose(fit), held_out)
                 save_figure(figure, plan.out / f"case_study-{data.name}.png")
-            ranks = rank_held_out(scorer, split, items["item"], seed=seed, max_users=plan.max_users)
+            ranks = judge.ranks(Answers(scorer))
+            assert ranks is not None
             if curves is not None:
                 ranks.attrs = {"curves": curves.to_dict("list"), "about": curves.attrs}
             with replacing(path) as scratch:

@@ -11,7 +11,7 @@ from bpfis.analysis import plots
 from bpfis.analysis.tables.choose import choose_features, choose_users
 from bpfis.data.encoding import Rows
 from bpfis.fitting.fit import Fit
-from bpfis.serving.predictions import scores
+from bpfis.serving.kinds.table import kind_of
 from bpfis.serving.reporting import sample_of_users
 from bpfis.serving.selections import inclusion, pairs_or_none
 from bpfis.studies.checks import Checks
@@ -71,7 +71,7 @@ def _items(fit: Fit, users: list[Any], features: list[str], held_out: Rows) -> p
     pool = pool[~pd.Index(fit.labels.titles[pool]).duplicated()]
     if not len(pool):
         return None
-    scored = scores(fit, pd.Index(users), fit.encoding.items[pool], None, "auto")
+    scored = kind_of(fit).scores(users, fit.encoding.items[pool], rank_by="auto")
     ranks = (-scored).argsort(1, kind="stable").argsort(1) + 1
     # A user's first choice, and then those of their top ten that the others like least.
     appeal = np.where(ranks <= 10, ranks.max(0) / np.sqrt(ranks), 0) + 1000 * (ranks == 1)

@@ -122,9 +122,7 @@ def conduct(
     job = job_for(asked, material.data, wishes.interaction, wishes.progress)
     job, comparison = replace(job, traced=wishes.draws or DRAWS), None
     if others:
-        # Validation rows train no weight, and with them a verdict has twice the rows.
-        judged = material.held_out if material.data.encoding.feedback.responds else material.test
-        comparison = compare_fits(priors, material, job, judged)
+        comparison = compare_fits(priors, material, job)
     fits = comparison.models if comparison else {first: fit_job(asked, job)}
     fit = fits[first]
     results = accuracy.results(fit, material)

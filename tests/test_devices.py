@@ -25,8 +25,8 @@ from bpfis.inference.chains import FullChains
 from bpfis.inference.devices import HOST, moved
 from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import Team
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.team import Team
 from bpfis.settings import Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -50,8 +50,8 @@ def interactions(
         context = folded(read.time) in map(folded, asked.context or ())
         times = moments(rows, read.time)
         log = Rows(read.users.codes, read.items.codes, None, csr_array((len(rows), 0)), times)
-        if read.feedback.settled(log).repeats:  # so that no split cuts a basket
-            times = np.asarray(log.gathered(log.pause()).time)
+        # So that no split cuts a basket.
+        times = np.asarray(log.gathered(read.feedback.settled(log).pause(log)).time)
         rows = (rows if context else rows.drop(columns=read.time)).assign(timestamp=times)
     elif timed:
         raise DataError("a split by time needs a column of times; name it with `time=`")

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bpfis.analysis.evaluation.ranking import Scorer, places, scored_users
+from bpfis.analysis.evaluation.ranking import places, scored_users
+from bpfis.analysis.metrics import Scorer
 from bpfis.data.splits import Split
 
 

@@ -1,17 +1,15 @@
 """Ranking held-out items with any scorer, and describing its lists."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bpfis.analysis import metrics
+from bpfis.analysis.metrics import Scorer
 from bpfis.data.errors import DataError
 from bpfis.data.splits import Split
-
-Scorer = Callable[[Sequence[Any], Sequence[Any]], np.ndarray]
-"""User ids, item ids -> scores: (users, items). Higher is better."""
 
 NEGATIVES = 99
 CHUNK_CELLS = 4_000_000  # scores asked for in one call

@@ -69,14 +69,6 @@ UNCONDITIONED = (
     "variational guide, as one chain. R-hat and effective sample sizes say nothing about them."
 )
 ORIGINS = {"logs": JOINT, "gibbs": CONDITIONED, "steps": STRUCTURED, "guide": UNCONDITIONED}
-CHOICES = (
-    "Each row is one choice, among the user's own items and a fixed sample of the others; the "
-    "history's weights are left out. What is observed is the log of the item's number of choices."
-)
-AMONG_OFFERS = (
-    "Each row is one choice, and what is observed is the place in its set of what was chosen. "
-    "`effect` is the part-worth if it is attended to, and `population` is the mean of those."
-)
 
 
 def inference_data(
@@ -108,8 +100,9 @@ def inference_data(
         "sampler": "gibbs" if source in ("logs", "gibbs") else "guide",
         "conditioned_on": ORIGINS[source],
         "likelihood": type(tracer.likelihood).__name__.lower(),
-    } | ({"choices": CHOICES} if tracer.likelihood.chooses else {})
-    attrs |= {"choices": AMONG_OFFERS} if tracer.likelihood.in_sets else {}
+    }
+    if exported := tracer.likelihood.exported:
+        attrs["choices"] = exported[1]
     for group in groups.values():
         group.attrs |= attrs | ({"sample_dims": ["chain", "draw"]} if "draw" in group.dims else {})
     # Shared variables repeat in new chains, and there the fit's own verdict stands for them.
@@ -188,7 +181,7 @@ def _groups(
     tracer: Tracer, labels: Labels, sampled: dict[str, np.ndarray], prior: dict[str, np.ndarray]
 ) -> dict[str, xr.Dataset]:
     features, likelihood = labels.features, tracer.likelihood
-    observed = "log_popularity" if likelihood.chooses else likelihood.observed
+    observed = likelihood.exported[0] if likelihood.exported else likelihood.observed
     first, second = tracer.pairs.cpu().numpy()
     coords = {
         "user": _ids(labels.users, tracer.users),

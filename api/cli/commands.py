@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -20,17 +19,15 @@ from bpfis.cli.tables import column_keywords, feature_files, main_file, table_fi
 from bpfis.data.columns import find_column, match_column, renamed
 from bpfis.data.errors import DataError
 from bpfis.data.tables import write_csv
-from bpfis.fitting import forgetting, planning
+from bpfis.fitting import planning
 from bpfis.fitting.checkpoint import discard
 from bpfis.fitting.devices import worker_device
-from bpfis.fitting.fit import Fit, listed
-from bpfis.fitting.redacting import holders
 from bpfis.fitting.tables import fit_tables
-from bpfis.inference.svi.team import exchanging
-from bpfis.recommender import Recommender, load, shards
+from bpfis.inference.team import exchanging
+from bpfis.recommender import Recommender, load, opened
 from bpfis.settings import Settings
-from bpfis.storage import models
-from bpfis.storage.shards import PATTERN, file_of, files, homes
+from bpfis.storage import shards
+from bpfis.storage.shards import PATTERN, Saved, file_of
 
 USERS_AT_A_TIME = 10_000
 
@@ -81,13 +78,13 @@ def _fit(options: Namespace, out: Path, settings: dict[str, Any]) -> None:
             distributed=distributed,
         )
         if fitted.encoding.shard:
-            models.save(fitted, out)
+            shards.save(fitted, out)
             with exchanging():
                 torch.distributed.barrier()
         if distributed and torch.distributed.get_rank():
             return
     if not fitted.encoding.shard:
-        models.save(fitted, out)
+        shards.save(fitted, out)
     for path in stale:
         path.unlink()
     discard(checkpoint)  # only now, so that a failed save loses nothing
@@ -111,42 +108,19 @@ def update(options: Namespace) -> None:
 
 def forget(options: Namespace) -> None:
     with taking_turns(Path(options.path)):
-        if Path(options.path).is_dir():
-            _forget_in_shards(options)
-        else:
-            load(options.path, device=options.device).forget(options.user).save(options.path)
+        Saved.at(options.path).forget(options.user, options.device)
     remains = "What they taught the shared weights remains until a refit, and so do other copies."
     print(f"Removed them from {options.path}. {remains}", file=sys.stderr)
 
 
-def _forget_in_shards(options: Namespace) -> None:
-    """Every user is looked up before any shard is written. All shards name all categories."""
-    asked = listed(options.user)
-    home = homes(asked.tolist(), len(files(options.path)))
-
-    def fits() -> Iterator[Fit]:
-        for number, path in enumerate(files(options.path)):
-            fit, theirs = models.load(path, options.device), asked[home == number]
-            yield forgetting.without_rows(fit, theirs) if len(theirs) else fit
-
-    unheld = np.sum([holders(fit) for fit in fits()], 0) == 0
-    for fit in fits():
-        models.save(forgetting.without_features(fit, unheld, options.user), options.path)
-
-
 def _models(options: Namespace, users: Any) -> Iterator[tuple[Recommender, Any]]:
     """The model with `users`; or in turn each shard of it, with those who belong there."""
-    if Path(options.path).is_dir():
-        yield from shards(options.path, users, device=options.device)
-    else:
-        model = load(options.path, device=options.device)
-        yield model, model.users if users is None else users
+    return opened(Saved.at(options.path), users, device=options.device)
 
 
 def predict(options: Namespace) -> None:
-    paths = files(options.path) if Path(options.path).is_dir() else [options.path]
-    table, found = None, []
-    for number, path in enumerate(paths):
+    saved, table, found = Saved.at(options.path), None, []
+    for number, path in enumerate(saved.files):
         model = load(path, device=options.device)
         table = table_file(options, options.pairs) if table is None else table
         pairs, columns = table, {}
@@ -159,8 +133,8 @@ def predict(options: Namespace) -> None:
                 pairs, columns[role] = renamed(pairs, {columns[role]: fitted}), fitted
             if options.skip_missing:
                 pairs = pairs[pairs[columns[role]].notna()]
-        if len(paths) > 1:
-            pairs = pairs[homes(pairs[columns["user"]].tolist(), len(paths)) == number]
+        if saved.in_shards:
+            pairs = pairs[saved.homes(pairs[columns["user"]].tolist()) == number]
         found.append(model.predict(pairs, level=options.level, probabilities=options.probabilities))
         del model
     write_csv(pd.concat(found).sort_index(kind="stable"), sys.stdout)

@@ -51,6 +51,11 @@ from bpfis.data.tables.partitions import hashes
 _MATRICES = ("item_features", "user_features")
 _CSR, _SPARE = ("data", "indices", "indptr"), ("user", "item", "time", "weight")
 _SIDES = ("item", "user")
+Check = Callable[[Interactions], None]  # refuses what a particular model cannot take
+
+
+def _anything(read: Interactions) -> None:
+    pass
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,6 +111,7 @@ class Encoding:
         user_features: Tables = None,
         *,
         feedback: str = "auto",
+        check: Check = _anything,
         **columns: Any,
     ) -> tuple[Self, Rows]:
         """Learn how to read the tables, and encode the ratings. docs/input.md has the rules.
@@ -124,6 +130,7 @@ class Encoding:
             read = judge_interactions(frame, asked, kind)
         else:
             read = judge_offers(frame, asked, item_features is not None)
+        check(read)
         if read.roles["item"] == NO_ITEM and item_features is not None:
             raise no_column(frame, "item column", "; `item_features=` need one, named with `item=`")
         frame, tables = read.frame, {}
@@ -157,9 +164,8 @@ class Encoding:
         if read.feedback.timed and read.time is not None and frame[read.time].notna().any():
             rows = replace(rows, time=moments(frame, read.time))
         read = replace(read, feedback=read.feedback.settled(rows))
-        if read.feedback.repeats:
-            read = replace(read, rules=replace(read.rules, pause=rows.pause()))
-            rows = rows.gathered(read.rules.pause)
+        read = replace(read, rules=replace(read.rules, pause=read.feedback.pause(rows)))
+        rows = rows.gathered(read.rules.pause)
         read.feedback.check_repeats(
             rows, read if rows.time is not None else replace(read, time=None)
         )
@@ -232,9 +238,11 @@ class Encoding:
         every_row = RowRules(notation=self.rules.notation, words=self.rules.words)
         return self._known(self.interactions(prepared(frame, "held-out rows"), every_row))
 
-    def validation(self, frame: Table, training: Rows, label: str = "validation") -> Rows:
+    def validation(
+        self, frame: Table, training: Rows, label: str = "validation", check: Check = _anything
+    ) -> Rows:
         """The held-out rows that count, less those that are also among `training`."""
-        read = self.interactions(prepared(frame, label))
+        check(read := self.interactions(prepared(frame, label)))
         rows = self._known(read)
         shared = np.isin(self.feedback.keys(rows), self.feedback.keys(training))
         if shared.sum() <= self.feedback.overlap * len(rows):
@@ -263,6 +271,7 @@ class Encoding:
         item_features: Tables = None,
         user_features: Tables = None,
         widens: Callable[[Field], bool] | None = None,
+        check: Check = _anything,
     ) -> tuple[Self, Rows]:
         """An encoding that also knows the users and items of these tables, and all `rows` encoded.
 
@@ -273,6 +282,7 @@ class Encoding:
         if rows is None:
             rows = pd.DataFrame(columns=list(dict.fromkeys(self.roles.values())))
         read, matrices = self.interactions(prepared(rows, "rows")), Matrices(self.fields)
+        check(read)
         item_tables = self._later_tables(item_features, "item", read, matrices)
         user_tables = self._later_tables(user_features, "user", read, matrices)
         self._check_shard(read.users, *(table.ids for table in user_tables))

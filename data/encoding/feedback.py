@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # The column and the id that stand in where rows have no items; and the id of "none".
 NO_ITEM, NONE_ITEM = "(offer)", "(none of these)"
 LEAST_REPEATS = 0.05  # the share of rows from which a log is taken to repeat
+TRIALS = 5  # with so many responses for each (user, item), a study holds single rows out
 
 
 class Feedback:
@@ -30,7 +31,7 @@ class Feedback:
     lists: ClassVar[bool] = True  # and for a history
     # The share of validation rows that can be training rows too, without being copies of them.
     overlap: ClassVar[float] = 0.0
-    metric: ClassVar[str]  # of held-out rows
+    protocol: ClassVar[str] = "random"  # by which a study holds rows out
     # Settings, chosen on validation data and the same for every data set.
     defaults: ClassVar[dict[str, Any]] = {"k": 16, "max_gated": 1000}
     # Those of mean-field SVI.
@@ -48,6 +49,10 @@ class Feedback:
     def settled(self, rows: Rows) -> "Feedback":
         """The kind that a table's rows turn out to be."""
         return self
+
+    def pause(self, rows: Rows) -> float:
+        """The longest between the rows of one occasion, in seconds."""
+        return 0.0
 
     def kept(self, rows: Rows) -> np.ndarray:
         """A mask of the rows that count: of each one's copies, the latest, or else the last."""
@@ -74,10 +79,16 @@ class Feedback:
         """What `without_repeats` would lose, and a later update could need."""
         return None
 
+    def held_together(self, rows: Rows) -> np.ndarray:
+        """A number for each row. A study holds out all of a user's that share one, or none."""
+        if self.trials or len(rows) >= TRIALS * len(pd.unique(rows.pairs())):
+            return np.arange(len(rows))  # or a user would lose a whole condition
+        return rows.item
+
 
 class Ratings(Feedback):
     name = label = "ratings"
-    graded, metric = True, "rmse"
+    graded = True
     defaults: ClassVar = Feedback.defaults | {"likelihood": "normal"}
 
     def check_repeats(self, rows: Rows, read: "Interactions") -> None:
@@ -104,7 +115,7 @@ class Clicks(Feedback):
     """Each row is a trial of its own, and the same one is often tried again."""
 
     name = label = "clicks"
-    timed, lists, overlap, metric = False, False, 0.9, "auc"
+    timed, lists, overlap = False, False, 0.9
     defaults: ClassVar = Feedback.defaults | {"likelihood": "bernoulli"}
 
     def check(self, read: "Interactions") -> None:
@@ -124,7 +135,7 @@ class Trials(Feedback):
     """Trials whose response is a level or a measurement. Each one counts."""
 
     name = label = "trials"
-    trials, graded, timed, lists, overlap, metric = True, True, False, False, 1.0, "rmse"
+    trials, graded, timed, lists, overlap = True, True, False, False, 1.0
     defaults: ClassVar = Ratings.defaults
 
     def kept(self, rows: Rows) -> np.ndarray:
@@ -133,7 +144,7 @@ class Trials(Feedback):
 
 class Implicit(Feedback):
     name, label = "choices", "implicit feedback"
-    responds, metric = False, "ranking"
+    responds, protocol = False, "leave-one-out"
     defaults: ClassVar = Feedback.defaults | {
         "k": 64,
         "max_gated": 48,
@@ -152,6 +163,9 @@ class Implicit(Feedback):
         """Every row of the pairs that have several. They count if the log comes to repeat."""
         several = pd.Series(rows.pairs()).duplicated(keep=False).to_numpy()
         return rows.where(several) if several.any() and not _counted(rows) else None
+
+    def held_together(self, rows: Rows) -> np.ndarray:
+        return rows.item
 
     def settled(self, rows: Rows) -> Feedback:
         if _counted(rows):
@@ -175,12 +189,16 @@ class Repeated(Implicit):
 
     name, label = "repeats", "a log that repeats"
     repeats, overlap, most_in_batch = True, 0.9, 1 << 15
+    protocol = "random"  # a user has too many claims for two of their items to judge
     defaults: ClassVar = Implicit.defaults | {"k": 16}
 
     def keys(self, rows: Rows) -> np.ndarray:
         if rows.time is None:
             return rows.pairs()
         return rows.pairs() + _hashed(rows.time)
+
+    def pause(self, rows: Rows) -> float:
+        return rows.pause()
 
     def kept(self, rows: Rows) -> np.ndarray:
         return np.ones(len(rows), bool) if rows.time is None else super().kept(rows)
@@ -203,7 +221,7 @@ class ChoiceSets(Clicks):
     """Each row is an alternative, which was chosen or not. `offers.py` reads them."""
 
     name, label = "sets", "choice sets"
-    in_sets, metric, kl_weight = True, "log_probability", 1.0
+    in_sets, kl_weight = True, 1.0
     defaults: ClassVar = Feedback.defaults | {
         "k": 8,
         "max_gated": 64,
@@ -217,6 +235,9 @@ class ChoiceSets(Clicks):
             return super().kept(rows)
         sets = pd.Series(rows.choice).groupby(rows.keys() + _hashed(rows.label))
         return rows.choice == sets.transform("first").to_numpy()
+
+    def held_together(self, rows: Rows) -> np.ndarray:
+        return np.asarray(rows.choice)
 
 
 class Offers(NamedTuple):

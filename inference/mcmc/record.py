@@ -143,7 +143,7 @@ def posterior_of(records: list[Record], rows: Observations, seed: int) -> Draws:
         record.draws, record.tally = [], None
     del tallies
     draws = Draws.of(target.model, batch.keys, rows, seed, states, len(records))
-    means = {} if system.likelihood.in_sets else means  # a choice is not linear in them
+    means = means if system.likelihood.from_means else {}
     averages = {name: halved(x) for name, x in means.items()}
     return replace(draws, averages=averages, tallies=found, verdict=verdict)
 

@@ -91,8 +91,5 @@ def tables_of(tallies: Sequence[Tally], scope: Scope) -> dict[int, Columns]:
 
 def converged(chains: Sequence[Moments[Average]], system: System) -> Tensor:
     on, first = error(*(x.on for x in chains)), error(*(x.first for x in chains))
-    unit = torch.full_like(first, system.likelihood.floor_unit)
-    if system.likelihood.in_sets:  # part-worths can be huge, so a tenth of their sd will do too
-        variance = mean(*(x.second for x in chains)) - mean(*(x.first for x in chains)) ** 2
-        unit = unit.maximum(0.1 / MOST_ERROR * variance.clamp_min(0).sqrt())
-    return on.maximum(first / unit) <= MOST_ERROR
+    variance = mean(*(x.second for x in chains)) - mean(*(x.first for x in chains)) ** 2
+    return on.maximum(first / system.likelihood.effect_unit(variance)) <= MOST_ERROR

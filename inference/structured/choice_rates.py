@@ -11,7 +11,7 @@ from bpfis.inference.posterior import Variational
 from bpfis.inference.structured import messages, scales
 from bpfis.inference.structured.alone import Alone, groups_of
 from bpfis.inference.structured.users import SIZE
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.inference.threads import side_by_side
 from bpfis.model.priors import logit
 from bpfis.model.sparse.matrix import spaced

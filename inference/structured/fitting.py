@@ -16,7 +16,7 @@ from torch import Tensor
 from bpfis.inference.columns import NEGLIGIBLE, TOLERATED, Columns, compact
 from bpfis.inference.errors import Diverged
 from bpfis.inference.nesting import nested, under
-from bpfis.inference.posterior import Posterior, Variational
+from bpfis.inference.posterior import Variational
 from bpfis.inference.structured import scales
 from bpfis.inference.structured.block import UserBlock
 from bpfis.inference.structured.layout import blocks_of
@@ -26,8 +26,9 @@ from bpfis.inference.structured.users import SIZE, TEMPERATURE
 from bpfis.inference.svi import em
 from bpfis.inference.svi.elbo import Weights
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.inference.threads import side_by_side
+from bpfis.inference.validation import Validation
 from bpfis.model.generative import Model
 from bpfis.model.likelihoods.normal import LEAST_LOG_NOISE
 from bpfis.model.rng import generator_for, normal
@@ -79,7 +80,7 @@ class StructuredFit:
     ) -> None:
         """It changes the guide of `start`, which has rows for just the keys of `keys_of`."""
         self.start, self.guide, self.course, self.team = start, start.fitted, course, team
-        self.validate: Callable[[Posterior], float] | None = None
+        self.check: Validation | None = None
         self.rows = team.total(sum(map(len, batches)))
         self.most = min(max(MOST_ROWS // self.rows // BATCH * BATCH, FEWEST), MOST)
         self.judged = course.tallies and team.size == 1 and self.most > 2 * FEWEST
@@ -108,6 +109,10 @@ class StructuredFit:
     def total(self) -> int | None:
         return self.course.epochs
 
+    @property
+    def best_epoch(self) -> int:
+        return len(self.records)
+
     def epochs(self) -> Iterator[list[float]]:
         """Run the epochs that remain, yielding each one's record."""
         on_host = self.start.design.device.type == "cpu"
@@ -125,8 +130,8 @@ class StructuredFit:
                 self._regroup()
                 self._accumulate()
                 done, loss = len(self.records) + 1, math.nan
-                if self.validate and (not done % BATCH or done == self.course.epochs):
-                    loss = self.validate(self._marginals())
+                if self.check and (not done % BATCH or done == self.course.epochs):
+                    loss = self.check(self._marginals())
                 self.records.append([total, loss, TEMPERATURE])
                 yield self.records[-1]
 

@@ -134,8 +134,8 @@ def of_priors(step: UserStep, outcome: Outcome) -> Values:
     # A soft draw lets a large weight pass for a small effect. It is the effect that counts
     # here, weighed by the draw, or the pairs' scale would grow without end.
     effect = found.on**2 * found.on.sqrt() * outcome.drawn.scale**2 * slope
-    if step.system.likelihood.chooses:  # a Newton step for a count can overshoot by far
-        effect = effect.clamp(-3 * outcome.drawn.scale, 3 * outcome.drawn.scale)
+    if most := step.system.likelihood.most_step:
+        effect = effect.clamp(-most * outcome.drawn.scale, most * outcome.drawn.scale)
     effect = effect / step.mixed.factor if step.mixed else effect
     own = torch.cat([effect, found.on * (1 - kept)], 1).split(step.sizes)
     for order, part in zip(step.orders, own, strict=True):

@@ -16,7 +16,7 @@ from bpfis.inference.nesting import nested, under
 from bpfis.inference.structured import scales
 from bpfis.inference.structured.regression import Regressors
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import SOLO, Team
+from bpfis.inference.team import SOLO, Team
 from bpfis.model.priors import SHRUNK_RATE
 from bpfis.model.sparse.batch import SETS
 from bpfis.model.sparse.matrix import Sparse, take

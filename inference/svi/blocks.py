@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.svi.guide import private_spaces
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.generative import Model
 from bpfis.model.sparse.alternatives import Proposal, choice_sets, count_of, queries_of
 from bpfis.model.sparse.batch import (

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.priors import ScalePrior, logit, normal_gamma, slope_posterior, slope_precision
 from bpfis.model.rng import uniform
 from bpfis.model.sparse.matrix import Sparse, sums_by

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bpfis.inference.svi.elbo import Weights
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.generative import Model
 from bpfis.model.priors import logit
 from bpfis.model.rng import generator_for, normal

@@ -44,6 +44,12 @@ class Likelihood(Value):
     metric: ClassVar[str] = "log loss"  # the name of `loss`
     conjugate: ClassVar[bool] = False  # whether a kernel makes it Normal, as full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
+    has_level: ClassVar[bool] = True  # or a shift of all scores changes nothing
+    # Whether it predicts from the weights' means. If not, chains must keep many more draws.
+    from_means: ClassVar[bool] = True
+    most_step: ClassVar[float | None] = None  # of a taste, in its prior's scales
+    # What is observed in a row of an export, where that is not its response: a name and a note.
+    exported: ClassVar[tuple[str, str] | None] = None
 
     def distribution(self, score: Tensor, **parameters: Tensor) -> dist.TorchDistribution:
         """The distribution of each row's response."""
@@ -57,6 +63,14 @@ class Likelihood(Value):
     def floor_unit(self) -> float:
         """Of the floors on tastes' scales. The score of a click or a choice is in log-odds."""
         return LOG_ODDS_UNIT if self.feedback in ("clicks", "choices") else 1.0
+
+    def effect_unit(self, variance: Tensor) -> Tensor:
+        """What the Monte Carlo errors of effects with such a variance are judged against."""
+        return torch.full_like(variance, self.floor_unit)
+
+    def outcomes(self, rows: Observations, counts: Tensor) -> Tensor | None:
+        """What an export would observe of a choice that fell on each row. `counts` are items'."""
+        return None
 
     @property
     def in_sets(self) -> bool:

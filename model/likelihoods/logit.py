@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from bpfis.model.likelihoods.softmax import Softmax, chosen_rows, log_chances
@@ -14,6 +15,12 @@ class Logit(Softmax):
     """The multinomial logit. The alternatives are given, so it draws none."""
 
     feedback, observed, metric = "sets", "chosen", "log loss"
+    from_means = False  # a choice is not linear in them
+    exported = (
+        "chosen",
+        "Each row is one choice, and what is observed is the place in its set of what was chosen. "
+        "`effect` is the part-worth if it is attended to, and `population` is the mean of those.",
+    )
     starting_scales: ClassVar = {
         "user": (1.0, 1.0),
         "item": (0.5, 0.2),
@@ -21,6 +28,14 @@ class Logit(Softmax):
         "feature": (3.0, 0.33),
         "pair_weight": (0.3, 0),
     }
+
+    def effect_unit(self, variance: Tensor) -> Tensor:
+        """Part-worths can be huge, so their own spread may stand in."""
+        return super().effect_unit(variance).maximum(2 * variance.clamp_min(0).sqrt())
+
+    def outcomes(self, rows: Observations, counts: Tensor) -> Tensor:
+        sets = rows.sets.columns
+        return 1 + torch.arange(len(sets), device=sets.device) - torch.searchsorted(sets, sets)
 
     def alternatives(self, rows: Observations) -> int:
         return 0

@@ -30,6 +30,14 @@ ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
 
 class Softmax(Likelihood):
     feedback, observed, metric = "choices", "choice", "NDCG@10"
+    has_level = False
+    most_step = 3.0  # a Newton step for a count can overshoot by far
+    exported = (
+        "log_popularity",
+        "Each row is one choice, among the user's own items and a fixed sample of the others; the "
+        "history's weights are left out. What is observed is the log of the item's number of "
+        "choices.",
+    )
     # Choices are decided by taste far more than ratings are.
     starting_scales: ClassVar = {
         "user": (0.4, 1.0),
@@ -47,6 +55,9 @@ class Softmax(Likelihood):
         log_chance = (by_row + self._shift(batch, by_row)).movedim(0, -1)
         with pyro.plate("choices", len(chosen), dim=-1, device=str(score.device)):
             pyro.sample(self.observed, _Choice(batch, log_chance), obs=chosen if observed else None)
+
+    def outcomes(self, rows: Observations, counts: Tensor) -> Tensor:
+        return counts[rows.item].float().log()
 
     def alternatives(self, rows: Observations) -> int:
         """A sampler needs a fixed target, so they are drawn once and frozen."""

@@ -12,7 +12,7 @@ from bpfis.data.splits import random_split
 from bpfis.fitting import planning
 from bpfis.fitting import training as fitting
 from bpfis.fitting.reading import read
-from bpfis.inference.svi.team import Team
+from bpfis.inference.team import Team
 from bpfis.model.rng import generator_for
 from bpfis.settings import Settings
 

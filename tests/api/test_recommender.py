@@ -15,7 +15,6 @@ import bpfis
 from bpfis import DataError
 from bpfis.analysis.tables import selections
 from bpfis.inference import posterior, scoring
-from bpfis.serving import predictions as serving
 
 FEEDBACK = ("ratings", "clicks", "implicit")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
@@ -306,7 +305,7 @@ def test_a_diverging_fit_says_so_and_leaves_no_model():
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr(serving, "MAX_SCORES", 100)
+    monkeypatch.setattr("bpfis.serving.kinds.kind.MAX_SCORES", 100)
     monkeypatch.setattr(selections, "MAX_CELLS", 100)
     with pytest.raises(DataError, match="use recommend"):
         shared_fit().scores([1, 2])

@@ -71,7 +71,9 @@ def test_updates_hold_the_rows_of_one_fit(kind, seed, steps, tmp_path_factory):
     once = bpfis.Recommender(**SHORT).fit(pd.concat(sent, ignore_index=True), **reading)
     pd.testing.assert_frame_equal(held(model.update()), held(once))
     assert model._fit.tensorizer.levels == once._fit.tensorizer.levels
-    assert model._fit.repeats == once._fit.repeats
+    assert model.recommend(k=1).columns.equals(
+        once.recommend(k=1).columns
+    )  # `chance`, if it repeats
 
 
 def stars(low):

@@ -5,7 +5,7 @@ import torch
 
 from bpfis import FitError
 from bpfis.fitting.devices import worker_device
-from bpfis.inference.svi.team import exchanging
+from bpfis.inference.team import exchanging
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from bpfis.fitting.tables import fit_job, job_for
 from bpfis.inference import chains as full
 from bpfis.inference.mcmc import record
 from bpfis.model.rng import polya_gamma
-from bpfis.serving.predictions import predict
+from bpfis.serving.kinds.table import kind_of
 from bpfis.settings import Settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
@@ -80,7 +80,7 @@ def test_a_fit_s_logged_sweeps_export_the_posterior_that_its_tables_tally():
     np.testing.assert_allclose(on, pairs["probability"], atol=0.1)
     predicted = data.posterior_predictive["rating"].mean(("chain", "draw"))
     rows = pd.DataFrame({x: data.constant_data[f"row_{x}"] for x in ("user", "item")})
-    np.testing.assert_allclose(predicted, predict(fit, rows, 0.9)["mean"], atol=0.25)
+    np.testing.assert_allclose(predicted, kind_of(fit).predict(rows, 0.9)["mean"], atol=0.25)
 
 
 def test_means_are_those_of_every_sweep_though_few_draws_are_kept(monkeypatch):

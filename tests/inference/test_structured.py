@@ -21,7 +21,7 @@ from bpfis.inference.structured.fitting import Course, StructuredFit, batches_of
 from bpfis.inference.structured.layout import blocks_of
 from bpfis.inference.structured.sittings import Nest
 from bpfis.inference.svi.guide import Guide
-from bpfis.inference.svi.team import SOLO
+from bpfis.inference.team import SOLO
 from bpfis.model.likelihoods.likelihood import Likelihood
 from bpfis.model.likelihoods.ordinal import Ordinal
 from bpfis.model.sparse.batch import make_batch

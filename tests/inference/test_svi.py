@@ -20,8 +20,8 @@ from bpfis.inference.svi.blocks import Blocks
 from bpfis.inference.svi.elbo import elbo
 from bpfis.inference.svi.guide import Guide
 from bpfis.inference.svi.preset import PairGuide
-from bpfis.inference.svi.team import SOLO, Team
 from bpfis.inference.svi.trainer import Plan, Trainer
+from bpfis.inference.team import SOLO, Team
 from bpfis.inference.validation import Validation
 from bpfis.model import slabs
 from bpfis.model.sparse.alternatives import Proposal, choice_sets

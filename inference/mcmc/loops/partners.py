@@ -21,10 +21,8 @@ def entries_of(lookup: Lookup) -> str:
 
 
 def uses(system: System, site: Site, entries: str) -> Iterator[tuple[Lookup, Sum]]:
-    """Each lookup of a site, with what its term multiplies it by."""
-    for term in system.terms:
-        for mine, partners in ((term.left, term.right), (term.right, term.left)):
-            yield from ((x, partners) for x in mine if x.site == site and entries_of(x) == entries)
+    """`System.uses`, by the entries that are read."""
+    return (use for use in system.uses(site) if entries_of(use[0]) == entries)
 
 
 class Partners(NamedTuple):

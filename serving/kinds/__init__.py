@@ -1,0 +1,1 @@
+"""For each kind of feedback, the object that predicts, lists, explains and judges for a fit."""
