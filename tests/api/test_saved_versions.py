@@ -28,7 +28,7 @@ def test_a_stored_model_gives_the_predictions_stored_with_it(name):
 
 ANSWERS = {
     f"{version}-{name}": answers
-    for version in ("v1", "v2", "v3")
+    for version in ("v1", "v2", "v3", "v4")
     for name, answers in json.loads((FIXTURES / f"{version}-answers.json").read_text()).items()
 }
 PARTS = {
@@ -74,8 +74,8 @@ def test_every_system_gives_the_answers_that_its_release_gave(name, saved_again,
     assert unitemised(terms) == pytest.approx(unitemised(stored["terms"]), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["v3-survey", "v3-impressions"])
-def test_a_model_of_choice_sets_gives_the_chances_stored_with_it(name):
+@pytest.mark.parametrize("name", ["v3-survey", "v3-impressions", "v4-survey", "v4-trials"])
+def test_a_model_of_choice_sets_or_of_trials_gives_the_chances_stored_with_it(name):
     model, stored = bpfis.load(FIXTURES / f"{name}.bpfis"), pd.read_csv(FIXTURES / f"{name}.csv")
     found = model.predict(stored.drop(columns=["chosen", "mean", "sd"]))
     np.testing.assert_allclose(found[["mean", "sd"]], stored[["mean", "sd"]], atol=1e-4)
