@@ -91,3 +91,14 @@ def test_no_two_classes_have_one_name():
         x for path in paths for x in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.M)
     ]
     assert not [name for name in set(names) if names.count(name) > 1]
+
+
+def test_few_files_ask_what_kind_of_feedback_they_have():
+    """Others leave that to the kind's own objects: its `Feedback`, `Likelihood` and `Kind`."""
+    asks = r"(feedback|likelihood|kind)\.(responds|graded|in_sets|trials|repeats|chooses)\b"
+    asks += r"|feedback (==|is) (?!None|enc)|\[\S*feedback\.name\]"
+    paths = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    asking = [path for path in paths if re.search(asks, path.read_text("utf-8"))]
+    assert len(asking) <= 17
+    above = {path.name for path in asking if {"serving", "studies", "cli"} & {*path.parts[-3:]}}
+    assert above == {"table.py"}

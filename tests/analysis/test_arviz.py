@@ -21,10 +21,7 @@ with warnings.catch_warnings():
 OLD = az.__version__.startswith("0.")
 OBSERVED = {"ratings": "rating", "clicks": "click", "implicit": "log_popularity"}
 # Chains this short may disagree, and ArviZ divides by the variance of constant selections.
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning"),
-]
+pytestmark = pytest.mark.slow
 
 
 @cache

@@ -12,7 +12,7 @@ import bpfis
 from bpfis.serving import reporting
 
 QUICK = {"k": 4, "epochs": 5, "min_support": 5, "progress": False, "draws": 8}
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(chains|converged)")]
+pytestmark = pytest.mark.slow
 EVERY_ITEM = """() => data.users.flatMap((id, user) => (showUser(user),
   [...document.querySelectorAll("#recommendations details")].map((item) => ({
     user: id,

@@ -8,10 +8,7 @@ from offers import chosen_by, conditional_logit, survey
 import bpfis
 from bpfis.cli import main
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The (sampler's|exported) chains disagree"),
-]
+pytestmark = pytest.mark.slow
 WORTHS, COLUMNS = {"acme": 0.8, "bolt": 0.0, "core": -0.8}, ["brand", "zoom", "price"]
 ROWS = survey(60, 10)
 MARKET = pd.DataFrame({"brand": ["acme", "core"], "zoom": 1, "price": 200})

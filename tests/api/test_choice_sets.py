@@ -14,10 +14,7 @@ from bpfis.analysis import plots
 from bpfis.analysis.tables.inference_data import arviz
 from bpfis.cli import main
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The (sampler's|exported) chains disagree"),
-]
+pytestmark = pytest.mark.slow
 ROWS, MARKET = (
     survey(none="row"),
     pd.DataFrame({"brand": ["acme", "core"], "zoom": 1, "price": 200}),

@@ -10,10 +10,7 @@ import bpfis
 from bpfis.analysis import plots
 from bpfis.analysis.tables.selections import discoveries
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI"),
-]
+pytestmark = pytest.mark.slow
 USERS, ITEMS = 40, 120
 
 

@@ -51,7 +51,6 @@ RARER_CASES = [
 ]
 EPOCHS = 15
 # But for the defaults, which test_main_job.py holds to their word, chains are short on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
 
 
 @dataclass

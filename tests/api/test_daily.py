@@ -15,7 +15,7 @@ from bpfis.data import datasets
 from bpfis.recommender import holding
 
 SCENES, EACH, USERS = ["punk", "jazz", "soul", "folk"], 30, 160
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 @cache

@@ -124,7 +124,6 @@ def test_the_priors_that_decide_what_on_means_reach_the_result(refine):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The exported")
 def test_a_run_compares_lists_of_priors(tmp_path, capsys):
     reaction_times().to_csv(tmp_path / "t.csv", index=False)
     line = f"run {tmp_path}/t.csv --response-column rt --refine none --quiet --out {tmp_path}/out"

@@ -10,10 +10,7 @@ from bpfis.analysis.tables.selections import TOTALS
 from bpfis.fitting import folding
 from bpfis.inference import summary
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*chains disagree", "ignore:Fitted by SVI"),
-]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from bpfis.data.errors import DataError
 
 QUICK = {"k": 4, "epochs": 8, "progress": False, "device": "cpu"}
 DAY, START = 86_400, 1_600_000_000
-pytestmark = pytest.mark.filterwarnings("ignore:The .*chains disagree", "ignore:Fitted by SVI")
 
 
 @cache

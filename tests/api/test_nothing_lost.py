@@ -137,7 +137,6 @@ def test_an_evaluation_by_time_hides_later_tags():
     assert seen[0]["tag"].dropna().tolist() == ["old"] and seen[0]["item"].tolist() == [0, 1]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("serving", ["never", "before", "after"])
 def test_text_that_was_a_forgotten_user_s_alone_goes_too(tmp_path, serving):
     rows, names = stars(), "person " + pd.Series(range(24)).astype(str)
@@ -173,7 +172,6 @@ def test_a_short_number_is_erased_only_where_it_is_an_id():
     assert "referrer_id=2" not in set(model.features["feature"])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_overwriting_a_run_touches_only_what_a_run_wrote(tmp_path):
     stars().to_csv(tmp_path / "r.csv", index=False)
     world().items.explode("tags").to_csv(tmp_path / "groups.csv", index=False)

@@ -181,7 +181,6 @@ def test_the_guide_takes_positive_sites_and_a_stock_bernoulli(prior):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*(disagree|converged)")
 def test_an_edited_copy_of_the_story_gives_our_tables_in_the_users_units():
     source = inspect.getsource(default).replace(
         'data.slab("personal_weight")', "dist.StudentT(3, 0, spread[..., None]).to_event(1)"

@@ -10,8 +10,6 @@ import bpfis
 from bpfis.analysis.baselines import tuned_biases
 from bpfis.data.splits import random_split
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*chains disagree")
-
 
 @pytest.fixture(scope="module")
 def counted():
@@ -90,7 +88,6 @@ def test_refusals(settings, message):
         bpfis.Recommender(**settings)
 
 
-@pytest.mark.filterwarnings("ignore:.*chains disagree")
 def test_a_likelihood_of_your_own_samples_sittings():
     rows = world().train.assign(rating=world().train["rating"].clip(0).round())
     rows["timestamp"] = 1.6e9 + rows.groupby("user").cumcount() // 8 * 1e6

@@ -17,7 +17,7 @@ from bpfis.analysis.tables import selections
 from bpfis.inference import posterior, scoring
 
 FEEDBACK = ("ratings", "clicks", "implicit")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 def new(**settings):

@@ -9,8 +9,6 @@ from offers import survey
 
 import bpfis
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of short fits, and tied ratings
-
 SHORT = {"k": 2, "epochs": 1, "refine": None, "progress": False, "device": "cpu"}
 START = 1.7e9
 

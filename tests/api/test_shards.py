@@ -17,7 +17,7 @@ import bpfis
 from bpfis.cli import main
 from bpfis.data.splits import random_split
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
+pytestmark = pytest.mark.slow
 SETTINGS = {name: QUICK[name] for name in ("k", "min_support", "progress", "device")}
 SETTINGS |= {"refine": None, "epochs": 25, "batch_size": 100}
 KINDS = {"stars": {}, "clicks": {"groups": 2}, "implicit": {}}

@@ -18,10 +18,7 @@ from bpfis.data.errors import DataError
 QUICK = {"k": 4, "sweeps": 40, "progress": False, "device": "cpu"}
 CUTS, NOISE = np.array([-1.6, -1.2, -0.2, 0.3]), 0.6
 SHARES = [f"p_{star}" for star in range(1, 6)]
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The .*chains disagree", "ignore:Fitted by SVI"),
-]
+pytestmark = pytest.mark.slow
 
 
 @cache

@@ -205,7 +205,6 @@ def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback,
     pd.testing.assert_frame_equal(resumed.curves, whole.curves)
 
 
-@pytest.mark.filterwarnings("ignore:Fitted by SVI")
 @pytest.mark.parametrize(("stop", "groups"), [(1, None), (6, 2), (14, None)])
 @pytest.mark.slow
 def test_the_gibbs_stage_resumes(interrupted, monkeypatch, stop, groups):

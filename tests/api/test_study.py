@@ -23,7 +23,7 @@ from bpfis.studies.replication import replicated, share_agreeing
 QUICK = {"k": 4, "epochs": 5, "sweeps": 40, "min_support": 5, "draws": 8, "progress": False}
 FLAGS = ["--k", "4", "--epochs", "5", "--min-support", "5", "--draws", "8", "--quiet"]
 NAMES = {"user": "resp", "item": "thing", "response": "opinion"}
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(chains|converged)")]
+pytestmark = pytest.mark.slow
 
 
 def survey(feedback="ratings"):

@@ -13,7 +13,7 @@ from worlds import QUICK, Pooled, shared_fit, world
 
 import bpfis
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import bpfis
 from bpfis.analysis.baselines import own_frequency
 from bpfis.data.splits import next_occasion
 
-pytestmark = pytest.mark.filterwarnings("ignore:The sampler's chains disagree")
 START, WEEK = 1_600_000_000, 604_800
 ITEMS = pd.DataFrame({"item": range(80), "aisle": np.repeat(["milk", "soap", "snack", "tool"], 20)})
 

@@ -10,7 +10,7 @@ from worlds import QUICK, world
 import bpfis
 from bpfis.inference.averages import Average, error, mean
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 def averaged(trace):

@@ -14,7 +14,7 @@ from bpfis.inference.addons import ridge
 from bpfis.model.sparse.matrix import Sparse
 
 QUICK = {"k": 4, "progress": False, "device": "cpu"}
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The sampler's chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 def sparse(dense):

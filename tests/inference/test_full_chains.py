@@ -21,7 +21,7 @@ from bpfis.model.rng import polya_gamma
 from bpfis.serving.kinds.table import kind_of
 from bpfis.settings import Settings
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*chains disagree")]
+pytestmark = pytest.mark.slow
 
 
 @cache
@@ -146,7 +146,6 @@ def test_a_given_pi1_is_honoured_and_otherwise_rates_are_learned():
     np.testing.assert_allclose(given.rates()["rate"], 0.2, rtol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:Fitted by SVI")
 def test_ratings_with_no_noise_do_not_break_the_chains():
     rows = pd.DataFrame({"user": np.repeat(range(12), 9), "item": np.arange(108) * 7 % 20})
     rows["rating"] = np.resize([1, 6, 8, 9], 108)
@@ -154,7 +153,6 @@ def test_ratings_with_no_noise_do_not_break_the_chains():
     np.testing.assert_allclose(predicted["mean"], rows["rating"], atol=0.1)
 
 
-@pytest.mark.filterwarnings("ignore:Fitted by SVI")
 def test_rare_clicks_are_predicted_at_their_rate():
     random, users, items = np.random.default_rng(0), 2000, 200
     kind = random.integers(8, size=items)

@@ -86,7 +86,6 @@ def test_the_literal_models_stars_are_a_rating_cut_into_levels(heavy):
     assert_close(nodes["rating"]["fn"].log_prob(stars).exp(), below.diff(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.filterwarnings("ignore:.*converged")
 @pytest.mark.parametrize(
     ("feedback", "settings"),
     [("ratings", {}), ("clicks", {}), ("ratings", {"heredity": "strong", "pair_rate": 1})],
