@@ -211,7 +211,7 @@ class Settings:
         """Whether SVI fits the structured guide. Otherwise it fits the mean-field one."""
         shared, likelihood = self.model == "fis" or self.share_selections, system.likelihood
         apart = not (shared or self.preset) and system.network is None
-        return apart and not (likelihood.chooses or likelihood.in_sets or self.pairs == "pooled")
+        return apart and likelihood.by_row and self.pairs != "pooled"
 
     def changed(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""

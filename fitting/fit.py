@@ -156,10 +156,8 @@ class Fit:
 
     def feature_codes(self, names: Any) -> Tensor:
         """The model's codes, in order, of some features that must be gated."""
-        places, asked = (
-            self.once("places", lambda: self.tensorizer.places(self.encoding)),
-            listed(names),
-        )
+        places = self.once("places", lambda: self.tensorizer.places(self.encoding))
+        asked = listed(names)
         for name in (name for name in asked if name not in places):
             raise DataError(f"{name!r} is not a gated feature; `features` lists those that are")
         return self.codes(np.array([places[name] for name in asked]))

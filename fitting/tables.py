@@ -118,10 +118,8 @@ def _best_groups(settings: Settings, job: Job) -> int:
             return 1
         held = np.random.default_rng(settings.seed).permutation(len(rows)) % 10 == 1
         rows, validation = rows.where(~held), rows.where(held)
-    quiet, losses = (
-        replace(job, data=reading.Encoded(encoding, rows, validation), progress=False),
-        {},
-    )
+    quiet = replace(job, data=reading.Encoded(encoding, rows, validation), progress=False)
+    losses = {}
     for groups in GROUP_COUNTS:
         trial = replace(settings, groups=groups, history=False, refine=None)
         fit = train(trial, trial, quiet)

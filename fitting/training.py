@@ -155,10 +155,8 @@ def train(asked: Settings, settings: Settings, job: Job) -> Fit:
         del chains
         if check is not None:
             places = range(len(ends))[:: -(-len(ends) // DRAWS)]
-            losses, ends = (
-                pd.Series(check.running(map(draws.at, places))),
-                [ends[n] for n in places],
-            )
+            losses = pd.Series(check.running(map(draws.at, places)))
+            ends = [ends[n] for n in places]
             losses = posterior.system.likelihood.loss_in_units(losses, tensorizer.spread)
             curves.attrs["chains"] = {"sweep": ends, "validation": losses.tolist()}
     del of_svi, saved

@@ -67,10 +67,8 @@ class FullChains:
             usual, most = SWEEPS_OF_SETS, min(max(MOST_NUMBERS // numbers, DRAWS), DRAWS_OF_SETS)
         warm_up, kept = (sweeps // 4, sweeps - sweeps // 4) if sweeps else usual
         draws = max(min(most // count, kept) // 2 * 2, STRETCHES)  # even, so that it halves
-        self.length, self.most = (
-            Length(warm_up, kept, draws),
-            sweeps or warm_up + (kept << DOUBLINGS),
-        )
+        self.length = Length(warm_up, kept, draws)
+        self.most = sweeps or warm_up + (kept << DOUBLINGS)
         self.chains, self.records = list[Chain](), [Record(first) for _ in range(count)]
         self.logs = [Log(first, traced) for _ in range(count * Log.suits(first, count * traced))]
         for number in range(count):
@@ -94,11 +92,9 @@ class FullChains:
                 yield
 
     def _run(self, stop: int, number: int) -> None:
-        (warm_up, kept, draws), chain, record = (
-            self.length,
-            self.chains[number],
-            self.records[number],
-        )
+        warm_up, kept, draws = self.length
+        chain = self.chains[number]
+        record = self.records[number]
         if stop <= warm_up:  # in which no kernel rests: where pairs matter, their scale must climb
             return chain.warm_up(stop - chain.done)
         logs = [partial(self.logs[number], kept)] if self.logs else []

@@ -103,10 +103,8 @@ class Catalogue:
             height *= 4 + posterior.system.k // 2
         size = max(CHUNK // max(height, 1), 1)
         for start in range(0, len(queries), size):
-            part, scope = (
-                queries.between(start, start + size) if len(queries) > 1 else queries,
-                None,
-            )
+            part = queries.between(start, start + size) if len(queries) > 1 else queries
+            scope = None
             if by_rows or draw is not None or posterior.system.network is not None:
                 scores = self._by_rows(part, draw) if by_rows else self._by_grid(part, draw)
             else:

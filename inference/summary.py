@@ -132,11 +132,9 @@ class Summaries:
 def by_gibbs(posterior: Posterior, users: Tensor, sweeps: int | None, epsilon: float) -> Summary:
     """An effect matters when its size exceeds `epsilon`."""
     draws = posterior.spread(CHAINS)[:: -(-posterior.members // MOST_CHAINS)]
-    chain, lengths, before = (
-        users_chain(posterior, users, draws),
-        [sweeps] if sweeps else SWEEPS,
-        1.0,
-    )
+    chain = users_chain(posterior, users, draws)
+    lengths = [sweeps] if sweeps else SWEEPS
+    before = 1.0
     system, batch = chain.target.system, chain.target.batch
     entries = len(batch) + sum(cells.entries.entries for cells in batch.cells.values())
     entries = entries * len(posterior.rows) // max(int(posterior.rows.index_of(users)[0].sum()), 1)

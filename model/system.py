@@ -92,7 +92,7 @@ class System:
     @property
     def points(self) -> dict[str, float]:
         """The numbers that every row shares, and the scale of each one's Normal prior."""
-        offset = {"offset": OFFSET_SCALE} if self.likelihood.has_level else {}
+        offset = {"offset": OFFSET_SCALE} if self.likelihood.by_row else {}
         return offset | self.likelihood.points
 
     @property

@@ -41,10 +41,8 @@ HALF_LIVES, HALF_LIVES_OF_REPEATS = (20.0, 5.0, 2.0), (400.0, 100.0, 20.0)
 # weight ranks the very next choice a little better, and those of a later day worse.
 ORDERED = {"transitions": 1.0, "oldest": 0.01}
 POWERS = (0.5, 1.0)
-PENALTIES_PER_USER, OTHER_PENALTY = (
-    (0.1, 1.0),
-    {"choices": 25.0, "repeats": 100.0, "ratings": 800.0},
-)
+PENALTIES_PER_USER = (0.1, 1.0)
+OTHER_PENALTY = {"choices": 25.0, "repeats": 100.0, "ratings": 800.0}
 # A trend of 1 gives a newcomer recent popularity. More can win on one period, but not the next.
 TREND_SHARES, TRENDS, LATEST = (0.03, 0.1, 0.3), (0.5, 1.0), 0.1
 # The least are for a great strength, which ranks well but spreads the scores far too wide.

@@ -88,10 +88,8 @@ def _space(fit: Fit, role: str) -> _Space:
 def _shared(fit: Fit, matrix: csr_array, own: np.ndarray, other: np.ndarray) -> list[str]:
     """The categories that both have, the rarest first."""
     features = fit.encoding.features
-    names, holders = (
-        features["name"].to_numpy(),
-        np.bincount(matrix.indices, minlength=len(features)),
-    )
+    names = features["name"].to_numpy()
+    holders = np.bincount(matrix.indices, minlength=len(features))
     both = csr_array(matrix[own].multiply(matrix[other]).multiply(~features["numeric"].to_numpy()))
     both.eliminate_zeros()
     each = np.split(both.indices, both.indptr[1:])[:-1]

@@ -42,10 +42,8 @@ def share_agreeing(judged: pd.DataFrame) -> dict[str, float]:
     share = agree / count
     by_user = (judged["agrees"] - share).groupby(judged["user"].to_numpy(), sort=False).sum()
     size = count / max((by_user**2).sum() / max(agree * (1 - share), 1e-12), 1)
-    centre, half = (
-        share + Z**2 / (2 * size),
-        Z * np.sqrt((share * (1 - share) + Z**2 / 4 / size) / size),
-    )
+    centre = share + Z**2 / (2 * size)
+    half = Z * np.sqrt((share * (1 - share) + Z**2 / 4 / size) / size)
     low, high = (float((centre + x) / (1 + Z**2 / size)) for x in (-half, half))
     figures = {"share": share, "low": low, "high": high, "chance": float(judged["chance"].mean())}
     return {"judged": count, "agree": agree} | figures

@@ -85,11 +85,9 @@ def in_sets(case: Case) -> Evidence:
         if user not in rows_of:
             continue
         rows = offers[rows_of[user]]
-        x, chosen, sets = (
-            features[rows].toarray(),
-            held.response[rows],
-            pd.factorize(held.choice[rows])[0],
-        )
+        x = features[rows].toarray()
+        chosen = held.response[rows]
+        sets = pd.factorize(held.choice[rows])[0]
         blind = chosen[np.argsort(sets + random.random((SHUFFLES, len(rows))), 1)]
         for place in places:
             terms = _terms(x, members[place])

@@ -37,10 +37,8 @@ class Totals:
         self.posterior, system = posterior, posterior.system
         self.draws = posterior.spread(GUIDE_DRAWS)
         # After the draws, which give the spread, come the means of every sweep, if there are any.
-        count, extra = (
-            len(self.draws),
-            posterior.averaged.members * (posterior.averaged is not posterior),
-        )
+        count = len(self.draws)
+        extra = posterior.averaged.members * (posterior.averaged is not posterior)
         self.drawn, self.means, self.count = slice(count), slice(-extra, None), count + extra
         additive = system.network is None or system.network.includes_sum
         ungated = (t for t in system.terms if not any(x.gated for x in t.left))

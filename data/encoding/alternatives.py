@@ -5,7 +5,7 @@ leaves two readings that would give different answers, it stops and asks.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NoReturn
@@ -44,6 +44,7 @@ class Alternatives:
     frame: pd.DataFrame
     choice: np.ndarray  # (rows,) the set of each
     chosen: np.ndarray
+    _numbers: dict[Any, np.ndarray] = field(default_factory=dict, init=False)
 
     def where(self, keep: np.ndarray) -> "Alternatives":
         return Alternatives(self.frame[keep], self.choice[keep], self.chosen[keep])
@@ -53,15 +54,18 @@ class Alternatives:
 
     def numbers(self, column: Any) -> pd.Series:
         """NaN for a cell that is no number, and throughout a column of words."""
-        if apparent_kind(self.frame[column]) != "numeric":
-            return pd.Series(np.nan, range(len(self.frame)))
-        return pd.Series(try_numbers(self.frame, column).values)
+        if column not in self._numbers:
+            self._numbers[column] = np.full(len(self.frame), np.nan)
+            if apparent_kind(self.frame[column]) == "numeric":
+                self._numbers[column] = try_numbers(self.frame, column).values
+        return pd.Series(self._numbers[column], copy=True)
 
     def of_sets(self, values: Any, how: str) -> pd.Series:
         return pd.Series(values).groupby(self.choice).transform(how)
 
     def varies(self, column: Any) -> bool:
-        return bool((self.codes(column) != self.of_sets(self.codes(column), "first")).any())
+        codes = self.codes(column)
+        return bool((codes != self.of_sets(codes, "first")).any())
 
     def stop(self, column: Any, doubt: str, other: str = "") -> NoReturn:
         """For a column that may be no attribute."""

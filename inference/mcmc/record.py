@@ -167,10 +167,8 @@ def _selected_means(target: Target, tallies: list[Tally], shared: Values) -> Val
     }
     no_coins = {f"{SELECTIONS[order]}/rate": torch.zeros(()) for order in system.orders}
     for site in (site for site in system.weights.values() if site.space in CELLS.values()):
-        order, none = (
-            ORDER[site.space],
-            torch.zeros(()).expand(len(target.batch.keys[site.space]), count, 1),
-        )
+        order = ORDER[site.space]
+        none = torch.zeros(()).expand(len(target.batch.keys[site.space]), count, 1)
         scope = system.scope(target.batch, shared | means | no_coins | {site.name: none})
         first = mean(*(x.moments[order].first for x in tallies))[:, None]
         weight = (

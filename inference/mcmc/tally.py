@@ -68,11 +68,9 @@ def tables_of(tallies: Sequence[Tally], scope: Scope) -> dict[int, Columns]:
         if order in system.coin_orders:
             coin = mean(*(x.selections[system.selections[SELECTIONS[order]]] for x in tallies))
         if order > 1 and system.heredity:
-            rule, members, coins = (
-                system.heredity,
-                batch.parents(order),
-                0 if coin is None else coin,
-            )
+            rule = system.heredity
+            members = batch.parents(order)
+            coins = 0 if coin is None else coin
             parents = [take(tables[1]["probability"], member) for member in members]
             if order not in system.used_orders:
                 # The rule at the smooth marginals, plus the dependence that the draws show, has far

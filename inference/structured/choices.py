@@ -159,11 +159,9 @@ class ChosenItems:
         gradient = torch.cat([of_vector, slopes, set_slopes.gather(1, held)], 1)
 
         # `lift` turns a user's weights, in their priors' units, into moves along those columns.
-        unit, loc, embeddings = (
-            values["user/scale"][0, 0, 1:],
-            values["user"][:, 0, 1:],
-            values["feature"][:, 0],
-        )
+        unit = values["user/scale"][0, 0, 1:]
+        loc = values["user"][:, 0, 1:]
+        embeddings = values["feature"][:, 0]
         lift = pad(
             torch.cat([unit.expand(len(gates), -1), gates * scales, spread], 1).diag_embed(), (1, 0)
         )

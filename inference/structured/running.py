@@ -93,19 +93,15 @@ class Running:
         values = shared | {"user": found["user"][0]}
         for name in step.own.values():
             values[name] = torch.zeros_like(step.prior(name, shared)[0])
-        scope, each = (
-            system.scope(step.batch, values),
-            self._by_order(members, "on", "first", "own/sd"),
-        )
+        scope = system.scope(step.batch, values)
+        each = self._by_order(members, "on", "first", "own/sd")
         for order, (on, first, sd) in each.items():
             if SELECTIONS[order] in system.selections:
                 values[SELECTIONS[order]] = on if order == 1 else mean(SELECTIONS[order])
             if order in system.used_orders:
                 forced, optional = scope.allowed(order)
-                allowed, rate = (
-                    forced + optional * scope.coin(order),
-                    step.rates(USED[order], shared),
-                )
+                allowed = forced + optional * scope.coin(order)
+                rate = step.rates(USED[order], shared)
                 values[USED[order]] = ((on + 1e-6 * rate) / (allowed + 1e-6)).clamp(max=1)
             if name := step.own.get(CELLS[order], ""):
                 on = scope.selection(order).clamp_min(TINY) if system.selects else on

@@ -45,10 +45,8 @@ def of_weights(model: Model, site: Site, sums: Tensor, hyper: Values) -> Values:
     name, system = site.name, model.system
     loc, scale = hyper[f"{name}/loc"], hyper[f"{name}/scale"]
     if site.floor:
-        (floor, centre, strength), (column, count) = (
-            ScalePrior.of(system, site),
-            model.priors.columns(site),
-        )
+        floor, centre, strength = ScalePrior.of(system, site)
+        column, count = model.priors.columns(site)
         squares, seen = (sums_by(column, sums[:, n, 0], count) for n in (2, 3))
         new = take(((squares + strength * centre**2) / (seen + strength)).sqrt(), column)
         if site.space != "cells" and system.selects and system.slab.sparse:

@@ -44,7 +44,8 @@ class Likelihood(Value):
     metric: ClassVar[str] = "log loss"  # the name of `loss`
     conjugate: ClassVar[bool] = False  # whether a kernel makes it Normal, as full Gibbs needs
     starting_scales: ClassVar[dict[str, tuple[float, float]]] = {}  # in place of sites' own
-    has_level: ClassVar[bool] = True  # or a shift of all scores changes nothing
+    # Each response depends on its own row's score alone. If not, a shift of all scores cancels.
+    by_row: ClassVar[bool] = True
     # Whether it predicts from the weights' means. If not, chains must keep many more draws.
     from_means: ClassVar[bool] = True
     most_step: ClassVar[float | None] = None  # of a taste, in its prior's scales

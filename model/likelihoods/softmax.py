@@ -30,7 +30,7 @@ ALTERNATIVES, ALTERNATIVES_IN_CONTEXT = 512, 32
 
 class Softmax(Likelihood):
     feedback, observed, metric = "choices", "choice", "NDCG@10"
-    has_level = False
+    by_row = False
     most_step = 3.0  # a Newton step for a count can overshoot by far
     exported = (
         "log_popularity",

@@ -123,10 +123,8 @@ class Design:
         """
         if not self.crossed or rows.time is None or not len(rows):
             return rows
-        (times, time), (kinds, kind) = (
-            rows.time.unique(return_inverse=True),
-            kinds_of(self.item_gated),
-        )
+        times, time = rows.time.unique(return_inverse=True)
+        kinds, kind = kinds_of(self.item_gated)
         occasion = (rows.queries * len(times) + time).unique(return_inverse=True)[1]
         keys, order = (occasion * kinds + kind[rows.item]).sort(stable=True)
         return rows.take(order[keys.diff(prepend=keys[:1] - 1) > 0].sort().values)

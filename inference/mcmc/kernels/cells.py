@@ -78,10 +78,8 @@ class BySet(NamedTuple):
 def by_set(target: Target, order: int) -> BySet:
     def compute() -> BySet:
         cells = target.batch.cells[order]
-        entries, sets = (
-            cells.entries,
-            Sparse.pick(cells.set_of, target.batch.members[order].shape[1]).T,
-        )
+        entries = cells.entries
+        sets = Sparse.pick(cells.set_of, target.batch.members[order].shape[1]).T
         place = sets.columns.argsort().int()
         return BySet(sets, place, entries.renumbered(take(place, entries.columns), len(place)).T)
 
@@ -171,10 +169,8 @@ def _links(target: Target, state: State) -> CellLinks:
         live = weight.nonzero()[:, 0].unique_consecutive()
         coin = take(scope.coin(order), live) if order in system.coin_orders else 0.0
         none, some, every = system.heredity.levels(coin)
-        each, parents = (
-            torch.arange(len(live)) + sum(len(x) for x in rows),
-            scope.batch.parents(order)[:, live],
-        )
+        each = torch.arange(len(live)) + sum(len(x) for x in rows)
+        parents = scope.batch.parents(order)[:, live]
         for member, *others in (parents.roll(shift, 0) for shift in range(order)):
             gates.append(member)
             links.append(torch.stack([each, others[0], others[-1]], 1))

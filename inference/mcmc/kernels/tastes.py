@@ -191,17 +191,13 @@ def _sweep(
                     prefetch(precision, later)
                     prefetch(residual, later)
                 case, was = standing(cells, c, cell)
-                borrowed, linked = (
-                    of_key(cells.borrowed, c, cell),
-                    put_jumps(links, gates, c, cell, jumps, False),
-                )
-                old, gain, b, h, q = (
-                    was * (borrowed + cells.weight[c, cell]),
-                    zero,
-                    zero,
-                    zero,
-                    zero,
-                )
+                borrowed = of_key(cells.borrowed, c, cell)
+                linked = put_jumps(links, gates, c, cell, jumps, False)
+                old = was * (borrowed + cells.weight[c, cell])
+                gain = zero
+                b = zero
+                h = zero
+                q = zero
                 for e in range(starts[n], starts[n + (shifts or case != OFF)]):
                     row, x = rows.place[e], rows.x[e & rows.mask]
                     b, h = b + precision[row] * x * residual[row], h + precision[row] * x * x
@@ -210,11 +206,9 @@ def _sweep(
                     rest = residual[row] + x * old + (was - np.float32(0.5)) * jumps[row]
                     gain += precision[row] * jumps[row] * rest
                     q += precision[row] * x * jumps[row]
-                fit[GAIN, n], fit[SLOPE, n], fit[CURVATURE, n] = (
-                    gain,
-                    b + h * old + (was - 1) * q,
-                    h,
-                )
+                fit[GAIN, n] = gain
+                fit[SLOPE, n] = b + h * old + (was - 1) * q
+                fit[CURVATURE, n] = h
                 fit[CROSS, n], fit[CASE, n], fit[WAS, n], fit[OLD, n] = q, case, was, old
                 fit[MEAN, n], fit[LINKED, n] = borrowed, linked
             shift = _draw_shared(fit, members, cells, shared, scratch, c, key) if shifts else zero
@@ -229,11 +223,9 @@ def _sweep(
                     factor = root * bayes_factor(
                         fit[GAIN, n] + (loc * (fit[SLOPE, n] + rest) + rest * step) / 2
                     )
-                fit[FACTOR, n], fit[EXCESS, n], fit[CURVATURE, n] = (
-                    factor,
-                    allowed * (factor - 1),
-                    root * scale,
-                )
+                fit[FACTOR, n] = factor
+                fit[EXCESS, n] = allowed * (factor - 1)
+                fit[CURVATURE, n] = root * scale
             learned = shared.rate[c, key, 1] > 0
             rate = _draw_rate(fit[EXCESS, : len(members)], shared, c, key) if learned else 0.0
             for n in range(len(members)):

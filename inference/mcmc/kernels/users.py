@@ -145,11 +145,9 @@ def _sweep(
             cells = gates.of_users.place[
                 gates.of_users.starts[user] : gates.of_users.starts[user + 1]
             ]
-            value, loc, total = (
-                table.value[c, user],
-                table.loc[c, row_of(table.loc, user)],
-                width + len(cells),
-            )
+            value = table.value[c, user]
+            loc = table.loc[c, row_of(table.loc, user)]
+            total = width + len(cells)
             for n, row in enumerate(mine):
                 if row + AHEAD < residuals.shape[1]:
                     prefetch(
@@ -180,14 +178,10 @@ def _sweep(
                 cell, flips = cells[j], True
                 if not draws and not on[cell]:
                     continue
-                vector, scale = (
-                    gates.embeddings[c, partners.feature[cell]],
-                    weights.scale[c, row_of(weights.scale, cell), 0],
-                )
-                sign, mean = (
-                    1 - 2 * on[cell] * draws,
-                    weights.loc[c, row_of(weights.loc, cell), 0] + inner(vector, loc),
-                )
+                vector = gates.embeddings[c, partners.feature[cell]]
+                scale = weights.scale[c, row_of(weights.scale, cell), 0]
+                sign = 1 - 2 * on[cell] * draws
+                mean = weights.loc[c, row_of(weights.loc, cell), 0] + inner(vector, loc)
                 flip = flip_of(matrix, total, width + j, vector, scale, mean, sign, spare)
                 if draws:
                     flips = _draw_gate(gates, links, c, user, cell, bayes_factor(sign * flip[0]))
@@ -228,10 +222,8 @@ def _sweep(
 def _draw_gate(gates: Gates, links: CellLinks, c: int, user: int, cell: int, factor: float) -> bool:
     """Returns whether it flipped."""
     was, held = gates.on[c, cell], False
-    old, new = (
-        np.float64(gates.rates[c, row_of(gates.rates, cell), 0]),
-        np.float64(gates.rates[c, row_of(gates.rates, cell), 1]),
-    )
+    old = np.float64(gates.rates[c, row_of(gates.rates, cell), 0])
+    new = np.float64(gates.rates[c, row_of(gates.rates, cell), 1])
     if len(links.starts):
         for n in range(links.starts[cell], links.starts[cell + 1]):
             held |= jump_of(links, gates.on[c], c, n) != 0

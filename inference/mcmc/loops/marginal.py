@@ -82,11 +82,9 @@ def flip_of(
     along[1, total] += shift * tv
     variance, kept = np.float64(scale) ** 2, 1 - sign * tv
     determinant = kept * kept - tt * (sign * variance + vv)
-    first, cross, last = (
-        (sign * variance + vv) / determinant,
-        sign * kept / determinant,
-        tt / determinant,
-    )
+    first = (sign * variance + vv) / determinant
+    cross = sign * kept / determinant
+    last = tt / determinant
     a, b = along[0, total], along[1, total]
     gain += (first * a * a + 2 * cross * a * b + last * b * b - math.log(determinant)) / 2
     return gain, first, cross, last

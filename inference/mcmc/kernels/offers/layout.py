@@ -6,31 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bpfis.inference.mcmc.loops.arrays import by_chain, copy_by_chain
+from bpfis.inference.mcmc.loops.arrays import Runs, by_chain, copy_by_chain, runs_of
 from bpfis.inference.mcmc.loops.sets import Sets, refresh
 from bpfis.inference.mcmc.state import State
 from bpfis.inference.mcmc.target import Target
-from bpfis.model.sparse.matrix import Sparse, starts_of
+from bpfis.model.sparse.matrix import starts_of
 
 
-class ByKey(NamedTuple):
+def columns_of(target: Target, name: str) -> Runs:
     """A (rows, keys) matrix, key by key."""
-
-    starts: np.ndarray
-    rows: np.ndarray
-    x: np.ndarray
-    entry: np.ndarray  # where each is in the matrix
-
-    @classmethod
-    def of(cls, matrix: Sparse) -> "ByKey":
-        entry = matrix.columns.argsort(stable=True)
-        starts = starts_of(matrix.columns.bincount(minlength=matrix.width))
-        parts = starts.int(), matrix.rows[entry].int(), matrix.weights[entry], entry.int()
-        return cls(*(part.numpy() for part in parts))
-
-
-def columns_of(target: Target, name: str) -> ByKey:
-    return target.once(("columns", name), lambda: ByKey.of(target.batch.entries(name)))
+    return target.once(("columns", name), lambda: runs_of(target.batch.entries(name).T))
 
 
 class ChainScores(NamedTuple):

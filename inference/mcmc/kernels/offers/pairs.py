@@ -8,14 +8,13 @@ import torch
 
 from bpfis.inference.mcmc.chain import Kernel, Move
 from bpfis.inference.mcmc.kernels.offers.layout import (
-    ByKey,
     ChainScores,
     allowances,
     columns_of,
     pair_weights,
     switches,
 )
-from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, copy_by_chain
+from bpfis.inference.mcmc.loops.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.loops.sets import Block, Sets, commit, gain
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
@@ -59,14 +58,12 @@ class PairSwitches(Kernel):
 
     def __call__(self, state: State, step: Step) -> Move:
         target, values, batch, rng = self.target, state.values, self.target.batch, step.rng
-        columns, rows, keys = (
-            columns_of(target, "pair_cells"),
-            ChainScores.of(target, state),
-            batch.keys,
-        )
+        columns = columns_of(target, "pair_cells")
+        rows = ChainScores.of(target, state)
+        keys = batch.keys
         chains, pairs, cells = len(rows.scores), len(keys["pairs"]), len(keys["pair_cells"])
         of_pairs = target.once(
-            "cells of pairs", lambda: ByKey.of(Sparse.pick(batch.cells[2].set_of, pairs))
+            "cells of pairs", lambda: runs_of(Sparse.pick(batch.cells[2].set_of, pairs).T)
         )
         rate = torch.ones(pairs, chains)
         if target.system.used_orders:
@@ -101,10 +98,10 @@ class PairSwitches(Kernel):
 
 @compiled
 def _pairs(
-    sets: Sets, block: Block, columns: ByKey, of_pairs: ByKey, allowed: np.ndarray, own: PairCells
+    sets: Sets, block: Block, columns: Runs, of_pairs: Runs, allowed: np.ndarray, own: PairCells
 ) -> None:
     for pair in range(len(own.rate)):
-        cells = of_pairs.rows[of_pairs.starts[pair] : of_pairs.starts[pair + 1]]
+        cells = of_pairs.place[of_pairs.starts[pair] : of_pairs.starts[pair + 1]]
         for cell in cells:
             sign = 1 - 2 * own.used[cell] * allowed[int(own.gates[cell]), int(own.coin[cell])]
             gained = sign * gain(sets, block, _flipped(block, columns, own, cell, sign))
@@ -136,12 +133,12 @@ def _allowed(own: PairCells, allowed: np.ndarray, cell: int) -> float:
 
 
 @compiled
-def _flipped(block: Block, columns: ByKey, own: PairCells, cell: int, sign: float) -> int:
-    first = columns.starts[cell]
-    for n in range(columns.starts[cell + 1] - first):
-        block.rows[n] = columns.rows[first + n]
-        block.change[n] = sign * own.weight[cell] * columns.x[first + n]
-    return columns.starts[cell + 1] - first
+def _flipped(block: Block, columns: Runs, own: PairCells, cell: int, sign: float) -> int:
+    first, last = np.int64(columns.starts[cell]), np.int64(columns.starts[cell + 1])
+    for e in range(first, last):
+        block.rows[e - first] = columns.place[e]
+        block.change[e - first] = sign * own.weight[cell] * columns.x[e & columns.mask]
+    return last - first
 
 
 @compiled

@@ -8,7 +8,6 @@ import torch
 
 from bpfis.inference.mcmc.chain import Kernel, Move
 from bpfis.inference.mcmc.kernels.offers.layout import (
-    ByKey,
     ChainScores,
     allowances,
     columns_of,
@@ -17,7 +16,7 @@ from bpfis.inference.mcmc.kernels.offers.layout import (
 )
 from bpfis.inference.mcmc.kernels.offers.population import PopulationStep, SharedValues
 from bpfis.inference.mcmc.loops.algebra import add_row
-from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, copy_by_chain
+from bpfis.inference.mcmc.loops.arrays import Runs, by_chain, by_key, copy_by_chain, runs_of
 from bpfis.inference.mcmc.loops.sets import FAR, Block, Sets, commit, gain, hamiltonian
 from bpfis.inference.mcmc.state import State, Step
 from bpfis.model.compiled import compiled
@@ -31,10 +30,10 @@ SWAPS = 2  # in each round: tries at flipping two of a user's gates at once
 class UserLayout(NamedTuple):
     starts: np.ndarray  # (users + 1,) of their rows
     leader: np.ndarray  # (features,)
-    cells: ByKey
+    cells: Runs
     pair_starts: np.ndarray  # (users + 1,) of their pair cells
     parents: np.ndarray  # (2, pair cells)
-    pairs: ByKey
+    pairs: Runs
     allowed: np.ndarray  # as from `allowances`
 
 
@@ -82,10 +81,8 @@ class Respondents(Kernel):
         partner = (
             target.scope(state).vector(ids.item(k)) if has_items else torch.zeros(0, chains, k)
         )
-        site, vectors = (
-            system.weights.get("user"),
-            values.get("user", torch.zeros(users, chains, 1)),
-        )
+        site = system.weights.get("user")
+        vectors = values.get("user", torch.zeros(users, chains, 1))
         every = UserValues(
             copy_by_chain(values["personal_weight"][..., 0]),
             copy_by_chain(vectors),
@@ -110,10 +107,8 @@ class Respondents(Kernel):
         block = Block.of(int(np.diff(layout.starts).max()), features + k)
         along, accepted = np.zeros((features, len(block.vector)), np.float32), np.zeros(chains)
         for chain, sets in rows.each():
-            own, shared = (
-                UserValues(*(x[chain] for x in every)),
-                SharedValues(*(x[chain] for x in of_chains)),
-            )
+            own = UserValues(*(x[chain] for x in every))
+            shared = SharedValues(*(x[chain] for x in of_chains))
             for _ in range(rounds):
                 if self.learns and features:
                     population(shared, own.weight, own.vector, own.gate)
@@ -139,7 +134,7 @@ class Respondents(Kernel):
         target, batch, system = self.target, self.target.batch, self.target.system
         assert batch.attributes is not None
         users, parents = len(batch.keys["users"]), torch.zeros(2, 0, dtype=torch.long)
-        pairs, allowed = ByKey.of(Sparse.empty(0, 0, parents.device)), np.ones((3, 2), np.float32)
+        pairs, allowed = runs_of(Sparse.empty(0, 0, parents.device)), np.ones((3, 2), np.float32)
         if system.selects and system.orders:
             parents, pairs = batch.parents(2), columns_of(target, "pair_cells")
             allowed = allowances(target)
@@ -212,8 +207,8 @@ def _design(
         cell = user * features + f
         block.weights[f], block.precision[f] = own.weight[cell], shared.scale[f] ** -2
         for e in range(layout.cells.starts[cell], layout.cells.starts[cell + 1]):
-            x = own.gate[cell] * layout.cells.x[e]
-            add_row(block.slopes[layout.cells.rows[e] - first], x, along, f)
+            x = own.gate[cell] * layout.cells.x[e & layout.cells.mask]
+            add_row(block.slopes[layout.cells.place[e] - first], x, along, f)
     for j in range(k):
         block.weights[features + j], block.precision[features + j] = own.vector[user, 1 + j], 1
         block.mean[features + j] = own.vector_mean[user, 1 + j]
@@ -296,6 +291,6 @@ def _flip(
 
 
 @compiled
-def _add(block: Block, columns: ByKey, key: int, first: int, weight: float) -> None:
+def _add(block: Block, columns: Runs, key: int, first: int, weight: float) -> None:
     for e in range(columns.starts[key], columns.starts[key + 1]):
-        block.change[columns.rows[e] - first] += weight * columns.x[e]
+        block.change[columns.place[e] - first] += weight * columns.x[e & columns.mask]

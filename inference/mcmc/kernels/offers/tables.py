@@ -7,8 +7,15 @@ import torch
 from torch.nn.functional import pad
 
 from bpfis.inference.mcmc.chain import Kernel, Move
-from bpfis.inference.mcmc.kernels.offers.layout import ByKey, ChainScores, columns_of, switches
-from bpfis.inference.mcmc.loops.arrays import by_chain, by_key, copy_by_chain, normal_by_chain
+from bpfis.inference.mcmc.kernels.offers.layout import ChainScores, columns_of, switches
+from bpfis.inference.mcmc.loops.arrays import (
+    Runs,
+    by_chain,
+    by_key,
+    copy_by_chain,
+    indices,
+    normal_by_chain,
+)
 from bpfis.inference.mcmc.loops.partners import uses
 from bpfis.inference.mcmc.loops.sets import Block, Sets, hamiltonian
 from bpfis.inference.mcmc.state import State, Step
@@ -36,7 +43,7 @@ class TableStep(Kernel):
         columns, rows = columns_of(target, self.entries), ChainScores.of(target, state)
         table, chains = state.values[site.name], len(rows.scores)
         # Each entry counts if its cell is on. With no gates, they share one that is.
-        partner, on, cell = torch.zeros(1, chains, site.width), torch.ones(1, chains), columns.rows
+        partner, on, cell = torch.zeros(1, chains, site.width), torch.ones(1, chains), columns.place
         for lookup, partners in uses(target.system, site, self.entries):
             slope = scope.vector(partners) if partners else torch.ones(1, chains, 1)
             partner = partner + pad(
@@ -62,8 +69,9 @@ class TableStep(Kernel):
 
     def _cells(self, order: int) -> np.ndarray:
         def compute() -> np.ndarray:
-            cells = self.target.batch.entries(CELLS[order]).columns.numpy()
-            return cells[columns_of(self.target, self.entries).entry]
+            entries = self.target.batch.entries
+            place = entries(self.entries).columns.argsort(stable=True)
+            return indices(entries(CELLS[order]).columns[place])
 
         return self.target.once(("cells of", self.entries), compute)
 
@@ -72,7 +80,7 @@ class TableStep(Kernel):
 def _each_key(
     sets: Sets,
     block: Block,
-    columns: ByKey,
+    columns: Runs,
     cell: np.ndarray,
     weights: np.ndarray,
     mean: np.ndarray,
@@ -87,9 +95,11 @@ def _each_key(
         count = 0
         for e in range(columns.starts[key], columns.starts[key + 1]):
             if on[min(cell[e], len(on) - 1)]:
-                row = block.rows[count] = columns.rows[e]
+                row = block.rows[count] = columns.place[e]
                 for j in range(width):
-                    block.slopes[count, j] = columns.x[e] * partner[min(row, len(partner) - 1), j]
+                    block.slopes[count, j] = (
+                        columns.x[e & columns.mask] * partner[min(row, len(partner) - 1), j]
+                    )
                 count += 1
         for j in range(width):
             block.weights[j], block.mean[j] = weights[key, j], mean[key, j]
