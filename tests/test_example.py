@@ -3,11 +3,11 @@ import runpy
 from pathlib import Path
 
 import pytest
+from worlds import SHORT_CHAINS
 
 from bpfis.cli.entry import main
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_the_worked_example_runs_and_finds_the_planted_prior(capsys):
     names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "own_prior.py"))
@@ -38,7 +38,7 @@ def test_the_week_runs_on_real_data(real_data):
     assert names["neighbours"]["shared"].str.contains("Children|Adventure").sum() >= 3
 
 
-@pytest.mark.filterwarnings("ignore")
+@SHORT_CHAINS
 @pytest.mark.slow
 def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatch):
     picture = tmp_path / "genres.png"
@@ -52,7 +52,7 @@ def test_the_tutorials_finding_beats_its_control(real_data, tmp_path, monkeypatc
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.filterwarnings("ignore")
+@SHORT_CHAINS
 @pytest.mark.slow
 def test_the_tutorials_check_runs_whoever_is_drawn(real_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -8,11 +8,14 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
+import pytest
 import torch
 
 import bpfis
 
 QUICK = {"k": 4, "epochs": 3, "sweeps": 12, "min_support": 5, "progress": False, "device": "cpu"}
+# For tests that set `sweeps` too low to converge, since they are of something else.
+SHORT_CHAINS = pytest.mark.filterwarnings("ignore:The (sampler's|exported) chains disagree")
 
 
 @dataclass(frozen=True)

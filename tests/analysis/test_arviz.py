@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from worlds import QUICK, shared_fit, world
+from worlds import QUICK, SHORT_CHAINS, shared_fit, world
 
 import bpfis
 from bpfis.analysis.tables.inference_data import disagreement, write_netcdf
@@ -21,7 +21,7 @@ with warnings.catch_warnings():
 OLD = az.__version__.startswith("0.")
 OBSERVED = {"ratings": "rating", "clicks": "click", "implicit": "log_popularity"}
 # Chains this short may disagree, and ArviZ divides by the variance of constant selections.
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, SHORT_CHAINS]
 
 
 @cache

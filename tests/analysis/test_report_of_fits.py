@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 from offers import survey
 from pages import enter, number, rows
-from worlds import world
+from worlds import SHORT_CHAINS, world
 
 import bpfis
 from bpfis.serving import reporting
 
 QUICK = {"k": 4, "epochs": 5, "min_support": 5, "progress": False, "draws": 8}
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, SHORT_CHAINS]
 EVERY_ITEM = """() => data.users.flatMap((id, user) => (showUser(user),
   [...document.querySelectorAll("#recommendations details")].map((item) => ({
     user: id,

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from offers import chosen_by, conditional_logit, survey
+from worlds import SHORT_CHAINS
 
 import bpfis
 from bpfis.cli import main
@@ -158,6 +159,7 @@ def test_a_log_of_bare_items_has_a_worth_for_each(tmp_path):
         study.model.shares(pd.DataFrame({"item": [1, 99]}))
 
 
+@SHORT_CHAINS
 def test_a_study_answers_in_the_surveys_own_terms(tmp_path):
     rows = survey(none="row").assign(price=lambda x: 2000 * x["price"])
     study = bpfis.run(rows, choice_set="task", show_users=[0, 1], sweeps=120, progress=False)

@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 from offers import survey
 from pyro.infer import Predictive
+from worlds import SHORT_CHAINS
 
 import bpfis
 from bpfis.analysis import plots
 from bpfis.analysis.tables.inference_data import arviz
 from bpfis.cli import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, SHORT_CHAINS]
 ROWS, MARKET = (
     survey(none="row"),
     pd.DataFrame({"brand": ["acme", "core"], "zoom": 1, "price": 200}),

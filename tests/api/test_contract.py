@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import QUICK, Heavy, PerPair, Pooled, fit, world
+from worlds import QUICK, SHORT_CHAINS, Heavy, PerPair, Pooled, fit, world
 
 import bpfis
 from bpfis.analysis.baselines import tuned_biases
@@ -50,7 +50,6 @@ RARER_CASES = [
     ("clicks", {"interaction": PerPair}),
 ]
 EPOCHS = 15
-# But for the defaults, which test_main_job.py holds to their word, chains are short on purpose.
 
 
 @dataclass
@@ -92,7 +91,11 @@ def _name(case):
 
 @pytest.fixture(
     scope="module",
-    params=[*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in RARER_CASES)],
+    params=[
+        pytest.param(case, marks=[*marks, *[SHORT_CHAINS] * (case[1] is not DEFAULTS)])
+        for cases, marks in ((CASES, []), (RARER_CASES, [pytest.mark.slow]))
+        for case in cases
+    ],
     ids=_name,
 )
 def system(request):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from worlds import fit, world
+from worlds import SHORT_CHAINS, fit, world
 
 import bpfis
 from bpfis.analysis.tables.selections import TOTALS
@@ -32,6 +32,7 @@ def assert_unmoved(one, other):
     pd.testing.assert_frame_equal(one[TOTALS], other[TOTALS], atol=0.01)
 
 
+@SHORT_CHAINS
 def test_after_full_chains_only_a_user_with_new_rows_is_sampled(sampled, tmp_path):
     model = fit()
     before = model.inclusion()
@@ -51,6 +52,7 @@ def test_someone_elses_fold_in_does_not_sample_a_user_again(sampled):
     assert model.inclusion(3, sweeps=4)["rows"].sum() > before.query("user == 3")["rows"].sum()
 
 
+@SHORT_CHAINS
 def test_new_features_of_a_known_item_are_not_answered_from_memory():
     model = fit()
     before = model.inclusion()["rows"].sum()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from offers import survey
 
 import bpfis
+from bpfis.serving.kinds.table import kind_of
 
 SHORT = {"k": 2, "epochs": 1, "refine": None, "progress": False, "device": "cpu"}
 START = 1.7e9
@@ -69,9 +70,7 @@ def test_updates_hold_the_rows_of_one_fit(kind, seed, steps, tmp_path_factory):
     once = bpfis.Recommender(**SHORT).fit(pd.concat(sent, ignore_index=True), **reading)
     pd.testing.assert_frame_equal(held(model.update()), held(once))
     assert model._fit.tensorizer.levels == once._fit.tensorizer.levels
-    assert model.recommend(k=1).columns.equals(
-        once.recommend(k=1).columns
-    )  # `chance`, if it repeats
+    assert kind_of(model._fit).scored is kind_of(once._fit).scored
 
 
 def stars(low):

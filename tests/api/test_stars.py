@@ -9,7 +9,7 @@ import pytest
 from pyro import poutine
 from scipy import stats
 from worlds import QUICK as BRIEF
-from worlds import shared_fit, world
+from worlds import SHORT_CHAINS, shared_fit, world
 
 import bpfis
 from bpfis.analysis.plots import training_curves
@@ -108,6 +108,7 @@ def test_a_rating_off_the_scale_is_folded_in_with_a_warning():
         copy(fitted()).fold_in(pd.DataFrame({"user": ["new"], "item": [0], "rating": [3.5]}))
 
 
+@SHORT_CHAINS
 def test_arviz_and_pyro_see_stars():
     data = fitted().to_arviz([0, 1], chains=2, draws=20)
     for group in ("observed_data", "posterior_predictive", "prior_predictive"):

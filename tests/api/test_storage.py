@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from worlds import QUICK, Pooled, fit, shared_fit, world
+from worlds import QUICK, SHORT_CHAINS, Pooled, fit, shared_fit, world
 
 import bpfis
 from bpfis import DataError
@@ -207,6 +207,7 @@ def test_a_resumed_fit_is_the_uninterrupted_one(interrupted, tmp_path, feedback,
 
 @pytest.mark.parametrize(("stop", "groups"), [(1, None), (6, 2), (14, None)])
 @pytest.mark.slow
+@SHORT_CHAINS
 def test_the_gibbs_stage_resumes(interrupted, monkeypatch, stop, groups):
     """After its warm-up, among its draws, and after it has doubled its length."""
     for name, value in {"WARM_UP": 3, "FIRST_CHECK": 12, "DOUBLINGS": 1, "LONG": 1}.items():

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from worlds import shared_fit, world
+from worlds import SHORT_CHAINS, shared_fit, world
 
 import bpfis
 from bpfis.cli import main
@@ -23,7 +23,7 @@ from bpfis.studies.replication import replicated, share_agreeing
 QUICK = {"k": 4, "epochs": 5, "sweeps": 40, "min_support": 5, "draws": 8, "progress": False}
 FLAGS = ["--k", "4", "--epochs", "5", "--min-support", "5", "--draws", "8", "--quiet"]
 NAMES = {"user": "resp", "item": "thing", "response": "opinion"}
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, SHORT_CHAINS]
 
 
 def survey(feedback="ratings"):

@@ -69,7 +69,6 @@ SHAPES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_converges_on_many_shapes_of_data(name):
     shape, least = SHAPES[name]
@@ -127,7 +126,6 @@ def test_tastes_within_a_one_valued_column_are_told_against_its_commonest_value(
     assert found["old"] > found["new"] < found["older"]
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("settings", [{"refine": None}, {"sweeps": 200}], ids=str)
 def test_a_user_who_is_fitted_again_predicts_as_well_as_before(settings, real_data):
     """Items' means have learned the user's rows. Held at those, real users lose 2% of RMSE."""
@@ -140,7 +138,6 @@ def test_a_user_who_is_fitted_again_predicts_as_well_as_before(settings, real_da
     assert rmse(model.predict(split.test)["mean"], split.test["rating"]) < 1.003 * before
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_embeddings_that_multiply_each_other_settle_on_real_ratings(real_data):
     """With whole steps they swing, and end at .845. Mean-field reaches .797."""
     data = datasets.load("movielens")

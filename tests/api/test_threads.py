@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from worlds import QUICK, Pooled, shared_fit, world
+from worlds import QUICK, SHORT_CHAINS, Pooled, shared_fit, world
 
 import bpfis
 
@@ -53,6 +53,7 @@ def test_fits_in_threads_equal_those_made_one_by_one(pool):
 
 @pytest.mark.parametrize("feedback", ["ratings", "implicit"])
 @pytest.mark.parametrize("change", ["fold_in", "update"])
+@SHORT_CHAINS
 def test_a_reader_sees_the_old_model_or_the_new(pool, feedback, change):
     model, told = copy(shared_fit(feedback)), world(feedback)
     rows = pd.concat([told.newcomer, told.test.head(5).assign(item=500)])

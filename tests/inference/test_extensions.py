@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.sparse import random_array
+from worlds import SHORT_CHAINS
 
 import bpfis
 from bpfis.analysis import metrics
@@ -45,6 +46,7 @@ def test_intervals_follow_each_user_s_own_noise(how):
 
 
 @pytest.mark.parametrize("slab", ["personal", "embedding"])
+@SHORT_CHAINS
 def test_planted_groups_and_their_rates_are_recovered(slab):
     sizes = {"users": 120, "rows": 80, "items": 200, "features": 20, "per_item": 3, "noise": 0.5}
     planted = bpfis.plant(**sizes, groups=2, rate_strength=0.3, heredity="strong", slab=slab)
@@ -58,6 +60,7 @@ def test_planted_groups_and_their_rates_are_recovered(slab):
     assert np.corrcoef(rates.ravel(), planted.sites["group_rate"].ravel())[0, 1] > 0.6
 
 
+@SHORT_CHAINS
 def test_planted_triples_are_found_and_explained():
     sizes = {"users": 150, "rows": 100, "items": 300, "features": 6, "per_item": 3, "noise": 0.5}
     planted = bpfis.plant(
@@ -119,6 +122,7 @@ def test_a_given_pi1_is_not_learned_under_the_personal_slab():
 
 
 @pytest.mark.parametrize("implicit", [False, True])
+@SHORT_CHAINS
 def test_of_too_many_pairs_the_best_supported_are_gated(monkeypatch, caplog, tmp_path, implicit):
     planted = bpfis.plant(20, 20, 30, 6, 3)
     rows = planted.ratings.drop(columns=["rating"] * implicit)

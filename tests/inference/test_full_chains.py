@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from problems import seeded
-from worlds import QUICK, world
+from worlds import QUICK, SHORT_CHAINS, world
 
 import bpfis
 from bpfis.analysis.metrics import auc
@@ -46,6 +46,7 @@ def test_likes_dislikes_and_what_everyone_shares_are_told_apart():
     assert dogs["matters"].mean() < 0.2  # long chains give 0.12
 
 
+@SHORT_CHAINS
 def test_tables_explanations_and_the_export_are_one_posterior():
     users = [0, 1, 2]
     table = tastes().inclusion(users).set_index(["user", "feature"])
@@ -63,6 +64,7 @@ def test_tables_explanations_and_the_export_are_one_posterior():
     assert terms.loc["war", "contribution"] == pytest.approx(own[0, "war"], abs=0.1)
 
 
+@SHORT_CHAINS
 def test_a_fit_s_logged_sweeps_export_the_posterior_that_its_tables_tally():
     settings = Settings(k=4, epochs=3, sweeps=160, min_support=5, pair_rate=0.3, history=False)
     data = reading.read(settings, world().train, world().items, None)
