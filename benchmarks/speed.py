@@ -26,7 +26,8 @@ import bpfis
 from bpfis.analysis.evaluation import rank_held_out, ranking_metrics
 from bpfis.analysis.metrics import rmse
 
-# The peers' settings are those that benchmarks/accuracy.py chose on validation data.
+# The peers' settings are those that benchmarks/accuracy.py chose on validation data; but LightFM
+# gains a little from sampling more, at several times the cost.
 LIGHTFM: dict[str, dict[str, Any]] = {
     "movielens": {"features": "shared", "max_sampled": 100, "penalty": 1e-3, "epochs": 40},
     "lastfm": {"features": "shared", "max_sampled": 100, "penalty": 1e-4, "epochs": 18},
