@@ -1,6 +1,7 @@
 """A guide for the literal model, the default story or your own edit of either."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import pyro.distributions as dist
@@ -16,6 +17,7 @@ from bpfis.model.selection import RelaxedSelection, Selection
 SWITCHES = {"weight": "selected", "pair_weight": "pair_used", "triple_weight": "triple_used"}
 SWITCHES |= {"personal_weight": "gate", "personal_pair_weight": "used2"}
 START_DRAWS = 151  # whose median strays by a tenth of their spread
+_NUMBERS = count(1)
 
 
 class LiteralGuide(AutoMessenger):  # type: ignore[metaclass]
@@ -28,6 +30,8 @@ class LiteralGuide(AutoMessenger):  # type: ignore[metaclass]
 
     def __init__(self, model: Callable[..., Any], temperature: float = 0.5) -> None:
         super().__init__(model)
+        # Pyro stores parameters by name, and another guide's sites may have the same names.
+        self._pyro_name = f"LiteralGuide{next(_NUMBERS)}"
         self.temperature = temperature
         self._latent: set[str] = set()
         self._knows_sites = False

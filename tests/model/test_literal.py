@@ -165,3 +165,17 @@ def test_the_model_can_be_drawn():
     problem = plant()
     graph = pyro.render_model(literal_model, (problem.story, problem.user, problem.item, problem.x))
     assert "selected -> rating" in graph.source
+
+
+def test_two_guides_keep_their_own_parameters():
+    """Nobody clears Pyro's store between two blocks of the manual."""
+    guides = []
+    for users in (3, 3, 2):
+        user, item = torch.cartesian_prod(torch.arange(users), torch.arange(4)).T
+        given = Story(users=users, items=4), user, item, torch.ones(len(user), 2), 1.0 * item
+        guides.append(LiteralGuide(literal_model))
+        guides[-1](*given)
+        assert guides[-1].selected_logits.shape == (users, 2)
+        assert not guides[-1].selected_logits.any()  # at the prior's half
+        SVI(literal_model, guides[-1], pyro.optim.Adam({"lr": 0.1}), Trace_ELBO()).step(*given)
+    assert all(guide.selected_logits.any() for guide in guides)
