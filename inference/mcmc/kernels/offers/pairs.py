@@ -138,7 +138,7 @@ def _flipped(block: Block, columns: Runs, own: PairCells, cell: int, sign: float
     for e in range(first, last):
         block.rows[e - first] = columns.place[e]
         block.change[e - first] = sign * own.weight[cell] * columns.x[e & columns.mask]
-    return last - first
+    return int(last - first)
 
 
 @compiled
