@@ -164,7 +164,7 @@ def sized(
         if team.size == 1 and not settings.refine:
             notes.append(
                 f"Gibbs chains would need about {needed / 1e9:.0f} GB, and {room / 1e9:.0f} can be "
-                "had here, so the fit is by SVI alone. "
+                "had here, so the fit is by SVI alone."
             )
     if settings.refine:  # chains draw every coin
         settings = replace(settings, pairs="auto")

@@ -166,7 +166,7 @@ def by_priors(posterior: Posterior, users: Tensor, epsilon: float) -> Summary:
     for table in found.tables.values():
         nothing = torch.zeros_like(table["probability"])
         table |= {"mcse": nothing, "converged": nothing == 0}
-        table |= {"expected": nothing} if posterior.system.likelihood.chooses else {}
+        table |= dict.fromkeys(posterior.system.likelihood.other_evidence, nothing)
     return found
 
 

@@ -99,6 +99,6 @@ def test_few_files_ask_what_kind_of_feedback_they_have():
     asks += r"|feedback (==|is) (?!None|enc)|\[\S*feedback\.name\]"
     paths = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
     asking = [path for path in paths if re.search(asks, path.read_text("utf-8"))]
-    assert len(asking) <= 17
+    assert len(asking) <= 15
     above = {path.name for path in asking if {"serving", "studies", "cli"} & {*path.parts[-3:]}}
     assert above == {"table.py"}

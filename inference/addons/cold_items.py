@@ -20,7 +20,7 @@ def with_cold_items(guide: Guide, counts: Tensor) -> Guide:
     design = guide.model.design
     every = torch.arange(design.items, device=counts.device)
     warm = pad(counts, (0, design.items - len(counts))) > 0
-    if not guide.model.system.likelihood.chooses or warm.all():
+    if not guide.model.system.likelihood.ids_absorb_features or warm.all():
         return guide
     table = guide.rows({"items": every})["item"].clone()
     blocks = [design.item_gated, design.item_side, Sparse.pick(torch.zeros_like(every), 1)]

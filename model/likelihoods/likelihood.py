@@ -49,6 +49,10 @@ class Likelihood(Value):
     # Whether it predicts from the weights' means. If not, chains must keep many more draws.
     from_means: ClassVar[bool] = True
     most_step: ClassVar[float | None] = None  # of a taste, in its prior's scales
+    # Whether items' own vectors take up what their features could say of an item with no rows.
+    ids_absorb_features: ClassVar[bool] = False
+    # The columns of a table of selections that count a cell's evidence, beside its `rows`.
+    other_evidence: ClassVar[tuple[str, ...]] = ()
     # What is observed in a row of an export, where that is not its response: a name and a note.
     exported: ClassVar[tuple[str, str] | None] = None
 

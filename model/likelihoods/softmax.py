@@ -32,6 +32,8 @@ class Softmax(Likelihood):
     feedback, observed, metric = "choices", "choice", "NDCG@10"
     by_row = False
     most_step = 3.0  # a Newton step for a count can overshoot by far
+    ids_absorb_features = True
+    other_evidence = ("expected",)  # never choosing a common feature says much too
     exported = (
         "log_popularity",
         "Each row is one choice, among the user's own items and a fixed sample of the others; the "
