@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bpfis.inference.structured.conditional import FAINT, CellFit, Conditional, Joint
-from bpfis.inference.structured.evidence import MOST_EVIDENCE, Weighed
+from bpfis.inference.structured.evidence import Weighed
 from bpfis.inference.structured.layout import CellList, Padding
 from bpfis.inference.structured.responses import Apart
 from bpfis.model.generative import Model
@@ -269,9 +269,7 @@ class ChosenItems:
         mean = (chance * effects).sum(0)
         variance = (chance * (effects - mean) ** 2).sum(0).maximum(0.1 * (sd * narrowed) ** 2)
         self.promise = self._by_user(judged.evidence + gain)[1] / 4
-        return Weighed(
-            (judged.evidence + gain).clamp_(-MOST_EVIDENCE, MOST_EVIDENCE), mean, variance
-        )
+        return Weighed(judged.evidence + gain, mean, variance)
 
     def follow(self, values: Values, found: Conditional, size: float) -> None:
         """Move towards the last `conditional`, but only as far as its curvature holds."""
@@ -279,7 +277,10 @@ class ChosenItems:
         move = (
             self.move * (MOST_MOVE * self.length.clamp_min(1e-9).rsqrt()).clamp(max=size)[:, None]
         )
+        # A rare cell hardly counts in that length, and a count grows as the exponential of its
+        # effect. After a whole step it could take all of the choices that are expected of the user.
+        cells = move[:, k:].clamp(-1, 1) * (1 + move[:, k:].abs().clamp(min=1).log())
         effect, sets = self._by_user(self.at)
         self.vector = self.vector + move[:, :k]
-        sets = sets.scatter_add(1, self.held, move[:, k + features :])
-        self.effect = self._as_cells(effect + move[:, k : k + features], sets)
+        sets = sets.scatter_add(1, self.held, cells[:, features:])
+        self.effect = self._as_cells(effect + cells[:, :features], sets)

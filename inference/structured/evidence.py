@@ -13,8 +13,6 @@ from torch import Tensor
 from bpfis.inference.structured.conditional import CellFit
 from bpfis.model.heredity import Heredity
 
-MOST_EVIDENCE = 25.0
-
 
 class Borrowed(NamedTuple):
     """The part of each cell's effect that is not its own weight, such as p_u · v_f."""
@@ -32,9 +30,7 @@ class Weighed(NamedTuple):
     variance: Tensor
 
 
-def judged(
-    fit: CellFit, borrowed: Borrowed, on: Tensor, scale: Tensor, most: float = MOST_EVIDENCE
-) -> Weighed:
+def judged(fit: CellFit, borrowed: Borrowed, on: Tensor, scale: Tensor) -> Weighed:
     """Moving a selection by d multiplies the likelihood by exp(d t u − d² t² whole / 2).
 
     The effect t and the slope u are jointly Normal, so the mean of that has a closed form.
@@ -52,7 +48,7 @@ def judged(
     rest = 1 - (1 - on) * covariance
     (up, widening), (down, _) = moved(1 - on, rest), moved(-on, fit.kept + on * borrowed.covariance)
     return Weighed(
-        (up - down).clamp_(-most, most),
+        up - down,
         (mean * rest + (1 - on) * variance * slope) / widening,
         variance / widening,
     )

@@ -4,14 +4,12 @@ Each cell draws one of the Normals, and a step goes on as it would under that on
 summed over all of them.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from bpfis.inference.structured import evidence
 from bpfis.inference.structured.conditional import CellFit
-from bpfis.inference.structured.evidence import MOST_EVIDENCE, Borrowed, Weighed
+from bpfis.inference.structured.evidence import Borrowed, Weighed
 from bpfis.model.mixtures import as_normals
 from bpfis.model.rng import categorical
 from bpfis.model.slabs import Slab
@@ -50,11 +48,10 @@ class Mixed:
             Borrowed(mean + change * covariance * slope, variance, covariance * left),
             on,
             scales,
-            math.inf,
         )
         joint = self.prior + each.evidence
         self.logits = joint.log_softmax(-1)
         share = self.logits.exp()
         effect = (share * each.effect).sum(-1)
         spread = (share * (each.variance + (each.effect - effect[..., None]) ** 2)).sum(-1)
-        return Weighed(joint.logsumexp(-1).clamp_(-MOST_EVIDENCE, MOST_EVIDENCE), effect, spread)
+        return Weighed(joint.logsumexp(-1), effect, spread)

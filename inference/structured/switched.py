@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bpfis.inference.structured import evidence
 from bpfis.inference.structured.conditional import CellFit
-from bpfis.inference.structured.evidence import MOST_EVIDENCE, Borrowed, Weighed
+from bpfis.inference.structured.evidence import Borrowed, Weighed
 from bpfis.inference.structured.responses import Responses
 from bpfis.model.sparse.batch import CELLS
 from bpfis.model.sparse.matrix import Sparse, take
@@ -56,4 +56,4 @@ class SwitchedShared:
         gain[:size] += self.cell.T @ (left * slope)
         gain[:size] += (on[:size] - 0.5) * (self.cell.T @ (curvature * left**2))
         effect[:size] += own - level  # a feature's effect leaves out its sets'
-        return Weighed(gain.clamp_(-MOST_EVIDENCE, MOST_EVIDENCE), effect, variance)
+        return Weighed(gain, effect, variance)

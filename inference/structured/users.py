@@ -15,7 +15,7 @@ from torch import Tensor
 from bpfis.inference.structured import evidence
 from bpfis.inference.structured.choices import ChosenItems
 from bpfis.inference.structured.conditional import Conditional
-from bpfis.inference.structured.evidence import MOST_EVIDENCE, Borrowed, Weighed, summed_out
+from bpfis.inference.structured.evidence import Borrowed, Weighed, summed_out
 from bpfis.inference.structured.mixed import Mixed
 from bpfis.inference.structured.responses import Responses
 from bpfis.inference.structured.switched import SwitchedShared
@@ -32,6 +32,7 @@ from bpfis.model.terms.scoring import SELECTIONS, USED, Scope, Values
 TEMPERATURE = 0.1
 # The part of the way that a step goes. All selections move at once, so a whole step overshoots.
 SIZE = 0.8
+MOST_EVIDENCE = 25.0
 Sample = Callable[[str, Any], Tensor]  # `pyro.sample`, or one that only draws
 
 
@@ -154,6 +155,8 @@ class UserStep:
             judged = judge(found.cells, borrowed, found.on, drawn.scale)
         if isinstance(self.rows, ChosenItems):
             judged = self.rows.corrected(judged, found.cells)
+        # Only once it is whole: a correction would outweigh a part that had been cut short.
+        judged.evidence.clamp_(-MOST_EVIDENCE, MOST_EVIDENCE)
         if not self.system.selects:
             return Outcome(drawn, scope, found, judged, drawn.on, {}, {})
 

@@ -169,6 +169,26 @@ def test_many_like_items_in_one_basket_are_no_taste_for_its_day():
     assert claims(rows) <= 1 and claims(scanned) <= 1 and claims(apart) > 10
 
 
+def test_a_strong_taste_for_a_rare_aisle_has_its_size_and_brings_no_others():
+    """A Normal is far from such a count: it overshoots the effect, and the evidence too."""
+    random, usual = np.random.default_rng(0), np.r_[np.zeros(10), np.full(10, -4.0)]
+    items = pd.DataFrame({"item": range(200), "aisle": [f"aisle {n // 10}" for n in range(200)]})
+
+    def log(first, tastes):
+        user, day = (x.ravel() for x in np.indices((len(tastes), 300)))
+        aisle = ((usual + tastes)[user] + random.gumbel(size=(len(user), 20))).argmax(1)
+        item = 10 * aisle + random.integers(10, size=len(user))
+        return pd.DataFrame({"user": first + user, "item": item, "timestamp": START + 86_400 * day})
+
+    tastes = random.normal(0, 2, (60, 20)) * (random.random((60, 20)) < 0.5)
+    model = bpfis.Recommender(k=8, progress=False).fit(log(0, tastes), items)
+    model.fold_in(log(100, np.tile(5.0 * (np.arange(20) == 14), (10, 1))))
+    found = model.discoveries(range(100, 110))
+    planted = found[found["feature"] == "aisle 14"]
+    assert len(planted) == 10 and len(found) <= 12
+    assert planted["effect"].between(3, 6).all() and model.inclusion()["effect"].abs().max() < 6
+
+
 @pytest.mark.slow
 def test_each_user_gets_a_list_for_their_own_context(weekends, tmp_path):
     rows, model = weekends
